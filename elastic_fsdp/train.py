@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from elastic_fsdp.errors import ElasticError
 from elastic_fsdp.flags import parse
-from elastic_fsdp.observe.wording import error_text
 from elastic_fsdp.storage import redact
+from elastic_fsdp.text import error_text
 
 _INTERRUPTED = 130
 

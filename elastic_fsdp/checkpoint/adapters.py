@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from elastic_fsdp.checkpoint.foreign.names import unwrapped
+from elastic_fsdp.distributed.fqn import unwrapped
 from elastic_fsdp.errors import CheckpointError
 
 _PREFIX = "base_model.model."

@@ -14,7 +14,6 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from elastic_fsdp.checkpoint.foreign import open_together
-from elastic_fsdp.checkpoint.names import fill, gathered, listing, local, parameters
 from elastic_fsdp.checkpoint.state import (
     Key,
     Stored,
@@ -31,8 +30,11 @@ from elastic_fsdp.checkpoint.state import (
     set_options,
     sets_of,
 )
-from elastic_fsdp.checkpoint.together import together
+from elastic_fsdp.distributed.collectives import together
+from elastic_fsdp.distributed.dtensor import fill, gathered, local
+from elastic_fsdp.distributed.fqn import parameters
 from elastic_fsdp.errors import CheckpointError, ResumeMismatch
+from elastic_fsdp.text import listing
 
 Optimizers = Optimizer | Sequence[Optimizer]
 

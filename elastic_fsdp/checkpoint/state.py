@@ -13,8 +13,10 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
 from elastic_fsdp.checkpoint.manifest import Key
-from elastic_fsdp.checkpoint.names import cleaner, listing, local
+from elastic_fsdp.distributed.dtensor import local
+from elastic_fsdp.distributed.fqn import cleaner
 from elastic_fsdp.errors import RecipeError, ResumeMismatch
+from elastic_fsdp.text import listing
 
 if TYPE_CHECKING:
     from elastic_fsdp.checkpoint.reader import Checkpoint

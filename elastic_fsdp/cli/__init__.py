@@ -12,8 +12,8 @@ from typing import Any
 
 from elastic_fsdp.cli import checkpoints, watching
 from elastic_fsdp.errors import ElasticError
-from elastic_fsdp.observe.wording import error_text
 from elastic_fsdp.storage import redact
+from elastic_fsdp.text import error_text
 
 
 def main(argv: Sequence[str] | None = None) -> int:

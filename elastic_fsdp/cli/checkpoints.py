@@ -10,7 +10,7 @@ import time
 
 from elastic_fsdp.cli.common import open_log, say
 from elastic_fsdp.errors import CheckpointError, ElasticError
-from elastic_fsdp.observe.wording import duration, size
+from elastic_fsdp.text import duration, size
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 

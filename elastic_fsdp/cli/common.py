@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from elastic_fsdp.observe.wording import printable
+from elastic_fsdp.text import printable
 
 if TYPE_CHECKING:
     from elastic_fsdp.checkpoint.log import RunLog

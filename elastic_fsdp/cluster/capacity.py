@@ -8,7 +8,7 @@ from elastic_fsdp.cluster.pool import Change, SlotPool
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ConfigError
 from elastic_fsdp.observe.events import Journal
-from elastic_fsdp.observe.wording import count, duration
+from elastic_fsdp.text import count, duration
 
 _HOLD_TOO_FEW = (15.0, 30.0)
 _HOLD_SURPLUS = 120.0

@@ -16,7 +16,7 @@ from ray.exceptions import AuthenticationError, RayError
 from elastic_fsdp.cluster.launcher import NODE_LABEL
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ConfigError
-from elastic_fsdp.observe.wording import count
+from elastic_fsdp.text import count
 
 _PROBE_PATIENCE = 60.0
 

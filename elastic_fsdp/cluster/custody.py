@@ -19,7 +19,7 @@ from elastic_fsdp.cluster.snapshots import Snapshot, Snapshots, describe
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import CheckpointDamaged, StorageError
 from elastic_fsdp.observe.events import Journal
-from elastic_fsdp.observe.wording import count, duration, size
+from elastic_fsdp.text import count, duration, size
 
 LAST_SAVE_PATIENCE = 900.0
 """Seconds for which a save that the job cannot end without is tried again through an outage."""

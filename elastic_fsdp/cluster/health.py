@@ -16,7 +16,7 @@ from elastic_fsdp.cluster.pool import SlotPool
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import TrainingFailed
 from elastic_fsdp.observe.events import Journal
-from elastic_fsdp.observe.wording import duration
+from elastic_fsdp.text import duration
 
 _STACK_PATIENCE = 1.5
 _PLACEMENT_PATIENCE = 900.0

@@ -9,7 +9,7 @@ from elastic_fsdp.cluster.faults import Fault
 from elastic_fsdp.cluster.generation import Generation
 from elastic_fsdp.config import Config
 from elastic_fsdp.observe.events import Journal
-from elastic_fsdp.observe.wording import count
+from elastic_fsdp.text import count
 from elastic_fsdp.training import reports
 
 

@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from elastic_fsdp.data.order import groups_of
-from elastic_fsdp.data.seeding import seeded
+from elastic_fsdp.distributed.seeding import seeded
 from elastic_fsdp.errors import DataError
 
 VERSION = 1

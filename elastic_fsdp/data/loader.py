@@ -10,7 +10,7 @@ from torch.utils.data import default_collate
 
 from elastic_fsdp.data.order import Order, Position, groups_of
 from elastic_fsdp.data.prefetch import Prefetcher
-from elastic_fsdp.data.seeding import seeded
+from elastic_fsdp.distributed.seeding import seeded
 from elastic_fsdp.errors import ElasticError
 
 Collate = Callable[[list[Any]], Any]

@@ -10,7 +10,7 @@ from rich.table import Column
 
 from elastic_fsdp.observe.events import Event
 from elastic_fsdp.observe.pace import RECENT_STEPS, pace_of
-from elastic_fsdp.observe.wording import count, duration
+from elastic_fsdp.text import count, duration
 
 LINE_SECONDS = 10.0
 _STYLES = {"warning": "yellow", "fault": "yellow", "waiting": "yellow", "output": "dim"}

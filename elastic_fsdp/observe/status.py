@@ -7,7 +7,7 @@ from typing import Any
 from elastic_fsdp.observe.goodput import PARTS, Goodput, account
 from elastic_fsdp.observe.pace import Pace
 from elastic_fsdp.observe.tally import Summary
-from elastic_fsdp.observe.wording import count, duration
+from elastic_fsdp.text import count, duration
 
 DEAD_SECONDS = 30.0
 """A driver gives a sign of life every 5 s, whatever its workers are doing."""

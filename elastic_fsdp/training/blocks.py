@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from elastic_fsdp.checkpoint.names import cleaner, listing
+from elastic_fsdp.distributed.fqn import cleaner
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.recipe import Recipe
+from elastic_fsdp.text import listing
 
 
 def check_model(model: nn.Module) -> None:

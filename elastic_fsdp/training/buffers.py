@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from elastic_fsdp.checkpoint.names import cleaner
+from elastic_fsdp.distributed.fqn import cleaner
 from elastic_fsdp.training.sharding import places_of
 
 

@@ -14,8 +14,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode  # Its documented home, despite the underscore.
 
-from elastic_fsdp.checkpoint.together import gather, together
-from elastic_fsdp.data.seeding import seed_all
+from elastic_fsdp.distributed.collectives import gather, together
+from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.training.memory import usage

@@ -9,7 +9,6 @@ import torch.distributed as dist
 
 from elastic_fsdp.checkpoint import values
 from elastic_fsdp.checkpoint.manifest import dotted
-from elastic_fsdp.checkpoint.names import listing, parameters
 from elastic_fsdp.checkpoint.reader import Checkpoint
 from elastic_fsdp.checkpoint.state import (
     Key,
@@ -21,14 +20,16 @@ from elastic_fsdp.checkpoint.state import (
     model_state,
     read_model,
 )
-from elastic_fsdp.checkpoint.together import together
 from elastic_fsdp.config import Config
 from elastic_fsdp.data.fingerprint import build_dataset
 from elastic_fsdp.data.loader import Loader, eval_batches
 from elastic_fsdp.data.order import Position
-from elastic_fsdp.data.seeding import seed_all
+from elastic_fsdp.distributed.collectives import together
+from elastic_fsdp.distributed.fqn import parameters
+from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.errors import CheckpointError, RecipeError, ResumeMismatch
 from elastic_fsdp.recipe import Recipe
+from elastic_fsdp.text import listing
 from elastic_fsdp.training import exact, initial
 from elastic_fsdp.training.buffers import Buffers
 from elastic_fsdp.training.building import NeedsCuda, build_model, call_factory, without_cuda

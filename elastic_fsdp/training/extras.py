@@ -10,11 +10,11 @@ from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from elastic_fsdp.checkpoint.names import listing
 from elastic_fsdp.checkpoint.state import Key, Stored
-from elastic_fsdp.checkpoint.together import gather
 from elastic_fsdp.checkpoint.values import map_items
+from elastic_fsdp.distributed.collectives import gather
 from elastic_fsdp.errors import RecipeError
+from elastic_fsdp.text import listing
 
 _MARK = "__tensor_entry__"
 """In an extra's stored state, a dict with this key stands for a tensor that has an entry of its own."""

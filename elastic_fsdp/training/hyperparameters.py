@@ -10,9 +10,9 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from elastic_fsdp.checkpoint.names import listing
 from elastic_fsdp.checkpoint.state import Group, hyperparameters, match_groups, optimizer_groups
 from elastic_fsdp.errors import ResumeMismatch
+from elastic_fsdp.text import listing
 
 FLAG = "--allow-changes hyperparameters"
 

@@ -16,9 +16,11 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode  # Its documented home, despite the underscore.
 
-from elastic_fsdp.checkpoint.names import WRAPPERS, cleaner, fill, gathered, listing
-from elastic_fsdp.data.seeding import seed_all
+from elastic_fsdp.distributed.dtensor import fill, gathered
+from elastic_fsdp.distributed.fqn import WRAPPERS, cleaner
+from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.errors import RecipeError
+from elastic_fsdp.text import listing
 from elastic_fsdp.training.batches import map_tensors
 from elastic_fsdp.training.sharding import places_of
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from elastic_fsdp.checkpoint.names import cleaner
+from elastic_fsdp.distributed.fqn import cleaner
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.training.sharding import Sharded
 

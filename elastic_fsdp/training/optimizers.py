@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from elastic_fsdp.checkpoint.names import local
 from elastic_fsdp.checkpoint.state import optimizer_groups
+from elastic_fsdp.distributed.dtensor import local
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.training.batches import map_tensors

@@ -7,7 +7,7 @@ import torch
 from elastic_fsdp.checkpoint.reader import Checkpoint
 from elastic_fsdp.checkpoint.state import Stored, differences, model_state
 from elastic_fsdp.config import Config
-from elastic_fsdp.data.seeding import seeded
+from elastic_fsdp.distributed.seeding import seeded
 from elastic_fsdp.errors import ConfigError
 from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.training.building import NeedsCuda, TooLarge, at_most, call_factory, without_cuda

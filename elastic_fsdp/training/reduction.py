@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Shard
 
-from elastic_fsdp.checkpoint.names import local
+from elastic_fsdp.distributed.dtensor import local
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.training.sharding import Place, Sharded
 

@@ -12,7 +12,6 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
-from elastic_fsdp.checkpoint.names import listing
 from elastic_fsdp.checkpoint.state import (
     Group,
     Key,
@@ -25,6 +24,7 @@ from elastic_fsdp.checkpoint.state import (
     set_options,
 )
 from elastic_fsdp.errors import RecipeError, ResumeMismatch
+from elastic_fsdp.text import listing
 from elastic_fsdp.training.hyperparameters import FLAG, Changes, compare, declare, reorder
 
 Notify = Callable[[str], None]

@@ -14,10 +14,12 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.utils.checkpoint import checkpoint
 
-from elastic_fsdp.checkpoint.names import chunk, listing, local, reshard
 from elastic_fsdp.config import Config
+from elastic_fsdp.distributed.dtensor import chunk, local
+from elastic_fsdp.distributed.fqn import reshard
 from elastic_fsdp.errors import ConfigError, RecipeError
 from elastic_fsdp.recipe import Recipe
+from elastic_fsdp.text import listing
 from elastic_fsdp.training.batches import map_tensors
 from elastic_fsdp.training.blocks import check_model, find_blocks, is_sharded, self_contained
 

@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 
 from elastic_fsdp.checkpoint.adapters import describe_adapter
 from elastic_fsdp.checkpoint.foreign import Source, open_together
-from elastic_fsdp.checkpoint.names import cleaner, listing
 from elastic_fsdp.checkpoint.state import (
     Stored,
     check_ties,
@@ -22,9 +21,11 @@ from elastic_fsdp.checkpoint.state import (
     read_optimizer,
     sets_of,
 )
-from elastic_fsdp.checkpoint.together import together
 from elastic_fsdp.config import Config
+from elastic_fsdp.distributed.collectives import together
+from elastic_fsdp.distributed.fqn import cleaner
 from elastic_fsdp.errors import CheckpointError
+from elastic_fsdp.text import listing
 
 Notify = Callable[[str], None]
 Optimizers = Mapping[Optimizer, set[str]]

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from elastic_fsdp.checkpoint.names import reshard
 from elastic_fsdp.config import Config
 from elastic_fsdp.data.loader import MicroBatch, StepBatches
-from elastic_fsdp.data.seeding import seed_all
+from elastic_fsdp.distributed.fqn import reshard
+from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.training.batches import to_device
 from elastic_fsdp.training.buffers import Buffers

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from elastic_fsdp.checkpoint.together import gather
+from elastic_fsdp.distributed.collectives import gather
 from elastic_fsdp.errors import RecipeError
 
 Number = Tensor | float

@@ -15,7 +15,7 @@ import torch
 
 from elastic_fsdp.data.loader import Loader, eval_batches
 from elastic_fsdp.data.order import Position
-from elastic_fsdp.data.seeding import seed_all
+from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.errors import DataError, RecipeError
 
 

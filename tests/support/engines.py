@@ -16,9 +16,9 @@ from elastic_fsdp.checkpoint.manifest import assemble
 from elastic_fsdp.checkpoint.publish import publish
 from elastic_fsdp.checkpoint.reader import Checkpoint
 from elastic_fsdp.checkpoint.staging import Stager
-from elastic_fsdp.checkpoint.together import gather
 from elastic_fsdp.checkpoint.writer import write
 from elastic_fsdp.config import Config
+from elastic_fsdp.distributed.collectives import gather
 from elastic_fsdp.errors import ElasticError
 from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.storage import Storage

@@ -18,7 +18,7 @@ from elastic_fsdp.checkpoint.locate import choose, open_run
 from elastic_fsdp.checkpoint.manifest import MANIFEST, METADATA, Key, dotted
 from elastic_fsdp.checkpoint.reader import Checkpoint
 from elastic_fsdp.checkpoint.records import record_name
-from elastic_fsdp.checkpoint.together import gather, together
+from elastic_fsdp.distributed.collectives import gather, together
 from elastic_fsdp.errors import CheckpointDamaged, CheckpointError
 from elastic_fsdp.paths import in_job_copy
 from elastic_fsdp.storage import Storage

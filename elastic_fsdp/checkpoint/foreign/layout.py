@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from elastic_fsdp.checkpoint.foreign.names import unwrapped
 from elastic_fsdp.checkpoint.foreign.stored import Contents, Entry
 from elastic_fsdp.checkpoint.manifest import Key, dotted
+from elastic_fsdp.distributed.fqn import unwrapped
 from elastic_fsdp.errors import CheckpointError
 
 _MODEL_KEYS = ("state_dict", "model_state_dict", "model", "model_state", "module", "net", "network", "weights")

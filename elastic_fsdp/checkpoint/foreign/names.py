@@ -3,17 +3,11 @@
 import re
 from collections.abc import Collection, Iterable
 
-_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\.")
 _PEFT = re.compile(
     r"^base_model\.model\.|(?<=\.)base_layer\.|(?<=\.lora_[AB])\.default|(?<=\.lora_embedding_[AB])\.default"
     r"|\.modules_to_save\.default"
 )
 _MAX_PREFIX = 4
-
-
-def unwrapped(name: str) -> str:
-    """`name` without what torch.compile, FSDP, activation checkpointing and Fabric put into it."""
-    return _WRAPPERS.sub("", name)
 
 
 def without_ddp_prefix(names: Collection[str]) -> dict[str, str]:

@@ -13,7 +13,7 @@ from elastic_fsdp.observe.goodput import PARTS, Goodput
 from elastic_fsdp.observe.reading import History
 from elastic_fsdp.observe.report.timeline import Interruption, Timeline, chart_data, lay_out
 from elastic_fsdp.observe.status import Status, describe_paused
-from elastic_fsdp.observe.wording import count, duration, size
+from elastic_fsdp.text import count, duration, size
 
 MOST_ROWS = 500
 _LONGEST_MESSAGE = 4000

@@ -1,5 +1,7 @@
 """Numbers and stored text as people read them."""
 
+from collections.abc import Iterable
+
 
 def printable(line: str) -> str:
     return "".join(character if character.isprintable() else "?" for character in line)
@@ -32,3 +34,10 @@ def size(nbytes: float) -> str:
             return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
         nbytes /= 1024
     return f"{nbytes:.1f} TiB"
+
+
+def listing(items: Iterable[str], limit: int = 8, separator: str = ", ") -> str:
+    """The first few of `items`, for a message."""
+    items = list(items)
+    more = f"{separator}and {len(items) - limit} more" if len(items) > limit else ""
+    return separator.join(items[:limit]) + more

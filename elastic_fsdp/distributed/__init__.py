@@ -1,0 +1,1 @@
+"""Ranks, collectives, sharded tensors and seeds: what training and checkpoints share."""

@@ -1,0 +1,50 @@
+"""Reading and filling tensors in the same way whether or not they are sharded."""
+
+from typing import cast
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+
+
+def local(tensor: Tensor) -> Tensor:
+    """The part of a tensor that this rank holds, sharing its memory."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    with torch.no_grad():
+        return tensor.to_local()
+
+
+def gathered(tensor: Tensor) -> Tensor:
+    """The whole of a tensor. For a DTensor it is collective."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    # Offloaded shards are gathered on the device, since the process group may have no backend for the CPU.
+    return cast(DTensor, tensor.to(tensor.device_mesh.device_type)).full_tensor()
+
+
+def part_for(target: Tensor, whole: Tensor) -> Tensor:
+    """The part of `whole` that this rank holds of `target`."""
+    if not isinstance(target, DTensor):
+        return whole
+    mesh = target.device_mesh
+    if any(type(placement) not in (Shard, Replicate) for placement in target.placements):
+        return distribute_tensor(whole, mesh, target.placements, src_data_rank=None).to_local()
+    for axis, placement in enumerate(target.placements):
+        if isinstance(placement, Shard):
+            whole = chunk(whole, mesh.size(axis), mesh.get_local_rank(axis), placement.dim)
+    return whole
+
+
+def chunk(whole: Tensor, count: int, index: int, dim: int = 0) -> Tensor:
+    """One of `count` pieces, cut as FSDP cuts them: the last ones may be short or empty."""
+    length = whole.size(dim)
+    size = -(-length // count)
+    start = min(length, size * index)
+    return whole.narrow(dim, start, min(size, length - start))
+
+
+def fill(target: Tensor, whole: Tensor) -> None:
+    """Copy this rank's part of `whole` into `target`."""
+    with torch.no_grad():
+        local(target).copy_(part_for(target, whole))
