@@ -24,7 +24,7 @@ from unittest import mock
 
 import psutil
 
-from elastic_fsdp.checkpoint.log import RunLog
+from elastic_fsdp.checkpoint.run.log import RunLog
 from elastic_fsdp.storage import Storage
 from tests.support import workload
 from tests.support.cluster import cluster, job_processes, kill_all

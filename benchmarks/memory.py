@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from elastic_fsdp import Config, Recipe
-from elastic_fsdp.checkpoint.reader import Checkpoint
+from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.distributed.dtensor import local
 from elastic_fsdp.storage import Storage
 from elastic_fsdp.training.engine import Engine

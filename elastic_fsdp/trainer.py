@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import ray
 from ray.exceptions import RayError
 
-from elastic_fsdp.checkpoint.log import Commit
+from elastic_fsdp.checkpoint.run.log import Commit
 from elastic_fsdp.cluster.actors import evict
 from elastic_fsdp.cluster.committer import Committer
 from elastic_fsdp.cluster.connection import Hardware, connect

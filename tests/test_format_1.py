@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from elastic_fsdp import Config, load_full
-from elastic_fsdp.checkpoint.log import RunLog
-from elastic_fsdp.checkpoint.reader import Checkpoint
+from elastic_fsdp.checkpoint.io.reader import Checkpoint
+from elastic_fsdp.checkpoint.run.log import RunLog
 from elastic_fsdp.cli import main
 from elastic_fsdp.storage import Storage
 from elastic_fsdp.training.engine import Engine

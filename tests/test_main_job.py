@@ -13,7 +13,7 @@ import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from elastic_fsdp import load_full
-from elastic_fsdp.checkpoint.log import RunLog
+from elastic_fsdp.checkpoint.run.log import RunLog
 from elastic_fsdp.storage import Storage
 from tests.support.cluster import RAY, kill_all, offline_ray
 from tests.support.jobs import wait_for

@@ -13,13 +13,12 @@ from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, Fsspec
 from benchmarks.checkpoints.measuring import gathered
 from benchmarks.checkpoints.states import Values
 from elastic_fsdp.checkpoint import ShardReader, ShardWriter
-from elastic_fsdp.checkpoint.log import RunLog, new_directory
-from elastic_fsdp.checkpoint.manifest import assemble
-from elastic_fsdp.checkpoint.parallel import THREADS
-from elastic_fsdp.checkpoint.publish import publish
-from elastic_fsdp.checkpoint.reader import Checkpoint
-from elastic_fsdp.checkpoint.staging import Stager
-from elastic_fsdp.checkpoint.writer import History, write
+from elastic_fsdp.checkpoint.format.manifest import assemble
+from elastic_fsdp.checkpoint.io.reader import Checkpoint
+from elastic_fsdp.checkpoint.io.staging import Stager
+from elastic_fsdp.checkpoint.io.transfer import THREADS
+from elastic_fsdp.checkpoint.io.writer import History, publish, write
+from elastic_fsdp.checkpoint.run.log import RunLog, new_directory
 from elastic_fsdp.storage import Storage
 
 OURS, SHARD, STOCK, CONNECTOR = "this product", "ShardWriter, ShardReader", "stock DCP", "connector"

@@ -30,7 +30,7 @@ from benchmarks.checkpoints.measuring import (
 )
 from benchmarks.checkpoints.states import STATES, State, describe, gpt2_weights, nbytes
 from benchmarks.checkpoints.transfer import remove
-from elastic_fsdp.checkpoint.staging import Stager
+from elastic_fsdp.checkpoint.io.staging import Stager
 from tests.support.proxy import Proxy
 
 MEMCPY, DEFAULT, CACHED = "memcpy", "async_save", "async_save, cached stager"

@@ -9,12 +9,20 @@ import torch
 from benchmarks.checkpoints.measuring import figure, table
 from benchmarks.checkpoints.states import describe, with_adamw
 from benchmarks.checkpoints.transfer import remove
-from elastic_fsdp.checkpoint import chunks, index
-from elastic_fsdp.checkpoint.layout import Shard, lay_out
-from elastic_fsdp.checkpoint.loading import Load
-from elastic_fsdp.checkpoint.manifest import MANIFEST, METADATA, Entry, Receipt, StoredObject, assemble, catalogue
-from elastic_fsdp.checkpoint.publish import publish
-from elastic_fsdp.checkpoint.reader import Checkpoint
+from elastic_fsdp.checkpoint.format import checksums, chunks
+from elastic_fsdp.checkpoint.format.manifest import (
+    MANIFEST,
+    METADATA,
+    Entry,
+    Receipt,
+    StoredObject,
+    assemble,
+    catalogue,
+)
+from elastic_fsdp.checkpoint.format.packing import Shard, lay_out
+from elastic_fsdp.checkpoint.io.read_plan import Load
+from elastic_fsdp.checkpoint.io.reader import Checkpoint
+from elastic_fsdp.checkpoint.io.writer import publish
 from elastic_fsdp.storage import Storage
 
 # Some have fewer rows than there are ranks, and some do not divide evenly, so the ranks' layouts differ.
@@ -92,7 +100,7 @@ def _receipts(world):
 
 def _sizes(pack):
     start = pack.starts[-1] + pack.pieces[-1].nbytes + len(pack.tails)
-    blocks = sum(math.ceil(piece.nbytes / index.block_size(piece.nbytes)) for piece in pack.pieces)
+    blocks = sum(math.ceil(piece.nbytes / checksums.block_size(piece.nbytes)) for piece in pack.pieces)
     return start + 16 + 12 * len(pack.pieces) + 8 * blocks, start
 
 

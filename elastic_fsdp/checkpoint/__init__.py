@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from elastic_fsdp.checkpoint.dcp import ShardReader, ShardWriter
     from elastic_fsdp.checkpoint.full import load_full
-    from elastic_fsdp.checkpoint.helpers import (
+    from elastic_fsdp.checkpoint.state_dict import (
         get_model_state,
         get_optimizer_state,
         load_state,
@@ -25,7 +25,7 @@ __all__ = [
     "set_optimizer_state",
 ]
 
-_HOMES = dict.fromkeys(__all__, "helpers") | {"ShardReader": "dcp", "ShardWriter": "dcp", "load_full": "full"}
+_HOMES = dict.fromkeys(__all__, "state_dict") | {"ShardReader": "dcp", "ShardWriter": "dcp", "load_full": "full"}
 
 
 def __getattr__(name: str) -> Any:

@@ -28,16 +28,24 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta, Te
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from elastic_fsdp.checkpoint import values
-from elastic_fsdp.checkpoint.layout import Piece, Shard, changing_keys, lay_out
-from elastic_fsdp.checkpoint.loading import Load, raw_bytes
-from elastic_fsdp.checkpoint.manifest import ITEM_SIZES, MANIFEST, METADATA, Entry, Key, assemble, catalogue, dotted
-from elastic_fsdp.checkpoint.manifest_file import DEEPEST_NESTING, OBJECT_NAME
-from elastic_fsdp.checkpoint.metadata import nesting
-from elastic_fsdp.checkpoint.publish import publish
-from elastic_fsdp.checkpoint.reader import Checkpoint
-from elastic_fsdp.checkpoint.shards import entry_for
-from elastic_fsdp.checkpoint.writer import History, Staged, write
+from elastic_fsdp.checkpoint.format import values
+from elastic_fsdp.checkpoint.format.dcp_metadata import nesting
+from elastic_fsdp.checkpoint.format.manifest import (
+    ITEM_SIZES,
+    MANIFEST,
+    METADATA,
+    Entry,
+    Key,
+    assemble,
+    catalogue,
+    dotted,
+)
+from elastic_fsdp.checkpoint.format.manifest_json import DEEPEST_NESTING, OBJECT_NAME
+from elastic_fsdp.checkpoint.format.packing import Piece, Shard, changing_keys, lay_out
+from elastic_fsdp.checkpoint.io.local_shards import entry_for
+from elastic_fsdp.checkpoint.io.read_plan import Load, raw_bytes
+from elastic_fsdp.checkpoint.io.reader import Checkpoint
+from elastic_fsdp.checkpoint.io.writer import History, Staged, publish, write
 from elastic_fsdp.errors import CheckpointError, ResumeMismatch, StorageError
 from elastic_fsdp.storage import Storage, redact
 

@@ -3,8 +3,8 @@
 import os
 from typing import Any
 
-from elastic_fsdp.checkpoint.locate import reading
-from elastic_fsdp.checkpoint.reader import Checkpoint
+from elastic_fsdp.checkpoint.io.reader import Checkpoint
+from elastic_fsdp.checkpoint.run.locate import reading
 from elastic_fsdp.errors import CheckpointError
 
 

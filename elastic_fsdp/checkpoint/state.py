@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
-from elastic_fsdp.checkpoint.manifest import Key
+from elastic_fsdp.checkpoint.format.manifest import Key
 from elastic_fsdp.distributed.dtensor import local
 from elastic_fsdp.distributed.fqn import cleaner
 from elastic_fsdp.errors import RecipeError, ResumeMismatch
 from elastic_fsdp.text import listing
 
 if TYPE_CHECKING:
-    from elastic_fsdp.checkpoint.reader import Checkpoint
+    from elastic_fsdp.checkpoint.io.reader import Checkpoint
 
 Layout = tuple[tuple[int, ...], torch.dtype]
 Group = dict[str, Any]

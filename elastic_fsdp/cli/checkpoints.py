@@ -17,7 +17,7 @@ DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 def ls(arguments: argparse.Namespace) -> None:
     """List the run's checkpoints, and why each is kept."""
-    from elastic_fsdp.checkpoint.retention import why_kept
+    from elastic_fsdp.checkpoint.run.retention import why_kept
     from elastic_fsdp.observe.store import json_safe
 
     log = open_log(arguments.run)
@@ -74,8 +74,8 @@ def stop(arguments: argparse.Namespace) -> None:
 
 def rewind(arguments: argparse.Namespace) -> None:
     """Make the next start resume from another checkpoint. Later ones are set aside, not deleted."""
-    from elastic_fsdp.checkpoint.locate import choose
-    from elastic_fsdp.checkpoint.verification import check_commit
+    from elastic_fsdp.checkpoint.run.locate import choose
+    from elastic_fsdp.checkpoint.run.verify import check_commit
 
     log = open_log(arguments.run)
     commit = choose(log, arguments.step)
@@ -95,8 +95,8 @@ def rewind(arguments: argparse.Namespace) -> None:
 
 def verify(arguments: argparse.Namespace) -> int:
     """Check every checksum of the log and the checkpoints. Changes nothing, and exits with 1 on damage."""
-    from elastic_fsdp.checkpoint.locate import open_storage
-    from elastic_fsdp.checkpoint.verification import verify_run
+    from elastic_fsdp.checkpoint.run.locate import open_storage
+    from elastic_fsdp.checkpoint.run.verify import verify_run
 
     findings = []
     for finding in verify_run(open_storage(arguments.run), arguments.step):
@@ -110,7 +110,7 @@ def verify(arguments: argparse.Namespace) -> int:
 
 def gc(arguments: argparse.Namespace) -> None:
     """Delete uncommitted attempts and abandoned uploads. Safe beside a running job."""
-    from elastic_fsdp.checkpoint.garbage import collect, find_garbage
+    from elastic_fsdp.checkpoint.run.gc import collect, find_garbage
 
     log = open_log(arguments.run)
     garbage = find_garbage(log, force=arguments.force, remove=arguments.remove)
@@ -134,8 +134,8 @@ def gc(arguments: argparse.Namespace) -> None:
 
 def repair(arguments: argparse.Namespace) -> None:
     """Rebuild a damaged log from what is left of it and from the checkpoints. Deletes nothing."""
-    from elastic_fsdp.checkpoint.locate import open_run, open_storage
-    from elastic_fsdp.checkpoint.repair import repair as repair_log
+    from elastic_fsdp.checkpoint.run.locate import open_run, open_storage
+    from elastic_fsdp.checkpoint.run.repair import repair as repair_log
     from elastic_fsdp.observe.reading import last_claim
 
     storage = open_storage(arguments.run)
@@ -159,7 +159,7 @@ def export(arguments: argparse.Namespace) -> None:
     """Write a checkpoint's weights as a Hugging Face folder, safetensors or a torch.save file."""
     import torch
 
-    from elastic_fsdp.checkpoint.export import export as export_weights
+    from elastic_fsdp.checkpoint.export.weights import export as export_weights
 
     # Ending through an exception removes the half-written files.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

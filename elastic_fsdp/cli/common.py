@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 from elastic_fsdp.text import printable
 
 if TYPE_CHECKING:
-    from elastic_fsdp.checkpoint.log import RunLog
+    from elastic_fsdp.checkpoint.run.log import RunLog
 
 
 def open_log(run: str) -> "RunLog":
-    from elastic_fsdp.checkpoint.locate import open_run, open_storage
+    from elastic_fsdp.checkpoint.run.locate import open_run, open_storage
 
     return open_run(open_storage(run))
 

@@ -12,7 +12,7 @@ from elastic_fsdp.cli.common import open_log, say
 from elastic_fsdp.errors import ConfigError
 
 if TYPE_CHECKING:
-    from elastic_fsdp.checkpoint.log import RunLog
+    from elastic_fsdp.checkpoint.run.log import RunLog
     from elastic_fsdp.observe.status import Logged
 
 

@@ -8,10 +8,10 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from elastic_fsdp.checkpoint.log import Commit, RunLog
-from elastic_fsdp.checkpoint.manifest import assemble
-from elastic_fsdp.checkpoint.publish import publish
-from elastic_fsdp.checkpoint.retention import expired
+from elastic_fsdp.checkpoint.format.manifest import assemble
+from elastic_fsdp.checkpoint.io.writer import publish
+from elastic_fsdp.checkpoint.run.log import Commit, RunLog
+from elastic_fsdp.checkpoint.run.retention import expired
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ElasticError, StorageError, TakenOver
 from elastic_fsdp.observe.store import json_safe

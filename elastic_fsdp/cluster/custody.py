@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ray.exceptions import RayError, RayTaskError
 
-from elastic_fsdp.checkpoint.log import Commit
+from elastic_fsdp.checkpoint.run.log import Commit
 from elastic_fsdp.cluster.bad_steps import Rollback
 from elastic_fsdp.cluster.committer import Committer
 from elastic_fsdp.cluster.generation import Generation

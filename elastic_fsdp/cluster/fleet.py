@@ -7,7 +7,7 @@ from typing import Any
 
 import ray
 
-from elastic_fsdp.checkpoint.log import Commit
+from elastic_fsdp.checkpoint.run.log import Commit
 from elastic_fsdp.cluster import messages
 from elastic_fsdp.cluster.actors import actor_options
 from elastic_fsdp.cluster.connection import Hardware

@@ -3,7 +3,7 @@
 import statistics
 from collections import deque
 
-from elastic_fsdp.checkpoint.log import Commit
+from elastic_fsdp.checkpoint.run.log import Commit
 from elastic_fsdp.cluster import messages
 from elastic_fsdp.cluster.faults import Fault
 from elastic_fsdp.cluster.generation import Generation

@@ -8,10 +8,10 @@ from typing import Any
 
 from ray import cloudpickle
 
-from elastic_fsdp.checkpoint.foreign import open_source
-from elastic_fsdp.checkpoint.log import Commit, RunLog
-from elastic_fsdp.checkpoint.manifest import wrong_size
-from elastic_fsdp.checkpoint.reader import Checkpoint
+from elastic_fsdp.checkpoint.format.manifest import wrong_size
+from elastic_fsdp.checkpoint.importers import open_source
+from elastic_fsdp.checkpoint.io.reader import Checkpoint
+from elastic_fsdp.checkpoint.run.log import Commit, RunLog
 from elastic_fsdp.cluster.diagnosis import user_traceback
 from elastic_fsdp.cluster.output import Notices
 from elastic_fsdp.config import Change, Config

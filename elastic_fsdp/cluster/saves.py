@@ -8,8 +8,8 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from elastic_fsdp.checkpoint.attempts import new_directory
-from elastic_fsdp.checkpoint.log import Commit
+from elastic_fsdp.checkpoint.run.attempts import new_directory
+from elastic_fsdp.checkpoint.run.log import Commit
 from elastic_fsdp.cluster.committer import Committer
 from elastic_fsdp.cluster.snapshots import Snapshot
 from elastic_fsdp.errors import ElasticError, StorageError

@@ -10,8 +10,8 @@ import numpy as np
 import ray
 from ray.exceptions import RayError
 
-from elastic_fsdp.checkpoint.staging import Staged
-from elastic_fsdp.checkpoint.writer import write
+from elastic_fsdp.checkpoint.io.staging import Staged
+from elastic_fsdp.checkpoint.io.writer import write
 from elastic_fsdp.cluster.messages import FromSnapshot, SnapshotId
 from elastic_fsdp.errors import ObjectMissing
 

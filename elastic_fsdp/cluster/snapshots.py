@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 
-from elastic_fsdp.checkpoint.manifest import assemble
+from elastic_fsdp.checkpoint.format.manifest import assemble
 from elastic_fsdp.cluster.messages import FromSnapshot, Holders, SnapshotId, Snapshotted
 
 _TIMEOUT = 10.0

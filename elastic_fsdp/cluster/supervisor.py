@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from ray.exceptions import RayError
 
-from elastic_fsdp.checkpoint.log import Commit
+from elastic_fsdp.checkpoint.run.log import Commit
 from elastic_fsdp.cluster import messages, policy
 from elastic_fsdp.cluster.bad_steps import MOST_ROLLBACKS, BadSteps
 from elastic_fsdp.cluster.capacity import Capacity

@@ -17,8 +17,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint  # DTensor would import it in the first restore, inside a pause
 
-from elastic_fsdp.checkpoint.reader import Checkpoint
-from elastic_fsdp.checkpoint.staging import Staged
+from elastic_fsdp.checkpoint.io.reader import Checkpoint
+from elastic_fsdp.checkpoint.io.staging import Staged
 from elastic_fsdp.cluster import messages
 from elastic_fsdp.cluster.diagnosis import describe_exception
 from elastic_fsdp.cluster.link import Link

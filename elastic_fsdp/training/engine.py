@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from elastic_fsdp.checkpoint import values
-from elastic_fsdp.checkpoint.manifest import dotted
-from elastic_fsdp.checkpoint.reader import Checkpoint
+from elastic_fsdp.checkpoint.format import values
+from elastic_fsdp.checkpoint.format.manifest import dotted
+from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.state import (
     Key,
     Stored,

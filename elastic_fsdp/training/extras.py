@@ -10,8 +10,8 @@ from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from elastic_fsdp.checkpoint.format.values import map_items
 from elastic_fsdp.checkpoint.state import Key, Stored
-from elastic_fsdp.checkpoint.values import map_items
 from elastic_fsdp.distributed.collectives import gather
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.text import listing

@@ -4,7 +4,7 @@ import warnings
 
 import torch
 
-from elastic_fsdp.checkpoint.reader import Checkpoint
+from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.state import Stored, differences, model_state
 from elastic_fsdp.config import Config
 from elastic_fsdp.distributed.seeding import seeded

@@ -10,9 +10,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch.distributed as dist
 
-from elastic_fsdp.checkpoint.attempts import new_directory
-from elastic_fsdp.checkpoint.staging import Staged, Stager
-from elastic_fsdp.checkpoint.writer import History, write
+from elastic_fsdp.checkpoint.io.staging import Staged, Stager
+from elastic_fsdp.checkpoint.io.writer import History, write
+from elastic_fsdp.checkpoint.run.attempts import new_directory
 from elastic_fsdp.errors import ElasticError
 from elastic_fsdp.storage import Storage, redact
 from elastic_fsdp.training.control import Control

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from elastic_fsdp.checkpoint.adapters import describe_adapter
-from elastic_fsdp.checkpoint.foreign import Source, open_together
+from elastic_fsdp.checkpoint.export.peft import describe_adapter
+from elastic_fsdp.checkpoint.importers import Source, open_together
 from elastic_fsdp.checkpoint.state import (
     Stored,
     check_ties,

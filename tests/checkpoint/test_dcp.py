@@ -14,8 +14,9 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from elastic_fsdp.checkpoint import ShardReader, ShardWriter, layout, values
-from elastic_fsdp.checkpoint.reader import Checkpoint
+from elastic_fsdp.checkpoint import ShardReader, ShardWriter
+from elastic_fsdp.checkpoint.format import packing, values
+from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.errors import CheckpointError, StorageError
 from elastic_fsdp.storage import Storage
 from tests.support.checkpoints import save
@@ -70,7 +71,7 @@ def test_two_ranks_save_to_s3_and_three_load_little_more_than_the_state(bucket, 
 
 
 def test_stock_tools_read_what_the_writer_wrote(tmp_path, monkeypatch):
-    monkeypatch.setattr(layout, "LARGEST_CHUNK", 1_000_000)
+    monkeypatch.setattr(packing, "LARGEST_CHUNK", 1_000_000)
     dcp.save(state_of(1), storage_writer=ShardWriter(tmp_path / "saved"))
     assert_holds(tmp_path / "saved", 1, dcp.FileSystemReader)
     dcp_to_torch_save(tmp_path / "saved", tmp_path / "whole.pt")

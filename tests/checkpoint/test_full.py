@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from elastic_fsdp import load_full
-from elastic_fsdp.checkpoint.locate import reading
+from elastic_fsdp.checkpoint.run.locate import reading
 from elastic_fsdp.errors import CheckpointDamaged, CheckpointError
 from tests.support import foreign, runs
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from elastic_fsdp import load_full
-from elastic_fsdp.checkpoint.log import RunLog
+from elastic_fsdp.checkpoint.run.log import RunLog
 from elastic_fsdp.storage import Storage
 from tests.support import workload
 from tests.support.cluster import cluster, job_processes

@@ -10,8 +10,8 @@ import ray
 import torch
 
 from elastic_fsdp import Config
-from elastic_fsdp.checkpoint.reader import Checkpoint
-from elastic_fsdp.checkpoint.staging import Stager
+from elastic_fsdp.checkpoint.io.reader import Checkpoint
+from elastic_fsdp.checkpoint.io.staging import Stager
 from elastic_fsdp.cluster.capacity import Capacity
 from elastic_fsdp.cluster.connection import Hardware
 from elastic_fsdp.cluster.messages import SnapshotId, Snapshotted

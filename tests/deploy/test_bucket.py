@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from elastic_fsdp import load_full
-from elastic_fsdp.checkpoint.log import new_directory
-from elastic_fsdp.checkpoint.staging import Stager
-from elastic_fsdp.checkpoint.writer import History, write
+from elastic_fsdp.checkpoint.io.staging import Stager
+from elastic_fsdp.checkpoint.io.writer import History, write
+from elastic_fsdp.checkpoint.run.log import new_directory
 from elastic_fsdp.cli import main
 from elastic_fsdp.data import TextDataset
 from elastic_fsdp.errors import StorageError

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from elastic_fsdp.checkpoint.log import RunLog
+from elastic_fsdp.checkpoint.run.log import RunLog
 from elastic_fsdp.storage import Storage
 from tests.support import runs
 from tests.support.scripts import Driver

@@ -3,10 +3,9 @@
 import torch
 import torch.distributed as dist
 
-from elastic_fsdp.checkpoint.manifest import assemble
-from elastic_fsdp.checkpoint.publish import publish
-from elastic_fsdp.checkpoint.staging import Stager
-from elastic_fsdp.checkpoint.writer import write
+from elastic_fsdp.checkpoint.format.manifest import assemble
+from elastic_fsdp.checkpoint.io.staging import Stager
+from elastic_fsdp.checkpoint.io.writer import publish, write
 from elastic_fsdp.errors import ObjectMissing
 from elastic_fsdp.storage import Storage
 

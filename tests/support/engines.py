@@ -11,12 +11,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
+from elastic_fsdp.checkpoint.format.manifest import assemble
 from elastic_fsdp.checkpoint.full import read_full
-from elastic_fsdp.checkpoint.manifest import assemble
-from elastic_fsdp.checkpoint.publish import publish
-from elastic_fsdp.checkpoint.reader import Checkpoint
-from elastic_fsdp.checkpoint.staging import Stager
-from elastic_fsdp.checkpoint.writer import write
+from elastic_fsdp.checkpoint.io.reader import Checkpoint
+from elastic_fsdp.checkpoint.io.staging import Stager
+from elastic_fsdp.checkpoint.io.writer import publish, write
 from elastic_fsdp.config import Config
 from elastic_fsdp.distributed.collectives import gather
 from elastic_fsdp.errors import ElasticError

@@ -3,7 +3,7 @@
 import time
 from unittest import mock
 
-from elastic_fsdp.checkpoint.log import RunLog, new_directory
+from elastic_fsdp.checkpoint.run.log import RunLog, new_directory
 from elastic_fsdp.observe.events import Event
 from elastic_fsdp.observe.store import EventWriter
 from elastic_fsdp.observe.tally import Tally

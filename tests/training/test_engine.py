@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from elastic_fsdp.checkpoint.reader import Checkpoint
+from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.errors import CheckpointDamaged, CheckpointError, RecipeError, ResumeMismatch
 from elastic_fsdp.storage import Storage
 from elastic_fsdp.training.batches import to_device

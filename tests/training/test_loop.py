@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from elastic_fsdp import Config
-from elastic_fsdp.checkpoint.manifest import assemble
-from elastic_fsdp.checkpoint.reader import Checkpoint
+from elastic_fsdp.checkpoint.format.manifest import assemble
+from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.storage import Storage
 from elastic_fsdp.training import loop
 from elastic_fsdp.training.control import Control

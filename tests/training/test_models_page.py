@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from elastic_fsdp.checkpoint.helpers import get_model_state
+from elastic_fsdp.checkpoint.state_dict import get_model_state
 from elastic_fsdp.training.engine import Engine
 from tests.support.ranks import run_ranks
 

@@ -1,0 +1,1 @@
+"""Writing a checkpoint's weights in the formats of other tools."""

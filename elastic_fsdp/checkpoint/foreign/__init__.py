@@ -1,6 +1,0 @@
-"""Checkpoints that a new run can start from, whichever tool wrote them."""
-
-from elastic_fsdp.checkpoint.foreign.detect import open_source, open_together
-from elastic_fsdp.checkpoint.foreign.source import Source
-
-__all__ = ["Source", "open_source", "open_together"]

@@ -1,0 +1,1 @@
+"""The bytes of a checkpoint: manifest, chunks, checksums, and what stock DCP needs to read them."""

@@ -1,0 +1,211 @@
+"""What a checkpoint holds and where, put together from the receipts of all ranks."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from elastic_fsdp.checkpoint.format import chunks
+from elastic_fsdp.checkpoint.format.boxes import Shape
+from elastic_fsdp.errors import CheckpointError
+
+if TYPE_CHECKING:
+    import torch
+
+Key = tuple[str | int, ...]
+State = dict[Key, Any]
+
+MANIFEST = "manifest.json"
+METADATA = ".metadata"
+ITEM_SIZES = {
+    **dict.fromkeys(["bool", "int8", "uint8", "float4_e2m1fn_x2", "float8_e8m0fnu"], 1),
+    **dict.fromkeys(["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"], 1),
+    **dict.fromkeys(["int16", "uint16", "float16", "bfloat16"], 2),
+    **dict.fromkeys(["int32", "uint32", "float32", "complex32"], 4),
+    **dict.fromkeys(["int64", "uint64", "float64", "complex64"], 8),
+    "complex128": 16,
+}
+MOST_DIMENSIONS = 32
+_BATCH = 1 << 15
+
+
+def dotted(key: Key) -> str:
+    """The name under which stock DCP knows a key."""
+    return ".".join(map(str, key))
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A tensor, or an opaque value, which has no shape and no dtype."""
+
+    shape: Shape | None
+    dtype: str | None
+    runs: list[chunks.Run] = field(default_factory=list, repr=False, compare=False)
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.shape is not None
+
+    @property
+    def torch_dtype(self) -> "torch.dtype":
+        import torch
+
+        return getattr(torch, str(self.dtype))
+
+    @property
+    def nbytes(self) -> int:
+        if self.shape is None:
+            return self.runs[0][3] - self.runs[0][2]
+        return math.prod(self.shape) * ITEM_SIZES[str(self.dtype)]
+
+    def describe(self) -> str:
+        return "a value" if self.shape is None else f"{self.dtype} {list(self.shape)}"
+
+
+class StoredObject(NamedTuple):
+    """An object whose index lies from byte `index_start` to its end, and has this checksum."""
+
+    name: str
+    size: int
+    index_start: int
+    checksum: str
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """What one rank has written."""
+
+    rank: int
+    catalogue: bytes
+    """From `catalogue`. Ranks usually have the same one, which is then parsed once."""
+    stored: tuple[StoredObject, ...]
+    tables: dict[int, np.ndarray]
+    """By number of dimensions: the chunks' tables, after two columns for the entry and the piece of it."""
+
+    @property
+    def objects(self) -> dict[str, int]:
+        return {stored.name: stored.size for stored in self.stored}
+
+
+@dataclass(frozen=True)
+class Manifest:
+    info: dict[str, Any]
+    entries: dict[Key, Entry] = field(repr=False)
+    """Every key. Tied keys share one entry."""
+    ties: dict[Key, Key] = field(repr=False)
+    """For each key that names the same tensor as an earlier one, the first of them."""
+    stored: tuple[StoredObject, ...] = field(repr=False)
+    metadata: tuple[int, str] | None = None
+    """Size and checksum of stock DCP's file, once that has been written."""
+
+    @cached_property
+    def objects(self) -> dict[str, int]:
+        return {stored.name: stored.size for stored in self.stored}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(stored.size for stored in self.stored)
+
+
+def wrong_size(expected: Mapping[str, int], listed: Mapping[str, int]) -> str | None:
+    """Names the first object that a directory's listing lacks, or shows with another size."""
+    for name, size in expected.items():
+        if listed.get(name) != size:
+            return f"{name} has {listed[name]} bytes, not {size}" if name in listed else f"{name} is missing"
+    return None
+
+
+def catalogue(entries: Iterable[tuple[Key, Entry, Key | None]]) -> bytes:
+    """A rank's view of the state: each key, its entry, and the key to which it is tied."""
+    return json.dumps([(key, entry.shape, entry.dtype, tie) for key, entry, tie in entries]).encode()
+
+
+def assemble(receipts: Iterable[Receipt], info: dict[str, Any]) -> Manifest:
+    """Join the receipts of all ranks. Raises unless they cover every tensor and value exactly once."""
+    ordered = sorted(receipts, key=lambda receipt: receipt.rank)
+    if not ordered or len({receipt.rank for receipt in ordered}) < len(ordered):
+        raise CheckpointError("a checkpoint needs one receipt from each rank")
+    entries, ties, numbers = _merge_catalogues(ordered)
+    keys = list(entries)
+    groups: dict[int, list[int]] = {}
+    for number, (key, entry) in enumerate(entries.items()):
+        if key not in ties:
+            groups.setdefault(len(entry.shape or ()), []).append(number)
+    for ndim, members in groups.items():
+        place = np.zeros(len(keys), np.int64)
+        place[members] = np.arange(len(members))
+        table = _join_tables(ordered, {text: place[found] for text, found in numbers.items()}, ndim)
+        _fill_runs([(keys[number], entries[keys[number]]) for number in members], table, ndim)
+    entries.update({alias: entries[first] for alias, first in ties.items()})
+    return Manifest(info, entries, ties, tuple(stored for receipt in ordered for stored in receipt.stored))
+
+
+def _merge_catalogues(receipts: Sequence[Receipt]) -> tuple[dict[Key, Entry], dict[Key, Key], dict[bytes, list[int]]]:
+    seen: dict[Key, tuple[int, Entry, Key | None, int]] = {}
+    numbers: dict[bytes, list[int]] = {}
+    for receipt in receipts:
+        if receipt.catalogue in numbers:
+            continue
+        found = numbers[receipt.catalogue] = []
+        for path, shape, dtype, tied in json.loads(receipt.catalogue):
+            key, tie = tuple(path), tied and tuple(tied)
+            entry = Entry(None if shape is None else tuple(shape), dtype)
+            number, first, first_tie, rank = seen.setdefault(key, (len(seen), entry, tie, receipt.rank))
+            if (entry, tie) != (first, first_tie):
+                what = (first.describe(), entry.describe()) if entry != first else ("tied one way", "another")
+                raise CheckpointError(
+                    f"{dotted(key)} is {what[0]} on rank {rank} but {what[1]} on rank {receipt.rank}; "
+                    "make it the same on all ranks, or a DTensor"
+                )
+            found.append(number)
+    entries = {key: entry for key, (_, entry, _, _) in seen.items()}
+    return entries, {key: tie for key, (_, _, tie, _) in seen.items() if tie}, numbers
+
+
+def _join_tables(receipts: Sequence[Receipt], numbers: dict[bytes, np.ndarray], ndim: int) -> np.ndarray:
+    length = sum(len(receipt.tables.get(ndim, ())) for receipt in receipts)
+    joined = np.empty((length, 2 + chunks.SIZES + 2 * ndim), np.int64)
+    row = objects = 0
+    for receipt in receipts:
+        if (table := receipt.tables.get(ndim)) is not None:
+            part = joined[row : row + len(table)]
+            part[:] = table
+            part[:, 0] = numbers[receipt.catalogue][table[:, 0]]
+            part[:, 2 + chunks.OBJECT] += objects
+            row += len(table)
+        objects += len(receipt.stored)
+    return joined
+
+
+def _fill_runs(members: Sequence[tuple[Key, Entry]], joined: np.ndarray, ndim: int) -> None:
+    shapes = np.array([entry.shape or () for _, entry in members], np.int64).reshape(len(members), ndim)
+    for first, last, rows in _batches(joined, len(members)):
+        # In this order the chunks of successive ranks follow each other, also on a mesh of two dimensions.
+        offsets = rows[:, 2 + chunks.SIZES + ndim :].T
+        rows = rows[np.lexsort((*offsets, rows[:, 1], rows[:, 0]))]
+        owners, table = rows[:, 0] - first, rows[:, 2:]
+        if len(wrong := chunks.gaps_or_overlaps(owners, table, shapes[first:last])):
+            key, entry = members[first + wrong[0]]
+            raise CheckpointError(
+                f"the ranks' parts of {dotted(key)} ({entry.describe()}) leave a gap or overlap; "
+                "every rank must save the same keys, and a plain tensor or value must exist on rank 0"
+            )
+        if len(rows):
+            for owner, run in chunks.compress(owners, table, ndim):
+                members[first + owner][1].runs.append(run)
+
+
+def _batches(joined: np.ndarray, count: int) -> Iterator[tuple[int, int, np.ndarray]]:
+    """The rows of a few tensors at a time, so that sorting them stays in the cache and linear overall."""
+    owners = joined[:, 0].astype(np.min_scalar_type(count))
+    order = np.argsort(owners, kind="stable")
+    bounds = np.concatenate([[0], np.cumsum(np.bincount(owners, minlength=count))])
+    first = 0
+    while first < count:
+        last = max(first + 1, int(np.searchsorted(bounds, bounds[first] + _BATCH, "right")) - 1)
+        yield first, last, joined[order[bounds[first] : bounds[last]]]
+        first = last

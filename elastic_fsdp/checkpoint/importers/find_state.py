@@ -1,0 +1,173 @@
+"""Finding the model and the optimizers among whatever else someone saved."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from elastic_fsdp.checkpoint.format.manifest import Key, dotted
+from elastic_fsdp.checkpoint.importers.lazy_tensors import Contents, Entry
+from elastic_fsdp.distributed.fqn import unwrapped
+from elastic_fsdp.errors import CheckpointError
+
+_MODEL_KEYS = ("state_dict", "model_state_dict", "model", "model_state", "module", "net", "network", "weights")
+_BATCH_NORM = ("running_mean", "running_var", "num_batches_tracked")
+
+
+@dataclass(frozen=True)
+class StoredOptimizer:
+    state: dict[str, dict[str, Key]]
+    """By parameter, which is a name or the digits of an index, and by field."""
+    groups: list[dict[str, Any]]
+    options: dict[str, dict[str, Key]]
+    """Flattened state has no groups, but each parameter's hyperparameters. They are by name and option."""
+
+
+def optimizer_roots(entries: Mapping[Key, Entry]) -> list[Key]:
+    roots = {
+        path[:depth]: None
+        for path in entries
+        for depth, part in enumerate(path)
+        if isinstance(part, str) and part.partition(".")[0] == "param_groups"
+    }
+    # Numbered roots such as optimizer_10 go by their number; others stay in the order in which they were saved.
+    return sorted(roots, key=lambda root: int(digits) if (digits := _trailing_digits(dotted(root))) else 0)
+
+
+def _section(path: Key, root: Key) -> str:
+    """The first name below `root`, or nothing for a path that lies elsewhere."""
+    return str(path[len(root)]).partition(".")[0] if path[: len(root)] == root and path != root else ""
+
+
+def _trailing_digits(text: str) -> str:
+    return text[len(text.rstrip("0123456789")) :][:9]
+
+
+def find_model(entries: Mapping[Key, Entry]) -> dict[str, Key]:
+    """The path of each of the model's tensors, and the root of each module's extra state, by unwrapped name."""
+    roots = optimizer_roots(entries)
+    paths = [path for path in entries if not any(_section(path, root) in ("state", "param_groups") for root in roots)]
+    tensors = [path for path in paths if entries[path] is not None]
+    if not tensors or tensors == [()]:
+        raise CheckpointError("it holds no model: save the model's state_dict(), alone or under the key 'model'")
+    root = _model_root(tensors)
+    inside = [path for path in paths if path[: len(root)] == root]
+    # A flat state dict may have other things beside it, in dicts of their own.
+    flat = 2 * sum(len(path) == len(root) + 1 for path in tensors if path[: len(root)] == root) > sum(
+        path[: len(root)] == root for path in tensors
+    )
+    model: dict[str, Key] = {}
+    for path in inside:
+        extra = [depth for depth, part in enumerate(path) if str(part).rpartition(".")[2] == "_extra_state"]
+        if extra:
+            model[unwrapped(dotted(path[len(root) : extra[0] + 1]))] = path[: extra[0] + 1]
+        elif entries[path] is not None and (root or not flat or len(path) == 1):
+            model[unwrapped(dotted(path[len(root) :]))] = path
+    if any(name.rpartition(".")[2] in ("_flat_param", "flat_param") for name in model):
+        raise CheckpointError(
+            "it holds FullyShardedDataParallel's flat parameters, which have no names or shapes; "
+            "save it again with StateDictType.SHARDED_STATE_DICT or FULL_STATE_DICT"
+        )
+    return model
+
+
+def rivals(entries: Mapping[Key, Entry], model: Mapping[str, Key]) -> list[str]:
+    """The other places that hold tensors with the model's names, such as its moving average."""
+    chosen = set(model.values())
+    others = (path for path, entry in entries.items() if entry and len(path) > 1 and path not in chosen)
+    return list(dict.fromkeys(dotted(path[:-1]) for path in others if unwrapped(str(path[-1])) in model))
+
+
+def _model_root(tensors: Sequence[Key]) -> Key:
+    root: Key = ()
+    while True:
+        below = [path[len(root) :] for path in tensors if path[: len(root)] == root]
+        branches = {path[0] for path in below if len(path) > 1}
+        direct = sum(len(path) == 1 for path in below)
+        known = [key for key in _MODEL_KEYS if key in branches]
+        if known:
+            return (*root, known[0])
+        if len(branches) != 1 or direct:
+            return root
+        root = (*root, *branches)
+
+
+def find_optimizers(contents: Contents) -> list[StoredOptimizer]:
+    return [_optimizer(contents, root) for root in optimizer_roots(contents.entries)]
+
+
+def _optimizer(contents: Contents, root: Key) -> StoredOptimizer:
+    state: dict[str, dict[str, Key]] = defaultdict(dict)
+    flattened: dict[str, dict[str, Key]] = defaultdict(dict)
+    for path in contents.entries:
+        rest = path[len(root) :]
+        if path[: len(root)] != root or not rest:
+            continue
+        section, _, tail = str(rest[0]).partition(".")
+        name, _, field = tail.rpartition(".")
+        if section == "state" and len(rest) == 3:
+            state[unwrapped(str(rest[1]))][str(rest[2])] = path
+        elif section == "state" and name:  # DCP's flatten_optimizer_state_dict
+            state[unwrapped(name)][field] = path
+        elif section == "param_groups" and name:
+            flattened[unwrapped(name)][field] = path[: len(root) + 1]
+        elif section == "state" and len(rest) > 3:
+            raise CheckpointError(f"{dotted(path)} is nested state, which cannot be matched to a parameter")
+    if flattened:
+        return StoredOptimizer(dict(state), [{"params": list(flattened)}], dict(flattened))
+    groups = gather(contents, (*root, "param_groups"))
+    if not isinstance(groups, list) or not all(isinstance(group, dict) and "params" in group for group in groups):
+        raise CheckpointError(f"{dotted((*root, 'param_groups'))} is not a list of parameter groups")
+    return StoredOptimizer(dict(state), groups, {})
+
+
+def regroup(contents: Contents, optimizer: StoredOptimizer, groups: Sequence[Sequence[str]]) -> list[dict[str, Any]]:
+    """Flattened state in these groups of its parameters, and one more for those that they leave out."""
+    grouped = {name for group in groups for name in group}
+    rest = [name for name in optimizer.options if name not in grouped]
+    return [
+        {option: gather(contents, path) for option, path in optimizer.options[group[0]].items()} | {"params": group}
+        for group in (*groups, rest)
+        if group
+    ]
+
+
+def gather(contents: Contents, root: Key) -> Any:
+    """The value at `root`, with the dicts and lists that flattening took apart."""
+    values = contents.read([path for path in contents.entries if path[: len(root)] == root])
+    return _nest({path[len(root) :]: value for path, value in values.items()})
+
+
+def _nest(values: Mapping[Key, Any]) -> Any:
+    if () in values:
+        return values[()]
+    children: dict[str | int, dict[Key, Any]] = defaultdict(dict)
+    for path, value in values.items():
+        children[path[0]][path[1:]] = value
+    if children.keys() == set(range(len(children))):
+        return [_nest(children[index]) for index in range(len(children))]
+    return {key: _nest(child) for key, child in children.items()}
+
+
+def parameter_names(
+    optimizer: StoredOptimizer, model: Collection[str], groups: Sequence[Sequence[str]] | None
+) -> tuple[dict[str, str], bool]:
+    """The name of each of the optimizer's parameters, and whether the names were found by position.
+
+    `groups` are those of the optimizer that will take the state.
+    """
+    stored = [group["params"] for group in optimizer.groups]
+    members = [member for group in stored for member in group]
+    if all(isinstance(member, str) for member in members):
+        return {name: name for name in [*map(unwrapped, members), *optimizer.state]}, False
+    if all("param_names" in group for group in optimizer.groups):
+        names = [unwrapped(name) for group in optimizer.groups for name in group["param_names"]]
+        return dict(zip(map(str, members), names, strict=False)), False
+    if groups is None:
+        groups = [[name for name in model if name.rpartition(".")[2] not in _BATCH_NORM]]
+    if [len(group) for group in stored] != [len(group) for group in groups]:
+        raise CheckpointError(
+            f"its state has no parameter names, and its groups hold {[len(group) for group in stored]} parameters "
+            f"where the new ones hold {[len(group) for group in groups]}; build the same groups in the same order"
+        )
+    return dict(zip(map(str, members), (name for group in groups for name in group), strict=True)), True

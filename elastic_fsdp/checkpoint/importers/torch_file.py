@@ -1,0 +1,236 @@
+"""Files from `torch.save`: a zip that holds a pickle, and each tensor's storage as raw bytes."""
+
+import io
+import os
+import pickle
+import struct
+import zipfile
+from collections.abc import Iterator, Mapping
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from elastic_fsdp.checkpoint.format.boxes import span
+from elastic_fsdp.checkpoint.format.manifest import Key, dotted
+from elastic_fsdp.checkpoint.importers import safe_pickle
+from elastic_fsdp.checkpoint.importers.lazy_tensors import Region, StoredContents, StoredTensor, StoredValue, View
+from elastic_fsdp.checkpoint.importers.safe_pickle import StandIn
+from elastic_fsdp.errors import CheckpointDamaged, CheckpointError, ElasticError
+from elastic_fsdp.storage import Storage
+
+TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+_MAX_DEPTH = 32
+_MAX_NODES = 2_000_000
+_READ_AHEAD = 2048
+_STORAGE_TYPES = {
+    "Double": torch.float64,
+    "Float": torch.float32,
+    "Half": torch.float16,
+    "BFloat16": torch.bfloat16,
+    "Long": torch.int64,
+    "Int": torch.int32,
+    "Short": torch.int16,
+    "Char": torch.int8,
+    "Byte": torch.uint8,
+    "Bool": torch.bool,
+    "ComplexFloat": torch.complex64,
+    "ComplexDouble": torch.complex128,
+}
+
+
+def load_tree(region: Region, *, trust: bool) -> Any:
+    """What was saved. Its tensors are `View`s wherever they can stay in the file."""
+    if trust:
+        return _load_whole(region, trust=True)
+    file = _RegionFile(region)
+    if file.read(4) != b"PK\x03\x04":
+        return _load_whole(region, trust=False)
+    try:
+        with zipfile.ZipFile(file) as archive:
+            members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
+    except (zipfile.BadZipFile, ValueError, NotImplementedError, struct.error) as error:
+        raise CheckpointDamaged(f"{region.name} is cut short or damaged: {error}") from error
+    if "data.pkl" not in members or "constants.pkl" in members:
+        raise CheckpointError(f"{region.name} is a zip file, but not from torch.save; save the model's state_dict()")
+
+    def locate(name: str) -> Region:
+        member = members[name]
+        header = file.fetch(member.header_offset, 30, ahead=0)
+        return region.part(member.header_offset + 30 + sum(struct.unpack("<HH", header[26:])), member.file_size)
+
+    def small(name: str) -> bytes:
+        found = locate(name)
+        if found.size > safe_pickle.MAX_BYTES:
+            raise CheckpointError(f"the pickle in {region.name} is larger than {safe_pickle.MAX_BYTES >> 30} GiB")
+        return file.fetch(found.start - region.start, found.size)
+
+    compressed = any(member.compress_type != zipfile.ZIP_STORED for member in members.values())
+    if compressed or ("byteorder" in members and small("byteorder") != b"little"):
+        return _load_whole(region, trust=False)
+
+    def persistent(identity: tuple[Any, ...]) -> tuple[torch.dtype, Any, int]:
+        _, dtype, key, _, _ = identity
+        if not isinstance(dtype, torch.dtype):
+            raise safe_pickle.needs_trust(region.name, "holds tensors of an unusual kind, such as quantized ones")
+        return dtype, cache(partial(locate, f"data/{key}")), members[f"data/{key}"].file_size
+
+    return safe_pickle.load(small("data.pkl"), region.name, _TENSOR_NAMES, persistent)
+
+
+def _view(common: tuple[Any, ...], dtype: Any, flags: Any = None) -> View:
+    """Takes the arguments of torch's `_rebuild_tensor_v3`. Those of v2 lack the dtype, which its storage has."""
+    storage, offset, shape, strides, _requires_grad, _hooks = common
+    dtype = dtype or storage[0]
+    numbers = [offset, *shape, *strides]
+    if len(shape) != len(strides) or not all(type(n) is int and n >= 0 for n in numbers):
+        raise ValueError("a tensor's shape is malformed")
+    if not isinstance(dtype, torch.dtype) or (flags and any(flags.values())):
+        raise ValueError("a tensor is a conjugate or negated view, or has no dtype")
+    if 0 not in shape and (offset + span(shape, strides)) * dtype.itemsize > storage[2]:
+        raise ValueError("a tensor is larger than its storage")
+    return View(tuple(shape), dtype, tuple(strides), offset, storage[1])
+
+
+_TENSOR_NAMES: dict[str, Any] = {
+    **{f"torch.{name}Storage": dtype for name, dtype in _STORAGE_TYPES.items()},
+    "torch.storage.UntypedStorage": torch.uint8,
+    "torch._utils._rebuild_tensor_v2": lambda *arguments: _view(arguments[:6], None, *arguments[6:]),
+    "torch._utils._rebuild_tensor_v3": lambda *arguments: _view(arguments[:6], *arguments[6:]),
+    "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+    "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
+    # A tensor with attributes of its own. One of another class would not mean the same without that class.
+    "torch._tensor._rebuild_from_type_v2": lambda build, cls, arguments, _: (
+        build(*arguments) if cls.origin == "torch.Tensor" else cls()
+    ),
+}
+
+
+def _load_whole(region: Region, *, trust: bool) -> Any:
+    start = region.part(0, min(region.size, 64)).read()
+    if not start.startswith((b"PK\x03\x04", b"\x80")):
+        raise CheckpointError(f"{region.name} is {describe(start)}, not a file from torch.save or safetensors")
+    store = region.store
+    path = os.path.join(store.uri, region.name) if isinstance(store, Storage) and store.is_local else ""
+    mapped = trust and start.startswith(b"PK") and os.path.isfile(path) and os.path.getsize(path) == region.size
+    file: Any = path if mapped else _RegionFile(region)
+    try:
+        return torch.load(file, "cpu", weights_only=not trust, mmap=mapped)
+    except ElasticError:
+        raise
+    except Exception as error:
+        if isinstance(error, pickle.UnpicklingError) and not trust:
+            raise safe_pickle.needs_trust(region.name, "holds more than tensors and plain values") from error
+        raise CheckpointError(f"torch.load cannot read {region.name}: {type(error).__name__}: {error}") from error
+
+
+def describe(start: bytes) -> str:
+    """What a file that is no checkpoint seems to be, from its first bytes."""
+    signs = {
+        b"version https://git-lfs": "a Git LFS pointer (run `git lfs pull`)",
+        b"\x1f\x8b": "compressed with gzip (unpack it)",
+        b"GGUF": "a GGUF file",
+        b"<": "a web page",
+    }
+    return next(
+        (text for sign, text in signs.items() if start.startswith(sign)), "something else" if start else "empty"
+    )
+
+
+def tree_items(tree: Any, name: str) -> dict[Key, StoredTensor | StoredValue]:
+    """The leaves of a loaded tree."""
+    items: dict[Key, StoredTensor | StoredValue] = {}
+    for count, (path, node) in enumerate(_walk((), tree)):
+        if count > _MAX_NODES:
+            raise CheckpointError(f"{name} holds more than {_MAX_NODES:,} values; save the model's state_dict() alone")
+        if isinstance(node, torch.Tensor) and (isinstance(node, DTensor) or hasattr(type(node), "local_shards")):
+            raise CheckpointError(
+                f"{dotted(path)} in {name} is one rank's shard; save the full state dict, or use dcp.save on all ranks"
+            )
+        is_tensor = isinstance(node, View | torch.Tensor)
+        items[path] = StoredTensor.whole(node) if is_tensor else StoredValue(partial(realize, node, name))
+    return items
+
+
+def _walk(path: Key, node: Any) -> Iterator[tuple[Key, Any]]:
+    if isinstance(node, torch.nn.Module):
+        node = node.state_dict()
+    elif isinstance(node, StandIn) and "_parameters" in (fields := safe_pickle.attributes(node)):
+        transient = fields.get("_non_persistent_buffers_set", ())
+        members = {**fields["_parameters"], **fields.get("_buffers", {}), **fields.get("_modules", {})}
+        kept = {name: member for name, member in members.items() if member is not None and name not in transient}
+        # Dotted names, as from state_dict(), so that a submodule called `model` does not pass for the whole.
+        for inner, leaf in _walk(path, kept):
+            yield (*path, dotted(inner[len(path) :])) if inner != path else path, leaf
+        return
+    elif isinstance(node, StandIn) and node.items:
+        node = node.items
+    children: list[tuple[Any, Any]] = []
+    if isinstance(node, Mapping) and all(isinstance(key, str | int) for key in node):
+        children = list(node.items())
+    elif isinstance(node, list) and any(isinstance(child, Mapping | View | torch.Tensor) for child in node):
+        children = list(enumerate(node))
+    if not children or len(path) >= _MAX_DEPTH:
+        yield path, node
+        return
+    for key, child in children:
+        yield from _walk((*path, key), child)
+
+
+def realize(node: Any, name: str, depth: int = 0) -> Any:
+    """A value from `load_tree`, with its tensors read."""
+    if depth > _MAX_DEPTH:
+        raise CheckpointError(f"a value in {name} is nested more than {_MAX_DEPTH} deep")
+    if isinstance(node, View):
+        return StoredContents({(): StoredTensor.whole(node)}).read([()])[()]
+    if isinstance(node, StandIn) or (isinstance(node, type) and issubclass(node, StandIn)):
+        raise safe_pickle.needs_trust(name, f"needs {node.origin[:200]!a} for a value that is to be loaded")
+    if isinstance(node, dict):
+        return {key: realize(value, name, depth + 1) for key, value in node.items()}
+    if type(node) in (list, tuple):
+        return type(node)(realize(value, name, depth + 1) for value in node)
+    return node
+
+
+class _RegionFile(io.RawIOBase):
+    """A region as a file. It remembers its small reads, since a zip is opened with many that lie side by side."""
+
+    def __init__(self, region: Region) -> None:
+        self._region, self._position = region, 0
+        self._seen: list[tuple[int, bytes]] = []
+
+    def fetch(self, start: int, size: int, ahead: int = _READ_AHEAD) -> bytes:
+        wanted = self._region.part(start, size)
+        for first, data in self._seen:
+            if first <= start and start + size <= first + len(data):
+                return data[start - first : start - first + size]
+        if size >= ahead:
+            return wanted.read()
+        first = max(0, min(start, self._region.size - ahead))
+        data = self._region.part(first, min(ahead, self._region.size)).read()
+        self._seen = [(first, data), *self._seen[:3]]
+        return data[start - first : start - first + size]
+
+    def readinto(self, buffer: Any) -> int:
+        out = memoryview(buffer).cast("B")
+        size = max(0, min(len(out), self._region.size - self._position))
+        if size >= _READ_AHEAD:
+            self._region.part(self._position, size).read_into(out[:size])
+        elif size:
+            out[:size] = self.fetch(self._position, size)
+        self._position += size
+        return size
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._region.size)[whence]
+        if position < 0:
+            raise OSError("seek before the start")
+        self._position = position
+        return position
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True

@@ -1,0 +1,1 @@
+"""Staging, writing and reading a checkpoint's shards."""

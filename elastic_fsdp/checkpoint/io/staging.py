@@ -1,0 +1,211 @@
+"""Copies a rank's part of the state aside, so that training can go on while it is written."""
+
+import itertools
+import mmap
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from elastic_fsdp.checkpoint.format import values
+from elastic_fsdp.checkpoint.format.manifest import Entry, Key, State, catalogue, dotted
+from elastic_fsdp.checkpoint.format.manifest_json import DEEPEST_NESTING
+from elastic_fsdp.checkpoint.format.packing import Piece, Shard, changing_keys, is_optimizer_state, lay_out
+from elastic_fsdp.checkpoint.io.local_shards import Locator, entry_for, is_dense, writes
+from elastic_fsdp.checkpoint.io.writer import Staged
+from elastic_fsdp.errors import CheckpointError
+
+__all__ = ["Staged", "Stager", "staged_size"]
+
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """What this rank writes of a state, by place in it. It holds while the state's signature does."""
+
+    catalogue: bytes
+    shards: list[Shard]
+    starts: list[int]
+    """Where each shard lies in the buffer, and then the buffer's size."""
+    opaque: list[int]
+
+
+def staged_size(state: State, rank: int) -> int:
+    """The bytes of memory that staging takes, not counting opaque values."""
+    with torch.no_grad():
+        return _make_plan(state, rank).starts[-1]
+
+
+class Stager:
+    """Keeps one buffer, so a `Staged` is good only until the next call of `stage`. Uses no collectives."""
+
+    def __init__(self) -> None:
+        self._signature: list[object] = []
+        self._buffer: _Buffer | None = None
+        self._values: dict[Key, bytes] = {}
+        self._last: Staged | None = None
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._unawaited: list[tuple[torch.device, torch.cuda.Event]] = []
+
+    @torch.no_grad()
+    def stage(self, state: State, rank: int) -> Staged:
+        if self._last is not None:
+            self._last.overwritten = True
+            self._last.ready()
+            self._last = None
+        keys, items = list(state), list(state.values())
+        if (signature := [rank, keys, _signature(items)]) != self._signature:
+            self._signature = []
+            self._prepare(state, rank)
+            self._signature = signature
+        plan, memory = self._plan, self._memory
+
+        self._values = {keys[n]: values.dump(dotted(keys[n]), items[n], self._values.get(keys[n])) for n in plan.opaque}
+        blobs = list(self._values.values())
+        opaque = [Shard(n, len(blob)) for n, blob in zip(plan.opaque, blobs, strict=True)]
+        ready = self._copy([(keys[shard.entry], items[shard.entry]) for shard in plan.shards])
+
+        def data(piece: Piece) -> memoryview:
+            if piece.source >= len(plan.shards):
+                return memoryview(blobs[piece.source - len(plan.shards)])
+            start = plan.starts[piece.source] + piece.skip
+            return memory[start : start + piece.nbytes]
+
+        layout = self._layout + lay_out(opaque, first_source=len(plan.shards))
+        self._last = Staged(rank, plan.catalogue, layout, data, plan.starts[-1] + sum(map(len, blobs)), ready)
+        return self._last
+
+    def wait(self) -> None:
+        """Call before weights or optimizer state change. It makes the GPU wait for the copy, not the host."""
+        for device, event in self._unawaited:
+            torch.cuda.current_stream(device).wait_event(event)
+        self._unawaited = []
+
+    def _prepare(self, state: State, rank: int) -> None:
+        plan = self._plan = _make_plan(state, rank)
+        self._layout = lay_out(plan.shards)
+        size, items = plan.starts[-1], list(state.values())
+        self._views: list[torch.Tensor] = []
+        self._memory = memoryview(b"")
+        if self._buffer is None or not size <= len(self._buffer.memory) <= 2 * size + mmap.PAGESIZE:
+            self._buffer = None  # Freed first, so that there are never two.
+            self._buffer = _Buffer(size)
+        self._memory = memoryview(self._buffer.memory)
+        for shard, start in zip(plan.shards, plan.starts, strict=False):
+            flat = torch.frombuffer(self._memory[start : start + shard.nbytes], dtype=items[shard.entry].dtype)
+            self._views.append(flat.view(shard.sizes))
+
+    def _copy(self, tensors: list[tuple[Key, torch.Tensor]]) -> Callable[[], None]:
+        now: dict[torch.device, list[tuple[torch.Tensor, torch.Tensor]]] = {}
+        later: dict[torch.device, list[tuple[torch.Tensor, torch.Tensor]]] = {}
+        for view, (key, tensor) in zip(self._views, tensors, strict=True):
+            local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+            if not local.is_cuda:
+                view.copy_(local)
+            # Only the optimizer step changes these. A buffer may change in the very next forward pass.
+            elif local is not tensor or tensor.requires_grad or is_optimizer_state(key):
+                later.setdefault(local.device, []).append((view, local))
+            else:
+                now.setdefault(local.device, []).append((view, local))
+        events = [self._copy_from(gpu, now.get(gpu, []), later.get(gpu, [])) for gpu in now.keys() | later.keys()]
+        buffer = self._buffer if events else None
+
+        def ready() -> None:
+            if buffer is not None:  # Held here, so that it is not unpinned under a copy.
+                for event in events:
+                    event.synchronize()
+
+        return ready
+
+    def _copy_from(
+        self,
+        device: torch.device,
+        now: list[tuple[torch.Tensor, torch.Tensor]],
+        later: list[tuple[torch.Tensor, torch.Tensor]],
+    ) -> torch.cuda.Event:
+        assert self._buffer is not None
+        with torch.cuda.device(device):
+            self._buffer.pin()
+            for view, local in now:
+                view.copy_(local, non_blocking=True)
+            if device not in self._streams:
+                self._streams[device] = torch.cuda.Stream()
+            stream, event = self._streams[device], torch.cuda.Event(blocking=True)
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                for view, local in later:
+                    view.copy_(local, non_blocking=True)
+                    local.record_stream(stream)
+            event.record(stream)
+        self._unawaited = [*(pair for pair in self._unawaited if pair[0] != device), (device, event)]
+        return event
+
+
+class _Buffer:
+    """Pages of its own, pinned in place. Torch's pinned allocator would round the size up to a power of two."""
+
+    def __init__(self, size: int) -> None:
+        self.memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        self._pinned = False
+        with suppress(AttributeError, OSError):
+            self.memory.madvise(mmap.MADV_HUGEPAGE)
+
+    def pin(self) -> None:
+        if not self._pinned:
+            whole, portable = torch.frombuffer(self.memory, dtype=torch.uint8), 1
+            torch.cuda.check_error(int(torch.cuda.cudart().cudaHostRegister(whole.data_ptr(), len(whole), portable)))
+            weakref.finalize(self, _unpin, whole).atexit = False
+            self._pinned = True
+
+
+def _unpin(whole: torch.Tensor) -> None:
+    torch.cuda.synchronize()
+    torch.cuda.cudart().cudaHostUnregister(whole.data_ptr())
+
+
+def _signature(items: list[object]) -> list[object]:
+    places: dict[int, int] = {}
+    return [
+        (item.shape, item.dtype, places.setdefault(id(item), n), item.placements, item.device_mesh)
+        if isinstance(item, DTensor)
+        else (item.shape, item.dtype, places.setdefault(id(item), n), item.requires_grad)  # type: ignore[attr-defined]
+        if is_dense(item)
+        else None
+        for n, item in enumerate(items)
+    ]
+
+
+def _make_plan(state: State, rank: int) -> _Plan:
+    _check_keys(state)
+    changing, locator = changing_keys(state), Locator()
+    listed: list[tuple[Key, Entry, Key | None]] = []
+    firsts: dict[int, Key] = {}
+    shards, opaque = [], []
+    for number, (key, item) in enumerate(state.items()):
+        if not is_dense(item):
+            listed.append((key, Entry(None, None), None))
+            if rank == 0:
+                opaque.append(number)
+            continue
+        name, first = dotted(key), firsts.setdefault(id(item), key)
+        entry = entry_for(name, item.shape, item.dtype)
+        listed.append((key, entry, None if first == key else first))
+        if first == key and (found := locator.locate(name, item)) and writes(name, item, rank):
+            local, offsets = found
+            trains = item.requires_grad or key in changing
+            shards.append(Shard(number, local.nbytes, entry.dtype, tuple(local.shape), offsets, trains, key[0]))
+    sizes = (shard.nbytes + -shard.nbytes % _ALIGNMENT for shard in shards)
+    return _Plan(catalogue(listed), shards, list(itertools.accumulate(sizes, initial=0)), opaque)
+
+
+def _check_keys(state: State) -> None:
+    names: dict[str, Key] = {}
+    for key in state:
+        if type(key) is not tuple or not 0 < len(key) <= DEEPEST_NESTING or not set(map(type, key)) <= {str, int}:
+            raise CheckpointError(f"{key!r} cannot be a key; use a tuple of 1 to {DEEPEST_NESTING} names and numbers")
+        if names.setdefault(dotted(key), key) != key:
+            raise CheckpointError(f"{names[dotted(key)]} and {key} would both be saved as {dotted(key)}; rename one")

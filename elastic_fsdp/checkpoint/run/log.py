@@ -1,0 +1,288 @@
+"""A run's log: the one place that says which checkpoints exist and which driver may add to them.
+
+Every change is a create-only write of the next number, so all writers agree on one order. A writer that loses a
+number reads the winner's record and decides again, which is how an old driver learns that it has been fenced.
+"""
+
+import re
+import secrets
+import shlex
+import socket
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from elastic_fsdp.checkpoint.run import records, replay
+from elastic_fsdp.checkpoint.run.attempts import delete_attempt, new_directory
+from elastic_fsdp.checkpoint.run.records import Commit, Event, RunState, Summary
+from elastic_fsdp.checkpoint.run.retention import is_pinned
+from elastic_fsdp.errors import CheckpointDamaged, CheckpointError, StorageError, StorageUnavailable, TakenOver
+from elastic_fsdp.storage import Storage, redact
+
+__all__ = ["Commit", "RunLog", "new_directory"]
+
+
+class RunLog:
+    """One thread's view of a run's log. It is a driver's after `claim()`, and a tool's before.
+
+    Any method that raised StorageUnavailable may be called again: its record is appended at most once.
+    """
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        self.driver: str | None = None
+        """The id of our claim."""
+        self._summary: Summary | None = None
+        self._unconfirmed_claim: str | None = None
+        self._deleted: list[str] = []
+        self._retired: set[str] = set()
+
+    def refresh(self) -> None:
+        """Read what others have appended. Raises CheckpointError if the log is damaged."""
+        self._summary = replay.load(self.storage, self._summary)
+
+    @property
+    def summary(self) -> Summary:
+        if self._summary is None:
+            self._summary = replay.load(self.storage)
+        return self._summary
+
+    @property
+    def state(self) -> RunState:
+        return self.summary.state
+
+    @property
+    def commits(self) -> list[Commit]:
+        """The checkpoints that a resume may use, oldest commit first."""
+        return self.state.having("live")
+
+    @property
+    def damaged(self) -> list[Commit]:
+        return self.state.having("damaged")
+
+    @property
+    def latest(self) -> Commit | None:
+        return next(reversed(self.commits), None)
+
+    @property
+    def stop_requested(self) -> bool:
+        """Whether our claim had been asked to stop at the last check."""
+        claim = self.state.driver
+        return claim is not None and claim.id == self.driver and claim.stop_requested
+
+    def resume_point(self) -> Commit | None:
+        """The latest commit, or None for a run that never had one. Raises if it had some and none is left."""
+        if self.latest is None and self.state.ever_committed:
+            entries = self.state.entries.items()
+            found = "".join(f"\n  {name}: {entry.status} {entry.reason}".rstrip() for name, entry in entries)
+            raise CheckpointDamaged(
+                f"{self.storage.uri} has no good checkpoint left, and will not start again from step 0 by itself. "
+                "Put a checkpoint's files back and choose it with `elastic-fsdp rewind "
+                f"{shlex.quote(self.storage.uri)} --step N`, or start anew in another run directory.{found}"
+            )
+        return self.latest
+
+    def claim(self, settings: Mapping[str, Any] | None = None) -> None:
+        """Become the run's driver, and fence the one before. `settings` are JSON values for the tools to show."""
+        self.refresh()
+        self._probe()
+        self.driver = None
+        claimant = self._unconfirmed_claim = self._unconfirmed_claim or secrets.token_hex(8)
+        claim = records.Claim(host=socket.gethostname(), settings=dict(settings or {}))
+        self._append(lambda state: None if state.driver and state.driver.id == claimant else claim, claimant)
+        self.driver, self._unconfirmed_claim = claimant, None
+
+    def check(self) -> None:
+        """Look for new records, usually with one request. Raises TakenOver if our claim has ended."""
+        while self._read_next():
+            pass
+        self._require_claim()
+
+    def commit(
+        self, *, step: int, directory: str, checksum: str, world_size: int, nbytes: int, metrics: Mapping[str, float]
+    ) -> Commit:
+        """Make a published directory the run's latest checkpoint."""
+        if self.driver is None or self.state.driver is None:
+            raise CheckpointError(f"only a driver may commit to {self.storage.uri}; call claim() first")
+        pinned = is_pinned(step, self.state.driver.settings.get("keep_every"))
+        values = {name: float(value) for name, value in metrics.items()}
+        commit = Commit(step, _checked(directory), checksum, world_size, nbytes, values, time.time(), pinned)
+
+        def decide(state: RunState) -> Event | None:
+            if directory in state.barred or directory in self._retired:
+                raise CheckpointError(f"{directory} was discarded before it was committed; save again")
+            return None if directory in state.entries else records.Committed(commit=commit)
+
+        self._append(decide, self.driver)
+        return self.state.entries[directory].commit
+
+    def mark_damaged(self, commit: Commit, reason: str) -> None:
+        """Pass over `commit` from now on. Its files stay, for inspection."""
+        damage = records.Damage(directory=commit.directory, reason=_printable(reason))
+
+        def decide(state: RunState) -> Event | None:
+            entry = state.entries.get(commit.directory)
+            return damage if entry and entry.status != "damaged" else None
+
+        self._append(decide, self.driver)
+
+    def rewind(self, commit: Commit) -> list[Commit]:
+        """Make `commit` the latest. Returns the later ones, which are set aside: kept, but no longer used.
+
+        A tool's rewind fences the run's driver.
+        """
+
+        def decide(state: RunState) -> Event | None:
+            order = {directory: position for position, directory in enumerate(state.entries)}
+            if commit.directory not in order:
+                raise CheckpointError(f"{commit.directory} has been retired, so the run cannot go back to it")
+            later[:] = [
+                other
+                for other in state.having("live")
+                if order[other.directory] > order[commit.directory] or other.step > commit.step
+            ]
+            is_live = state.entries[commit.directory].status == "live"
+            if is_live and not later and (self.driver or not state.driven):
+                return None
+            return records.Rewind(directory=commit.directory, set_aside=[other.directory for other in later])
+
+        later: list[Commit] = []
+        self._append(decide, self.driver)
+        return later
+
+    def retire(self, commits: Iterable[Commit]) -> None:
+        """Log that `commits` are gone, then delete them and whatever an interrupted retirement left behind.
+
+        The latest commit always stays, and a driver also leaves damaged ones.
+        """
+        directories = [commit.directory for commit in commits]
+
+        def removable(state: RunState) -> list[str]:
+            stay = state.having("live")[-1:] + (state.having("damaged") if self.driver else [])
+            allowed = state.entries.keys() - {commit.directory for commit in stay}
+            return [directory for directory in directories if directory in allowed]
+
+        self._remove(removable)
+
+    def discard(self, *directories: str) -> None:
+        """Delete attempts. One whose commit went through after all, with the reply lost, is left alone."""
+        names = [_checked(directory) for directory in directories]
+        self._remove(lambda state: [name for name in names if name not in state.entries])
+
+    def request_stop(self) -> bool:
+        """Ask the current driver, and no later one, to save and exit. False if the run has no driver."""
+        self.refresh()
+        target = self.state.driver
+        if target is None or target.outcome is not None:
+            return False
+
+        def decide(state: RunState) -> Event | None:
+            claim = state.driver
+            unasked = claim and claim.id == target.id and claim.outcome is None and not claim.stop_requested
+            return records.StopRequest() if unasked else None
+
+        self._append(decide, self.driver)
+        return True
+
+    def release(self, outcome: str) -> None:
+        """End our claim, saying why: "finished", "stopped" or "failed". Does nothing if it has ended already."""
+        if self.driver is not None:
+            with suppress(TakenOver):
+                self._append(lambda _: records.Release(outcome=_printable(outcome)), self.driver)
+
+    def _remove(self, choose: Callable[[RunState], list[str]]) -> None:
+        def decide(state: RunState) -> Event | None:
+            chosen = [directory for directory in choose(state) if directory not in state.undeleted]
+            return records.Retirement(directories=chosen) if chosen else None
+
+        self._append(decide, self.driver)
+        self._retired.update(self.state.undeleted)
+        for directory in self.state.undeleted:
+            if directory not in self._deleted and directory not in self.state.entries:
+                delete_attempt(self.storage, directory)
+                self._deleted.append(directory)
+
+    def _append(self, decide: Callable[[RunState], Event | None], driver: str | None) -> None:
+        """Append what `decide` makes of the state just before the new record, unless that is None."""
+        while True:
+            self._require_claim()
+            event = decide(self.state)
+            if event is None:
+                return
+            summary = self.summary
+            record = records.Record(
+                number=summary.length,
+                previous=summary.last,
+                nonce=secrets.token_hex(8),
+                time=time.time(),
+                driver=driver,
+                event=event,
+                deleted=self._deleted,
+            )
+            if append(self.storage, summary, record):
+                self._deleted = []
+                return
+            if not self._read_next():
+                name = records.record_name(record.number)
+                raise StorageUnavailable(f"{self.storage.uri}/{name} exists, but cannot be read yet")
+            while self._read_next():
+                pass
+
+    def _read_next(self) -> bool:
+        reading = replay.read_record(self.storage, self.summary.length)
+        if reading.missing:
+            return False
+        if reading.record and not replay.fault_of(reading, self.summary.last):
+            replay.apply(self.summary, reading.record, reading.checksum)
+        else:
+            self.refresh()  # raises, unless a repair follows
+        return True
+
+    def _require_claim(self) -> None:
+        claim = self.state.driver
+        if self.driver is None or (claim and claim.id == self.driver and claim.outcome is None):
+            return
+        if claim is None or claim.id == self.driver:
+            cause = f"this driver's claim on {self.storage.uri} has ended ({claim.outcome if claim else 'lost'})"
+        else:
+            when = f"{datetime.fromtimestamp(claim.time, UTC):%Y-%m-%d %H:%M:%S} UTC"
+            cause = f"a newer driver on {_printable(claim.host)} took over {self.storage.uri} at {when}"
+        raise TakenOver(f"{cause}, so this one stops and commits nothing more")
+
+    def _probe(self) -> None:
+        # The name is fixed and stays, so two drivers can probe at once and a crash leaves nothing to clean up.
+        if all(self.storage.create(replay.PROBE, secrets.token_hex(16).encode()) for _ in range(2)):
+            raise StorageError(
+                f"the storage at {self.storage.uri} lets a create-only write replace an existing object, so two "
+                "drivers could overwrite each other's commits; use a store that honours If-None-Match on PUT "
+                "(AWS S3 and current MinIO do), or a shared directory"
+            )
+
+
+def append(storage: Storage, summary: Summary, record: records.Record) -> bool:
+    """Write `record` and advance `summary` past it. False if someone else has taken its number."""
+    data, checksum = records.encode(record)
+    try:
+        # What cannot be read back must never be written: it would stop every later start.
+        stored, _ = records.decode_record(data, storage.uri)
+    except records.Unreadable as error:
+        raise CheckpointError(f"cannot log a {record.event.kind} in {storage.uri}: the record {error}") from None
+    if not storage.create(records.record_name(record.number), data):
+        return False
+    replay.apply(summary, stored, checksum)
+    # The record stands with or without its summary; an older summary only makes the next reader read more.
+    with suppress(StorageError):
+        storage.put(replay.SUMMARY, [records.encode(summary)[0]])
+    return True
+
+
+def _checked(directory: str) -> str:
+    if not re.fullmatch(records.DIRECTORY_PATTERN, directory):
+        raise CheckpointError(f"{directory!r} is not the name of an attempt; get one from new_directory(step)")
+    return directory
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in redact(text)[:2000])

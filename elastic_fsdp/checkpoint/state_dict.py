@@ -1,0 +1,184 @@
+"""Model and optimizer state by parameter name, for training loops of your own.
+
+They work however the model is sharded or wrapped, and all ranks must call them together.
+"""
+
+import copy
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from elastic_fsdp.checkpoint.importers import open_together
+from elastic_fsdp.checkpoint.state import (
+    Key,
+    Stored,
+    check_ties,
+    differences,
+    finish_model,
+    layout_of,
+    match_groups,
+    model_state,
+    optimizer_fields,
+    optimizer_groups,
+    read_model,
+    read_optimizer,
+    set_options,
+    sets_of,
+)
+from elastic_fsdp.distributed.collectives import together
+from elastic_fsdp.distributed.dtensor import fill, gathered, local
+from elastic_fsdp.distributed.fqn import parameters
+from elastic_fsdp.errors import CheckpointError, ResumeMismatch
+from elastic_fsdp.text import listing
+
+Optimizers = Optimizer | Sequence[Optimizer]
+
+
+def get_model_state(model: nn.Module, *, full: bool = False, cpu_offload: bool = True) -> dict[str, Any]:
+    """The model's `state_dict()`, under names that no wrapper has changed.
+
+    Sharded tensors stay DTensors, unless `full` gathers them whole on every rank, one at a time. With `cpu_offload`
+    they are on the CPU, and without it on their device. Like `state_dict()`, the result may share the model's memory.
+    """
+    export = _exporter(full, cpu_offload)
+    return {name: export(value) for name, value in model_state(model).items()}
+
+
+def set_model_state(model: nn.Module, state: Mapping[str, Any]) -> None:
+    """Load whole tensors or DTensors. Other names, shapes or dtypes than the model's raise `ResumeMismatch`."""
+    _load_model(model, _in_memory({("model", name): value for name, value in state.items()}), "the given state")
+
+
+def get_optimizer_state(
+    model: nn.Module, optimizer: Optimizers, *, full: bool = False, cpu_offload: bool = True
+) -> Any:
+    """`{"state": {name: {...}}, "param_groups": [...]}`, or a list of those for a list of optimizers.
+
+    The options are those of `get_model_state`. An optimizer that has never stepped has no state, and stays so.
+    """
+    named, export = parameters(model), _exporter(full, cpu_offload)
+    states = [
+        {
+            "state": {
+                name: {field: export(value) for field, value in fields.items()}
+                for name, fields in optimizer_fields(each, named).items()
+            },
+            "param_groups": [{k: export(v) for k, v in group.items()} for group in optimizer_groups(each, named)],
+        }
+        for each in _listed(optimizer)
+    ]
+    return states[0] if isinstance(optimizer, Optimizer) else states
+
+
+def set_optimizer_state(
+    model: nn.Module, optimizer: Optimizers, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]
+) -> None:
+    """Load what `get_optimizer_state` or `load_full` gave. Groups are matched by their parameters' names."""
+    flat: dict[Key, Any] = {}
+    for index, each in enumerate([state] if isinstance(state, Mapping) else state):
+        flat["optimizer", index, "param_groups"] = each["param_groups"]
+        for name, fields in each.get("state", {}).items():
+            flat |= {("optimizer", index, "state", name, field): value for field, value in fields.items()}
+    _load_optimizers(model, _listed(optimizer), _in_memory(flat))
+
+
+def load_state(
+    uri: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers = (), *, trust_pickles: bool = False
+) -> None:
+    """Load a sharded model, and its optimizers if given, from anything that `Config.init_from` takes.
+
+    Each rank reads only its own shards. Unlike `dcp.load`, it takes the optimizer's keys from the checkpoint, so a
+    fresh optimizer gets all its state.
+    """
+    optimizers, named = _listed(optimizer), parameters(model)
+    groups = [[group["params"] for group in optimizer_groups(each, named)] for each in optimizers]
+    source = open_together(uri, trust_pickles=trust_pickles).matching(model_state(model), groups)
+    with together():
+        if optimizers and source.optimizer_problem:
+            raise CheckpointError(source.optimizer_problem)
+    stored = Stored(source.entries, source.read_into, source.read)
+    _load_model(model, stored, source.uri)
+    if optimizers:
+        _load_optimizers(model, optimizers, stored)
+
+
+def _listed(optimizer: Optimizers) -> list[Optimizer]:
+    return [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer)
+
+
+def _exporter(full: bool, cpu_offload: bool) -> Callable[[Any], Any]:
+    done: dict[int, Tensor] = {}
+
+    def export(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return copy.deepcopy(value)
+        if id(value) not in done:  # Tied tensors stay one object.
+            tensor = gathered(value.detach()) if full else value.detach()
+            done[id(value)] = tensor.cpu() if cpu_offload else tensor
+        return done[id(value)]
+
+    return export
+
+
+def _in_memory(values: Mapping[Key, Any]) -> Stored:
+    @torch.no_grad()
+    def read_into(targets: Mapping[Key, Tensor]) -> None:
+        for key, target in targets.items():
+            value = values[key]
+            both = isinstance(value, DTensor) and isinstance(target, DTensor)
+            if both and (value.device_mesh, value.placements) == (target.device_mesh, target.placements):  # type: ignore[attr-defined]
+                local(target).copy_(local(value))
+            else:
+                fill(target, gathered(value))
+
+    def read(keys: list[Key]) -> dict[Key, Any]:
+        return {k: gathered(values[k]) if isinstance(values[k], Tensor) else copy.deepcopy(values[k]) for k in keys}
+
+    return Stored({key: layout_of(value) for key, value in values.items()}, read_into, read)
+
+
+def _load_model(model: nn.Module, stored: Stored, origin: str) -> None:
+    state = model_state(model)
+    if blank := [name for name, value in state.items() if isinstance(value, Tensor) and value.is_meta]:
+        raise CheckpointError(f"{listing(blank, 3)} are on the meta device; call model.to_empty(device=...) first")
+    # One name of a tied tensor is enough, which is how safetensors store it.
+    ties = sets_of(state, lambda name: id(state[name]) if isinstance(state[name], Tensor) else name)
+    names = [name for tied in ties for name in [n for n in tied if ("model", n) in stored.entries] or tied]
+    if found := differences({name: state[name] for name in names}, stored):
+        raise ResumeMismatch(f"the model differs from {origin}: {listing(found, separator='; ')}")
+    with together():
+        state.update(read_model(state, stored, names))
+    with together():
+        check_ties(state, stored, names, origin)
+    finish_model(model, state)
+
+
+def _load_optimizers(model: nn.Module, optimizers: list[Optimizer], stored: Stored) -> None:
+    named = parameters(model)
+    count = len({key[1] for key in stored.entries if key[0] == "optimizer"})
+    if count != len(optimizers):
+        raise ResumeMismatch(f"the state is that of {count} optimizers, but {len(optimizers)} were given")
+    plans: list[tuple[Optimizer, list[dict[str, Any]], dict[Tensor, dict[str, Any]]]] = []
+    with together():
+        for index, optimizer in enumerate(optimizers):
+            saved, groups = stored.value(("optimizer", index, "param_groups")), optimizer_groups(optimizer, named)
+            ours, theirs = ({name for group in each for name in group["params"]} for each in (groups, saved))
+            if ours != theirs:
+                raise ResumeMismatch(
+                    f"the optimizer and the saved one do not both hold {listing(sorted(map(str, ours ^ theirs)))}; "
+                    "build it with the same parameters, including groups that were added later"
+                )
+            options: list[dict[str, Any]] = [
+                {} if match is None else saved[match] for match in match_groups(groups, saved)
+            ]
+            plans.append((optimizer, options, read_optimizer(optimizer, index, named, stored)))
+    for optimizer, options, state in plans:
+        optimizer.state.clear()
+        optimizer.state.update(state)
+        for group, saved_options in zip(optimizer.param_groups, options, strict=True):
+            set_options(group, saved_options)
