@@ -12,15 +12,14 @@ import ray
 from ray.exceptions import RayError
 
 from elastic_fsdp.checkpoint.run.log import Commit
-from elastic_fsdp.cluster.actors import evict
-from elastic_fsdp.cluster.committer import Committer
-from elastic_fsdp.cluster.connection import Hardware, connect
+from elastic_fsdp.cluster.actors.actor_options import evict
+from elastic_fsdp.cluster.console import without_ray_chatter
+from elastic_fsdp.cluster.driver.committer import Committer
+from elastic_fsdp.cluster.driver.connection import Hardware, connect, stop_on_signals
+from elastic_fsdp.cluster.driver.metrics import Metrics
+from elastic_fsdp.cluster.driver.preflight import Plan, preflight
+from elastic_fsdp.cluster.driver.supervisor import Supervisor
 from elastic_fsdp.cluster.messages import Setup
-from elastic_fsdp.cluster.metrics import Metrics
-from elastic_fsdp.cluster.output import without_ray_chatter
-from elastic_fsdp.cluster.preflight import Plan, preflight
-from elastic_fsdp.cluster.signals import stop_on_signals
-from elastic_fsdp.cluster.supervisor import Supervisor
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ConfigError, Stopped, TakenOver, TrainingFailed
 from elastic_fsdp.observe.events import Event, Journal, guarded

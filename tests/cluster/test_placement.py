@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from elastic_fsdp import Config
-from elastic_fsdp.cluster.connection import Hardware, choose_hardware, on_loopback
-from elastic_fsdp.cluster.generation import assign_seats, first_casualty
-from elastic_fsdp.cluster.slot import shortfall
-from elastic_fsdp.cluster.snapshots import choose_keepers
-from elastic_fsdp.cluster.worker import device_index
+from elastic_fsdp.cluster.actors.slot import shortfall
+from elastic_fsdp.cluster.driver.connection import Hardware, choose_hardware, on_loopback
+from elastic_fsdp.cluster.driver.generation import assign_seats, first_casualty
+from elastic_fsdp.cluster.driver.snapshot_tracker import choose_keepers
+from elastic_fsdp.cluster.worker.main import device_index
 from elastic_fsdp.errors import ConfigError
 from elastic_fsdp.training.memory import usage
 
@@ -91,7 +91,7 @@ def test_a_local_cluster_takes_the_loopback_address(monkeypatch):
 
 
 def test_ray_trains_controller_need_not_import_torch():
-    check = "import sys, elastic_fsdp.cluster.backend, elastic_fsdp.cluster.launcher; sys.exit('torch' in sys.modules)"
+    check = "import sys, elastic_fsdp.cluster.actors.process_group, elastic_fsdp.cluster.actors.launcher; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 
 

@@ -12,13 +12,13 @@ import torch
 from elastic_fsdp import Config
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.io.staging import Stager
-from elastic_fsdp.cluster.capacity import Capacity
-from elastic_fsdp.cluster.connection import Hardware
+from elastic_fsdp.cluster.driver.capacity import Capacity
+from elastic_fsdp.cluster.driver.connection import Hardware
+from elastic_fsdp.cluster.driver.slot_pool import SlotPool, draining_nodes
+from elastic_fsdp.cluster.driver.snapshot_tracker import Snapshots, describe
 from elastic_fsdp.cluster.messages import SnapshotId, Snapshotted
-from elastic_fsdp.cluster.pool import SlotPool, draining_nodes
-from elastic_fsdp.cluster.snapshot_io import NoRoom, SlotReader, send_snapshot
-from elastic_fsdp.cluster.snapshots import Snapshots, describe
-from elastic_fsdp.cluster.worker import device_index
+from elastic_fsdp.cluster.worker.main import device_index
+from elastic_fsdp.cluster.worker.snapshot_client import NoRoom, SlotReader, send_snapshot
 from elastic_fsdp.errors import CheckpointDamaged, ConfigError
 from elastic_fsdp.observe.events import Journal
 from tests.support.cluster import cluster

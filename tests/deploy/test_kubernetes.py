@@ -11,7 +11,7 @@ import jsonschema
 import pytest
 import yaml
 
-from elastic_fsdp.cluster.policy import useful_sizes
+from elastic_fsdp.cluster.policy.scaling import useful_sizes
 from elastic_fsdp.errors import ConfigError, Stopped, TakenOver, TrainingFailed
 from tests.deploy.files import DEPLOY, SPOT_NOTICE, program, ray_command, train_command
 

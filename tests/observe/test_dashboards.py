@@ -12,7 +12,7 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 import yaml
 
-from elastic_fsdp.cluster.metrics import METRICS, label
+from elastic_fsdp.cluster.driver.metrics import METRICS, label
 from tests.support.cluster import ROOT, cluster
 from tests.support.jobs import wait_for
 

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 
 from elastic_fsdp import Config
-from elastic_fsdp.cluster import metrics
+from elastic_fsdp.cluster.driver import metrics
 from tests.support.scripts import Driver
 
 

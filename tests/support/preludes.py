@@ -14,7 +14,7 @@ def fill_the_nodes():
     """Nodes with no memory to spare for snapshots."""
 
     def leave_no_room():
-        from elastic_fsdp.cluster import slot
+        from elastic_fsdp.cluster.actors import slot
 
         slot.FULLEST = 0.0
 

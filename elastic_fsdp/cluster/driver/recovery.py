@@ -9,13 +9,13 @@ from dataclasses import replace
 from ray.exceptions import RayError, RayTaskError
 
 from elastic_fsdp.checkpoint.run.log import Commit
-from elastic_fsdp.cluster.bad_steps import Rollback
-from elastic_fsdp.cluster.committer import Committer
-from elastic_fsdp.cluster.generation import Generation
+from elastic_fsdp.cluster.driver.committer import Committer
+from elastic_fsdp.cluster.driver.generation import Generation
+from elastic_fsdp.cluster.driver.save_tracker import HOLDER_LOST, Attempt, Outcome, Saves
+from elastic_fsdp.cluster.driver.slot_pool import SlotPool
+from elastic_fsdp.cluster.driver.snapshot_tracker import Snapshot, Snapshots, describe
 from elastic_fsdp.cluster.messages import FromSnapshot, Holders, SnapshotId, Snapshotted
-from elastic_fsdp.cluster.pool import SlotPool
-from elastic_fsdp.cluster.saves import HOLDER_LOST, Attempt, Outcome, Saves
-from elastic_fsdp.cluster.snapshots import Snapshot, Snapshots, describe
+from elastic_fsdp.cluster.policy.rollback import Rollback
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import CheckpointDamaged, StorageError
 from elastic_fsdp.observe.events import Journal

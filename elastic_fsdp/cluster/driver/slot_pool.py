@@ -10,10 +10,9 @@ from typing import Any
 import ray
 from ray.exceptions import ActorDiedError, OutOfMemoryError, RayError, RuntimeEnvSetupError
 
-from elastic_fsdp.cluster.actors import actor_options
-from elastic_fsdp.cluster.launcher import NODE_LABEL
-from elastic_fsdp.cluster.policy import SlotView
-from elastic_fsdp.cluster.slot import Place, Slot
+from elastic_fsdp.cluster.actors.actor_options import NODE_LABEL, actor_options
+from elastic_fsdp.cluster.actors.slot import Place, Slot
+from elastic_fsdp.cluster.policy.scaling import SlotView
 
 _PING = 2.0
 _SILENCE = 30.0

@@ -11,9 +11,8 @@ import threading
 import uuid
 from typing import Any
 
+from elastic_fsdp.cluster.actors.actor_options import NODE_LABEL
 from elastic_fsdp.cluster.messages import FROM_LAUNCHER, GenerationEnded
-
-NODE_LABEL = "ray.io/node-id"
 
 
 def launcher_environment(*, watch_preemption: bool) -> dict[str, str]:
@@ -63,14 +62,14 @@ class Launcher:
     def _fit(self, generation: int, nodes: list[str], device_type: str, threads: int) -> None:
         from ray.train import FailureConfig, RunConfig, ScalingConfig, WorkerGroupError
 
-        from elastic_fsdp.cluster.backend import ProcessGroupConfig
+        from elastic_fsdp.cluster.actors.process_group import ProcessGroupConfig
 
         backend = "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo"
         arguments = (self._mailbox, generation, device_type, threads, self._watch_preemption)
 
         def work() -> None:
             # Imported here, so that Ray Train's controller, which unpickles this function, does not.
-            from elastic_fsdp.cluster.worker import run_worker
+            from elastic_fsdp.cluster.worker.main import run_worker
 
             run_worker(*arguments)
 

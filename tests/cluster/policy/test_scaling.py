@@ -4,8 +4,8 @@ from dataclasses import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from elastic_fsdp.cluster import policy
-from elastic_fsdp.cluster.policy import (
+from elastic_fsdp.cluster.policy import scaling
+from elastic_fsdp.cluster.policy.scaling import (
     RUNNING,
     SPARE,
     Ask,
@@ -55,7 +55,7 @@ def test_missing_slots_are_asked_for():
 
 def test_a_start_waits_briefly_for_more_slots_unless_it_has_all():
     assert decide(View(1, slots(2, 2)), RULES) == []
-    assert decide(View(policy.GATHER, slots(2, 2)), RULES) == [Boot(frozenset({0, 1}))]
+    assert decide(View(scaling.GATHER, slots(2, 2)), RULES) == [Boot(frozenset({0, 1}))]
     assert decide(View(0, slots(4)), RULES) == [Boot(frozenset(range(4)))]
 
 

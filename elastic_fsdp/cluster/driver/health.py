@@ -7,12 +7,12 @@ from dataclasses import replace
 import ray
 from ray.exceptions import RayError
 
-from elastic_fsdp.cluster import faults
-from elastic_fsdp.cluster.faults import Fault
-from elastic_fsdp.cluster.generation import Generation
-from elastic_fsdp.cluster.hangs import HangLimit, find_hang
+from elastic_fsdp.cluster.driver.generation import Generation
+from elastic_fsdp.cluster.driver.slot_pool import SlotPool
 from elastic_fsdp.cluster.messages import Failed, GenerationEnded
-from elastic_fsdp.cluster.pool import SlotPool
+from elastic_fsdp.cluster.policy import faults
+from elastic_fsdp.cluster.policy.faults import Fault
+from elastic_fsdp.cluster.policy.hangs import HangLimit, find_hang
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import TrainingFailed
 from elastic_fsdp.observe.events import Journal

@@ -12,7 +12,7 @@ from ray.util import remove_placement_group
 
 from elastic_fsdp.checkpoint.run.log import Commit
 from elastic_fsdp.cluster.messages import Beat, CheckIn, FromSnapshot
-from elastic_fsdp.cluster.policy import Phase
+from elastic_fsdp.cluster.policy.scaling import Phase
 
 
 @dataclass

@@ -10,8 +10,8 @@ from ray.exceptions import RayError, RayTaskError
 
 from elastic_fsdp.checkpoint.run.attempts import new_directory
 from elastic_fsdp.checkpoint.run.log import Commit
-from elastic_fsdp.cluster.committer import Committer
-from elastic_fsdp.cluster.snapshots import Snapshot
+from elastic_fsdp.cluster.driver.committer import Committer
+from elastic_fsdp.cluster.driver.snapshot_tracker import Snapshot
 from elastic_fsdp.errors import ElasticError, StorageError
 from elastic_fsdp.storage import redact
 from elastic_fsdp.training.reports import Saved, Saving

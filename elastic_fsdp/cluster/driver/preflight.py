@@ -12,8 +12,8 @@ from elastic_fsdp.checkpoint.format.manifest import wrong_size
 from elastic_fsdp.checkpoint.importers import open_source
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.run.log import Commit, RunLog
-from elastic_fsdp.cluster.diagnosis import user_traceback
-from elastic_fsdp.cluster.output import Notices
+from elastic_fsdp.cluster.console import Notices
+from elastic_fsdp.cluster.worker.failure_report import user_traceback
 from elastic_fsdp.config import Change, Config
 from elastic_fsdp.data.fingerprint import build_dataset, differences, fingerprint
 from elastic_fsdp.errors import CheckpointDamaged, ConfigError, DataError, ElasticError, RecipeError, ResumeMismatch

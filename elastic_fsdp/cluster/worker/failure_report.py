@@ -10,7 +10,7 @@ from elastic_fsdp.cluster.messages import Failed
 from elastic_fsdp.errors import ElasticError
 from elastic_fsdp.storage import redact
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 # gloo raises a plain RuntimeError when a peer has gone.
 _LOST_PEER = re.compile(r"gloo/transport|Connection (closed|reset) by peer|NCCL (error|communicator was aborted)")
 

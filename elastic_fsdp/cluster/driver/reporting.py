@@ -5,8 +5,8 @@ from collections import deque
 
 from elastic_fsdp.checkpoint.run.log import Commit
 from elastic_fsdp.cluster import messages
-from elastic_fsdp.cluster.faults import Fault
-from elastic_fsdp.cluster.generation import Generation
+from elastic_fsdp.cluster.driver.generation import Generation
+from elastic_fsdp.cluster.policy.faults import Fault
 from elastic_fsdp.config import Config
 from elastic_fsdp.observe.events import Journal
 from elastic_fsdp.text import count

@@ -3,9 +3,12 @@
 import logging
 import math
 import os
+import signal
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import FrameType
 from typing import Literal
 from unittest.mock import patch
 
@@ -13,7 +16,7 @@ import ray
 import torch
 from ray.exceptions import AuthenticationError, RayError
 
-from elastic_fsdp.cluster.launcher import NODE_LABEL
+from elastic_fsdp.cluster.actors.actor_options import NODE_LABEL
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ConfigError
 from elastic_fsdp.text import count
@@ -133,3 +136,21 @@ def _start_local(config: Config, hardware: Hardware) -> None:
             )
     if config.node_labels:
         raise ConfigError("node_labels selects among a cluster's nodes; set RAY_ADDRESS to one, or leave it out")
+
+
+@contextmanager
+def stop_on_signals(stop: threading.Event) -> Iterator[None]:
+    """The first signal sets `stop`, and a Ctrl-C after that interrupts. Off the main thread this does nothing."""
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        if stop.is_set() and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        stop.set()
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

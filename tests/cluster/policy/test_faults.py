@@ -1,4 +1,4 @@
-from elastic_fsdp.cluster.faults import MEMORY, Fault, reason_to_give_up, suspect_nodes, without_lost_node
+from elastic_fsdp.cluster.policy.faults import MEMORY, Fault, reason_to_give_up, suspect_nodes, without_lost_node
 
 
 def fault(kind="crash", progress=10, time=0, node=None):

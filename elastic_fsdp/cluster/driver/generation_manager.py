@@ -9,14 +9,14 @@ import ray
 
 from elastic_fsdp.checkpoint.run.log import Commit
 from elastic_fsdp.cluster import messages
-from elastic_fsdp.cluster.actors import actor_options
-from elastic_fsdp.cluster.connection import Hardware
-from elastic_fsdp.cluster.generation import Generation
-from elastic_fsdp.cluster.launcher import NODE_LABEL, Launcher, launcher_environment
-from elastic_fsdp.cluster.mailbox import Letter, Mailbox
-from elastic_fsdp.cluster.policy import RUNNING, Phase
-from elastic_fsdp.cluster.pool import SlotPool
-from elastic_fsdp.cluster.snapshots import choose_keepers
+from elastic_fsdp.cluster.actors.actor_options import NODE_LABEL, actor_options
+from elastic_fsdp.cluster.actors.launcher import Launcher, launcher_environment
+from elastic_fsdp.cluster.actors.mailbox import Letter, Mailbox
+from elastic_fsdp.cluster.driver.connection import Hardware
+from elastic_fsdp.cluster.driver.generation import Generation
+from elastic_fsdp.cluster.driver.slot_pool import SlotPool
+from elastic_fsdp.cluster.driver.snapshot_tracker import choose_keepers
+from elastic_fsdp.cluster.policy.scaling import RUNNING, Phase
 
 
 class Fleet:

@@ -25,3 +25,6 @@ def evict(driver: str) -> None:
         if isinstance(actor, dict) and actor["namespace"] == _NAMESPACE and actor["name"].startswith(f"{driver}/"):
             with suppress(ValueError):  # it has just gone
                 ray.kill(ray.get_actor(actor["name"], _NAMESPACE))
+
+
+NODE_LABEL = "ray.io/node-id"

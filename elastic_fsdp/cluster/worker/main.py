@@ -20,10 +20,10 @@ import torch.distributed.checkpoint  # DTensor would import it in the first rest
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.io.staging import Staged
 from elastic_fsdp.cluster import messages
-from elastic_fsdp.cluster.diagnosis import describe_exception
-from elastic_fsdp.cluster.link import Link
-from elastic_fsdp.cluster.output import forward_output
-from elastic_fsdp.cluster.snapshot_io import NoRoom, SlotReader, send_snapshot
+from elastic_fsdp.cluster.console import forward_output
+from elastic_fsdp.cluster.worker.failure_report import describe_exception
+from elastic_fsdp.cluster.worker.link import Link
+from elastic_fsdp.cluster.worker.snapshot_client import NoRoom, SlotReader, send_snapshot
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ConfigError, RecipeError
 from elastic_fsdp.recipe import Recipe

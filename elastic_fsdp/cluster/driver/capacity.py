@@ -3,8 +3,8 @@
 import random
 from collections.abc import Iterator, Mapping
 
-from elastic_fsdp.cluster.connection import Hardware
-from elastic_fsdp.cluster.pool import Change, SlotPool
+from elastic_fsdp.cluster.driver.connection import Hardware
+from elastic_fsdp.cluster.driver.slot_pool import Change, SlotPool
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ConfigError
 from elastic_fsdp.observe.events import Journal

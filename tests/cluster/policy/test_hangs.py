@@ -1,7 +1,7 @@
 import pytest
 
-from elastic_fsdp.cluster.hangs import SHORTEST_LIMIT, Hang, HangLimit, find_hang
 from elastic_fsdp.cluster.messages import Beat
+from elastic_fsdp.cluster.policy.hangs import SHORTEST_LIMIT, Hang, HangLimit, find_hang
 
 IN_COLLECTIVE = '  File "/app/train.py", line 3, in loss\n  File "/lib/torch/distributed/distributed_c10d.py", line 9\n'
 IN_USER_CODE = '  File "/lib/torch/distributed/fsdp/state.py", line 9\n  File "/app/train.py", line 3, in loss\n'

@@ -1,4 +1,4 @@
-from elastic_fsdp.cluster.bad_steps import BadSteps
+from elastic_fsdp.cluster.policy.rollback import BadSteps
 from elastic_fsdp.training.reports import Stepped
 
 

@@ -8,20 +8,21 @@ from contextlib import suppress
 from ray.exceptions import RayError
 
 from elastic_fsdp.checkpoint.run.log import Commit
-from elastic_fsdp.cluster import messages, policy
-from elastic_fsdp.cluster.bad_steps import MOST_ROLLBACKS, BadSteps
-from elastic_fsdp.cluster.capacity import Capacity
-from elastic_fsdp.cluster.committer import Committer
-from elastic_fsdp.cluster.connection import Hardware
-from elastic_fsdp.cluster.custody import Custody, NotNow
-from elastic_fsdp.cluster.faults import Fault
-from elastic_fsdp.cluster.fleet import Fleet
-from elastic_fsdp.cluster.generation import Generation
-from elastic_fsdp.cluster.health import Health
-from elastic_fsdp.cluster.mailbox import Letter
-from elastic_fsdp.cluster.narrator import Narrator
-from elastic_fsdp.cluster.policy import SPARE, Phase
-from elastic_fsdp.cluster.pool import SlotPool, draining_nodes
+from elastic_fsdp.cluster import messages
+from elastic_fsdp.cluster.actors.mailbox import Letter
+from elastic_fsdp.cluster.driver.capacity import Capacity
+from elastic_fsdp.cluster.driver.committer import Committer
+from elastic_fsdp.cluster.driver.connection import Hardware
+from elastic_fsdp.cluster.driver.generation import Generation
+from elastic_fsdp.cluster.driver.generation_manager import Fleet
+from elastic_fsdp.cluster.driver.health import Health
+from elastic_fsdp.cluster.driver.recovery import Custody, NotNow
+from elastic_fsdp.cluster.driver.reporting import Narrator
+from elastic_fsdp.cluster.driver.slot_pool import SlotPool, draining_nodes
+from elastic_fsdp.cluster.policy import scaling
+from elastic_fsdp.cluster.policy.faults import Fault
+from elastic_fsdp.cluster.policy.rollback import MOST_ROLLBACKS, BadSteps
+from elastic_fsdp.cluster.policy.scaling import SPARE, Phase
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import CheckpointDamaged, ElasticError, Stopped, StorageUnavailable, TrainingFailed
 from elastic_fsdp.observe.events import Journal
@@ -46,8 +47,8 @@ class Supervisor:
     ) -> None:
         self.config, self.setup, self.committer, self.journal, self.stop = config, setup, committer, journal, stop
         self.now = time.monotonic()
-        sizes = policy.useful_sizes(config.world_sizes, math.ceil(config.global_batch / config.micro_batch))
-        self.rules = policy.Rules(sizes, config.standby, exclusive=hardware.device_type == "cuda")
+        sizes = scaling.useful_sizes(config.world_sizes, math.ceil(config.global_batch / config.micro_batch))
+        self.rules = scaling.Rules(sizes, config.standby, exclusive=hardware.device_type == "cuda")
         self.pool = SlotPool(committer.driver, hardware.resources, config.node_labels, marker)
         self.capacity = Capacity(config, hardware, self.pool, journal)
         self.custody = Custody(config, self.pool, committer, journal, self.now)
@@ -82,7 +83,7 @@ class Supervisor:
             return False
         if self.outcome and not (self.fleet.generations or self.custody.saves.attempts or self.custody.unsaved):
             raise self.outcome
-        actions = policy.decide(self._view(), self.rules)
+        actions = scaling.decide(self._view(), self.rules)
         for action in actions:
             self._carry_out(action)
         return bool(actions)
@@ -241,14 +242,14 @@ class Supervisor:
         self.custody.generation_ended(generation)
         self.narrator.ended(generation)
 
-    def _view(self) -> policy.View:
+    def _view(self) -> scaling.View:
         now, custody, generations = self.now, self.custody, self.fleet.generations.values()
         running = self.fleet.running
-        return policy.View(
+        return scaling.View(
             now=now,
             slots=self.pool.views(),
             generations=tuple(
-                policy.GenerationView(
+                scaling.GenerationView(
                     generation.id,
                     frozenset(generation.nodes),
                     generation.phase,
@@ -272,27 +273,27 @@ class Supervisor:
             hold=self.capacity.hold,
         )
 
-    def _carry_out(self, action: policy.Action) -> None:
+    def _carry_out(self, action: scaling.Action) -> None:
         generations = self.fleet.generations
         match action:
-            case policy.Ask(count):
+            case scaling.Ask(count):
                 self.pool.ask(count, self.now)
-            case policy.Release(slots):
+            case scaling.Release(slots):
                 self.pool.release(slots)
-            case policy.GiveBack(slots):
+            case scaling.GiveBack(slots):
                 self.capacity.give_back(slots, self.now)
-            case policy.Boot(slots):
+            case scaling.Boot(slots):
                 self.narrator.booting(self.fleet.boot(slots, self.now), self.fleet.running)
-            case policy.Start(id_):
+            case scaling.Start(id_):
                 with suppress(NotNow):
                     self.fleet.start(generations[id_], self.custody.source(), self.custody.skip)
-            case policy.Halt(id_, urgent):
+            case scaling.Halt(id_, urgent):
                 leaving = not generations[id_].nodes.keys() <= self.pool.staying.keys()
                 self.narrator.cause = "node leaving" if leaving else "growth"
                 self.fleet.halt(generations[id_], urgent=urgent, snapshot=not self._ending)
-            case policy.Save(id_):
+            case scaling.Save(id_):
                 self.fleet.save(generations[id_])
-            case policy.End(id_):
+            case scaling.End(id_):
                 self._end(generations[id_])
-            case policy.Rescue():
+            case scaling.Rescue():
                 self.custody.rescue(self.setup.environment, self.now)
