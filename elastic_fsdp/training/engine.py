@@ -30,14 +30,15 @@ from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.errors import CheckpointError, RecipeError, ResumeMismatch
 from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.text import listing
-from elastic_fsdp.training import exact, initial
-from elastic_fsdp.training.buffers import Buffers
-from elastic_fsdp.training.building import NeedsCuda, build_model, call_factory, without_cuda
+from elastic_fsdp.training import exact
 from elastic_fsdp.training.extras import build_extras, extras_state, read_extras
-from elastic_fsdp.training.optimizers import build_optimizers, try_sharded
-from elastic_fsdp.training.schedule import Schedule
-from elastic_fsdp.training.sharding import Built, shard, shrink
-from elastic_fsdp.training.starting import describe_export, load_sources
+from elastic_fsdp.training.model import meta_init
+from elastic_fsdp.training.model.buffers import Buffers
+from elastic_fsdp.training.model.factory import NeedsCuda, build_model, call_factory, without_cuda
+from elastic_fsdp.training.model.sharding import Built, shard, shrink
+from elastic_fsdp.training.model.warm_start import describe_export, load_sources
+from elastic_fsdp.training.optim.container import Schedule
+from elastic_fsdp.training.optim.probe import build_optimizers, try_sharded
 from elastic_fsdp.training.step import Stepper, StepResult
 
 VERSION = 1
@@ -233,7 +234,7 @@ class Engine:
         # A state_dict hook may have shown a copy of a tensor, which gets its values when the copy is loaded.
         blank = self._sharded.blank - {id(value) for value in filled}
         recipe, seed = self._recipe, self._config.seed
-        initial.initialize(self.model, blank, lambda: call_factory(recipe, seed), seed, self._device)
+        meta_init.initialize(self.model, blank, lambda: call_factory(recipe, seed), seed, self._device)
 
     def _build_extras(self) -> dict[str, Any]:
         # Only now do the weights have the values that an extra may copy.

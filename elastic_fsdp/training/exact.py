@@ -10,9 +10,8 @@ from torch.optim import Optimizer
 
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ConfigError
-from elastic_fsdp.training.optimizers import is_elementwise
-from elastic_fsdp.training.preflight import is_hybrid
-from elastic_fsdp.training.sharding import Sharded
+from elastic_fsdp.training.model.sharding import Sharded
+from elastic_fsdp.training.optim.probe import is_elementwise
 
 
 def wants_exact(config: Config, device_type: str) -> bool:
@@ -75,3 +74,17 @@ def changed_conditions(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str 
     if not changes:
         return None
     return f"the weights may differ by rounding from those of an undisturbed run: changed {', '.join(changes)}"
+
+
+def check_settings(config: Config) -> None:
+    """Refuse settings that cannot be honoured together."""
+    if config.exact and is_hybrid(config):
+        raise ConfigError(
+            f"exact cannot hold with shard_size={config.shard_size}: hybrid sharding adds the groups' gradients in "
+            "an order that depends on the number of workers. Leave out one of the two"
+        )
+
+
+def is_hybrid(config: Config) -> bool:
+    """Whether the run can ever have more than one group of shards."""
+    return config.shard_size is not None and max(config.world_sizes) > config.shard_size

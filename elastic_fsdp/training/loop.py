@@ -15,7 +15,7 @@ from elastic_fsdp.config import Config
 from elastic_fsdp.training.control import Control
 from elastic_fsdp.training.engine import Engine
 from elastic_fsdp.training.reports import Evaluated, Halted, Notice, Stepped
-from elastic_fsdp.training.saving import Saver
+from elastic_fsdp.training.saver import Saver
 
 Metrics = dict[str, float]
 

@@ -15,12 +15,12 @@ from elastic_fsdp.distributed.fqn import reshard
 from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.training.batches import to_device
-from elastic_fsdp.training.buffers import Buffers
-from elastic_fsdp.training.lockstep import Lockstep
-from elastic_fsdp.training.reduction import BINS, Reducer, settle_dtypes
-from elastic_fsdp.training.schedule import Schedule
-from elastic_fsdp.training.sharding import Sharded
-from elastic_fsdp.training.tally import Outcome, Tally
+from elastic_fsdp.training.model.buffers import Buffers
+from elastic_fsdp.training.model.order_check import Lockstep
+from elastic_fsdp.training.model.sharding import Sharded
+from elastic_fsdp.training.optim.container import Schedule
+from elastic_fsdp.training.optim.gradients import BINS, Reducer, settle_dtypes
+from elastic_fsdp.training.step_metrics import Outcome, Tally
 
 
 @dataclass(frozen=True)

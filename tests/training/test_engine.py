@@ -14,7 +14,7 @@ from elastic_fsdp.errors import CheckpointDamaged, CheckpointError, RecipeError,
 from elastic_fsdp.storage import Storage
 from elastic_fsdp.training.batches import to_device
 from elastic_fsdp.training.engine import Engine
-from elastic_fsdp.training.preflight import check_resume
+from elastic_fsdp.training.restore import check_resume
 from tests.support.engines import Leg, Net, Outcome, assert_identical, config, mse, recipe, run_legs, save
 from tests.support.ranks import run_ranks
 

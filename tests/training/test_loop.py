@@ -15,7 +15,7 @@ from elastic_fsdp.training import loop
 from elastic_fsdp.training.control import Control
 from elastic_fsdp.training.engine import Engine
 from elastic_fsdp.training.reports import Evaluated, Halted, Notice, Saved, Saving
-from elastic_fsdp.training.saving import Saver
+from elastic_fsdp.training.saver import Saver
 from tests.support import workload
 from tests.support.ranks import run_ranks
 

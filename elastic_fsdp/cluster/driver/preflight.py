@@ -19,7 +19,8 @@ from elastic_fsdp.data.fingerprint import build_dataset, differences, fingerprin
 from elastic_fsdp.errors import CheckpointDamaged, ConfigError, DataError, ElasticError, RecipeError, ResumeMismatch
 from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.storage import Storage
-from elastic_fsdp.training.preflight import check_resume, check_settings
+from elastic_fsdp.training.exact import check_settings
+from elastic_fsdp.training.restore import check_resume
 
 _ORDER = ("seed", "shuffle")
 _NOT_WORTH_A_LINE = ("run", "allow_changes", "init_from", "init_optimizer", "trust_pickles", *_ORDER)

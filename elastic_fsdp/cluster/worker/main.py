@@ -31,7 +31,7 @@ from elastic_fsdp.storage import Storage
 from elastic_fsdp.training.engine import Engine
 from elastic_fsdp.training.loop import train
 from elastic_fsdp.training.reports import Notice
-from elastic_fsdp.training.saving import Saver
+from elastic_fsdp.training.saver import Saver
 
 _PREDECESSOR_PATIENCE = 120.0
 

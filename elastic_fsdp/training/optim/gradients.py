@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from elastic_fsdp.distributed.dtensor import local
 from elastic_fsdp.errors import RecipeError
-from elastic_fsdp.training.sharding import Place, Sharded
+from elastic_fsdp.training.model.sharding import Place, Sharded
 
 BINS = 256
 """The squared norm travels as one sum for each exponent of a float32."""

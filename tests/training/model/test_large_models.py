@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from elastic_fsdp.errors import RecipeError
-from elastic_fsdp.training import building, initial
+from elastic_fsdp.training.model import factory
 from tests.support.engines import Block, Leg, Net, assert_identical, mse, recipe, run_legs
 
 
@@ -198,4 +198,4 @@ def test_load_state_dict_hooks_run_on_all_ranks_together(runs):
 
 
 def test_the_memory_of_the_node_is_known():
-    assert 2**20 < building.available_memory() < 2**50
+    assert 2**20 < factory.available_memory() < 2**50

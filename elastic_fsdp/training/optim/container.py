@@ -25,7 +25,7 @@ from elastic_fsdp.checkpoint.state import (
 )
 from elastic_fsdp.errors import RecipeError, ResumeMismatch
 from elastic_fsdp.text import listing
-from elastic_fsdp.training.hyperparameters import FLAG, Changes, compare, declare, reorder
+from elastic_fsdp.training.optim.resume_diff import FLAG, Changes, compare, declare, reorder
 
 Notify = Callable[[str], None]
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from elastic_fsdp.distributed.fqn import cleaner
 from elastic_fsdp.errors import RecipeError
-from elastic_fsdp.training.sharding import Sharded
+from elastic_fsdp.training.model.sharding import Sharded
 
 PATIENCE = 10.0
 """Seconds that a rank waits for the others to leave the usual order at the place where it did."""

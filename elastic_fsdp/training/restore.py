@@ -8,25 +8,10 @@ from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.state import Stored, differences, model_state
 from elastic_fsdp.config import Config
 from elastic_fsdp.distributed.seeding import seeded
-from elastic_fsdp.errors import ConfigError
 from elastic_fsdp.recipe import Recipe
-from elastic_fsdp.training.building import NeedsCuda, TooLarge, at_most, call_factory, without_cuda
+from elastic_fsdp.training.model.factory import NeedsCuda, TooLarge, at_most, call_factory, without_cuda
 
 _DRIVER_BYTES = 256 * 2**20
-
-
-def check_settings(config: Config) -> None:
-    """Refuse settings that cannot be honoured together."""
-    if config.exact and is_hybrid(config):
-        raise ConfigError(
-            f"exact cannot hold with shard_size={config.shard_size}: hybrid sharding adds the groups' gradients in "
-            "an order that depends on the number of workers. Leave out one of the two"
-        )
-
-
-def is_hybrid(config: Config) -> bool:
-    """Whether the run can ever have more than one group of shards."""
-    return config.shard_size is not None and max(config.world_sizes) > config.shard_size
 
 
 def check_resume(recipe: Recipe, config: Config, checkpoint: Checkpoint) -> list[str]:

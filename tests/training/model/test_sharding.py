@@ -11,10 +11,10 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.nn.parallel import DistributedDataParallel
 
 from elastic_fsdp.errors import ConfigError, RecipeError
-from elastic_fsdp.training import lockstep
-from elastic_fsdp.training.blocks import find_blocks
 from elastic_fsdp.training.engine import Engine
-from elastic_fsdp.training.preflight import check_settings
+from elastic_fsdp.training.exact import check_settings
+from elastic_fsdp.training.model import order_check
+from elastic_fsdp.training.model.blocks import find_blocks
 from tests.support.engines import (
     Block,
     Leg,
@@ -197,7 +197,7 @@ def test_units_may_vary_if_all_ranks_agree_and_branches_inside_a_unit_are_free(r
 
 def test_a_rank_that_strays_late_and_alone_is_refused_rather_than_left_hanging():
     def train():
-        lockstep.PATIENCE = 0.5
+        order_check.PATIENCE = 0.5
         engine = Engine(routed(lambda ids: 18 in ids), config(**IN_ORDER), "cpu", notify=print)
         engine.initialize()
         for _ in range(3):

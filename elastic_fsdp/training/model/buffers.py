@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from elastic_fsdp.distributed.fqn import cleaner
-from elastic_fsdp.training.sharding import places_of
+from elastic_fsdp.training.model.sharding import places_of
 
 
 class Buffers:

@@ -22,7 +22,7 @@ from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.text import listing
 from elastic_fsdp.training.batches import map_tensors
-from elastic_fsdp.training.sharding import places_of
+from elastic_fsdp.training.model.sharding import places_of
 
 _RESIDENT_BYTES = 32 * 2**20
 _REBUILT_BYTES = 128 * 2**20

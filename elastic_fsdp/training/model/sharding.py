@@ -21,7 +21,7 @@ from elastic_fsdp.errors import ConfigError, RecipeError
 from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.text import listing
 from elastic_fsdp.training.batches import map_tensors
-from elastic_fsdp.training.blocks import check_model, find_blocks, is_sharded, self_contained
+from elastic_fsdp.training.model.blocks import check_model, find_blocks, is_sharded, self_contained
 
 Place = tuple[nn.Module, str]
 """A module and the name of one of its own parameters or buffers."""

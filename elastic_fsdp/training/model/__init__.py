@@ -1,0 +1,1 @@
+"""Building a model, sharding it, and giving it its first values."""

@@ -1,0 +1,1 @@
+"""Optimizers, schedulers and the reduction of gradients."""
