@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from elastic_fsdp.data.lines import JsonLinesDataset, TextDataset
-    from elastic_fsdp.data.parquet import ParquetDataset
+    from elastic_fsdp.data.files.lines import JsonLinesDataset, TextDataset
+    from elastic_fsdp.data.files.parquet import ParquetDataset
 
 __all__ = ["JsonLinesDataset", "ParquetDataset", "TextDataset"]
 
 # Imported on first use, so that parsing flags loads neither torch nor Arrow.
-_HOMES = {"JsonLinesDataset": "lines", "ParquetDataset": "parquet", "TextDataset": "lines"}
+_HOMES = {"JsonLinesDataset": "files.lines", "ParquetDataset": "files.parquet", "TextDataset": "files.lines"}
 
 
 def __getattr__(name: str) -> Any:

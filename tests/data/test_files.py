@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from elastic_fsdp import ParquetDataset
-from elastic_fsdp.data import JsonLinesDataset, TextDataset, decoding
+from elastic_fsdp.data import JsonLinesDataset, TextDataset
+from elastic_fsdp.data.files import decoding
 from elastic_fsdp.data.fingerprint import differences, fingerprint
 from elastic_fsdp.data.loader import Loader
 from elastic_fsdp.errors import DataError, StorageError

@@ -11,9 +11,16 @@ from typing import Any, NamedTuple
 import torch
 import xxhash
 
-from elastic_fsdp.data.decoding import Line, compression_of, read_lines
-from elastic_fsdp.data.files import JSON_LINES, TEXT, DataFile, Paths, describe, find_files
-from elastic_fsdp.data.grouped import MEMORY, GroupedDataset, Transform, column_list, missing_column, null_value
+from elastic_fsdp.data.files.decoding import Line, compression_of, read_lines
+from elastic_fsdp.data.files.discover import JSON_LINES, TEXT, DataFile, Paths, describe, find_files
+from elastic_fsdp.data.files.row_groups import (
+    MEMORY,
+    GroupedDataset,
+    Transform,
+    column_list,
+    missing_column,
+    null_value,
+)
 from elastic_fsdp.errors import DataError
 
 # These shape the groups, and through them the samples and the shuffle of stored runs: they must not change.

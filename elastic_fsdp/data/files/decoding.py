@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from elastic_fsdp.data.files import DataFile
+from elastic_fsdp.data.files.discover import DataFile
 from elastic_fsdp.errors import DataError
 
 _CHUNK = 4 << 20

@@ -14,8 +14,15 @@ import pyarrow.parquet as pq
 import torch
 import xxhash
 
-from elastic_fsdp.data.files import PARQUET, DataFile, Paths, describe, find_files
-from elastic_fsdp.data.grouped import MEMORY, GroupedDataset, Transform, column_list, missing_column, null_value
+from elastic_fsdp.data.files.discover import PARQUET, DataFile, Paths, describe, find_files
+from elastic_fsdp.data.files.row_groups import (
+    MEMORY,
+    GroupedDataset,
+    Transform,
+    column_list,
+    missing_column,
+    null_value,
+)
 from elastic_fsdp.errors import DataError
 
 _FOOTERS_KEPT = 32

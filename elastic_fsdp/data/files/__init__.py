@@ -1,0 +1,1 @@
+"""Datasets over Parquet, JSON Lines and text files."""
