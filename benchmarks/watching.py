@@ -8,14 +8,14 @@ import tempfile
 import time
 from pathlib import Path
 
-from elastic_fsdp.observe import spool
+from elastic_fsdp.observe import batching
 from tests.support.scripts import Driver
 
 
 def write_run(location, steps):
     """Four drivers, steps of 2 s, and 100 crashes."""
     noise, stretch = random.Random(0), steps // 100
-    spool.MOST_WAITING = 2 * steps  # the script outruns the writer, which must drop nothing
+    batching.MOST_WAITING = 2 * steps  # the script outruns the writer, which must drop nothing
     for number in range(4):
         driver = Driver(location, ago=(4 - number) * (0.55 * steps + 3000), steps=steps).resume(30)
         for crash in range(25):

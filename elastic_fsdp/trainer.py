@@ -22,9 +22,9 @@ from elastic_fsdp.cluster.driver.supervisor import Supervisor
 from elastic_fsdp.cluster.messages import Setup
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ConfigError, Stopped, TakenOver, TrainingFailed
+from elastic_fsdp.observe.event_writer import EventWriter
 from elastic_fsdp.observe.events import Event, Journal, guarded
 from elastic_fsdp.observe.progress import ProgressDisplay
-from elastic_fsdp.observe.store import EventWriter
 from elastic_fsdp.observe.tensorboard import TensorBoardWriter
 from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.storage import portable_environment, redact

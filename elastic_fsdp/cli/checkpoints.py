@@ -18,7 +18,7 @@ DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 def ls(arguments: argparse.Namespace) -> None:
     """List the run's checkpoints, and why each is kept."""
     from elastic_fsdp.checkpoint.run.retention import why_kept
-    from elastic_fsdp.observe.store import json_safe
+    from elastic_fsdp.observe.event_writer import json_safe
 
     log = open_log(arguments.run)
     reasons = why_kept(log.state)
@@ -136,7 +136,7 @@ def repair(arguments: argparse.Namespace) -> None:
     """Rebuild a damaged log from what is left of it and from the checkpoints. Deletes nothing."""
     from elastic_fsdp.checkpoint.run.locate import open_run, open_storage
     from elastic_fsdp.checkpoint.run.repair import repair as repair_log
-    from elastic_fsdp.observe.reading import last_claim
+    from elastic_fsdp.observe.event_reader import last_claim
 
     storage = open_storage(arguments.run)
     repaired = repair_log(storage, known_length=last_claim(storage))

@@ -18,9 +18,9 @@ if TYPE_CHECKING:
 
 def status(arguments: argparse.Namespace) -> None:
     """Say whether the run is running, waiting, finished or dead, how far it is, and where its time went."""
-    from elastic_fsdp.observe.reading import read_summaries
+    from elastic_fsdp.observe.event_reader import read_summaries
+    from elastic_fsdp.observe.event_writer import json_safe
     from elastic_fsdp.observe.status import status_of
-    from elastic_fsdp.observe.store import json_safe
 
     log = open_log(arguments.run)
     # The time is taken first, so that a slow read cannot make a living driver look dead.
@@ -35,7 +35,7 @@ def status(arguments: argparse.Namespace) -> None:
 
 def report(arguments: argparse.Namespace) -> None:
     """Write one HTML page with the run's curves, interruptions and goodput. It works offline."""
-    from elastic_fsdp.observe.reading import read_history
+    from elastic_fsdp.observe.event_reader import read_history
     from elastic_fsdp.observe.report.page import render
     from elastic_fsdp.observe.report.timeline import SPANS
     from elastic_fsdp.observe.status import status_of

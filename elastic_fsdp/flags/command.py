@@ -13,8 +13,8 @@ from pydantic import ValidationError
 
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ConfigError, RecipeError
-from elastic_fsdp.flags.loading import imported, users_code
 from elastic_fsdp.flags.options import REQUIRED, Option, config_options, explain, flag, function_options
+from elastic_fsdp.flags.recipe_import import imported, users_code
 from elastic_fsdp.flags.settings_file import read_settings
 from elastic_fsdp.paths import anchor, in_job_copy
 from elastic_fsdp.recipe import Recipe

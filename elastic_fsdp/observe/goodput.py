@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from elastic_fsdp.observe.tally import SPENT_ON, Summary
+from elastic_fsdp.observe.summary import SPENT_ON, Summary
 
 PARTS = {
     "useful": "useful steps",

@@ -9,7 +9,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
 from elastic_fsdp.observe.events import Event
-from elastic_fsdp.observe.pace import RECENT_STEPS, pace_of
+from elastic_fsdp.observe.throughput import RECENT_STEPS, pace_of
 from elastic_fsdp.text import count, duration
 
 LINE_SECONDS = 10.0

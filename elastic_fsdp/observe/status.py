@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from elastic_fsdp.observe.goodput import PARTS, Goodput, account
-from elastic_fsdp.observe.pace import Pace
-from elastic_fsdp.observe.tally import Summary
+from elastic_fsdp.observe.summary import Summary
+from elastic_fsdp.observe.throughput import Pace
 from elastic_fsdp.text import count, duration
 
 DEAD_SECONDS = 30.0

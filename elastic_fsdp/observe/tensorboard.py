@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from tensorboardX.proto import event_pb2, summary_pb2
 from tensorboardX.record_writer import masked_crc32c
 
+from elastic_fsdp.observe.batching import Spool
 from elastic_fsdp.observe.events import Event
-from elastic_fsdp.observe.pace import pace_of
-from elastic_fsdp.observe.spool import Spool
+from elastic_fsdp.observe.throughput import pace_of
 from elastic_fsdp.storage import Storage, translated
 
 LOCAL_SECONDS, REMOTE_SECONDS = 5.0, 30.0

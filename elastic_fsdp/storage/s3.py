@@ -19,9 +19,9 @@ from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
 from elastic_fsdp.errors import ObjectMissing, StorageError, StorageUnavailable
 from elastic_fsdp.storage.backend import Parts, Upload
+from elastic_fsdp.storage.classify import CONDITION_FAILED, is_expiry, s3_code
 from elastic_fsdp.storage.credentials import remember
-from elastic_fsdp.storage.failures import CONDITION_FAILED, is_expiry, s3_code
-from elastic_fsdp.storage.ranges import RangeReader
+from elastic_fsdp.storage.s3_ranges import RangeReader
 
 LARGEST_PUT = 1 << 30
 PART_SIZE = 256 << 20

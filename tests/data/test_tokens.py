@@ -13,7 +13,7 @@ from elastic_fsdp.data import tokens
 from elastic_fsdp.data.order import groups_of
 from elastic_fsdp.data.tokens import Head, open_tokens
 from elastic_fsdp.errors import DataError
-from elastic_fsdp.recipes.transformer import Bytes
+from elastic_fsdp.recipes.gpt_model import Bytes
 
 
 def write(path, rows):

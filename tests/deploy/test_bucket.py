@@ -18,7 +18,7 @@ from elastic_fsdp.checkpoint.run.log import new_directory
 from elastic_fsdp.cli import main
 from elastic_fsdp.data import TextDataset
 from elastic_fsdp.errors import StorageError
-from elastic_fsdp.observe.store import EventWriter
+from elastic_fsdp.observe.event_writer import EventWriter
 from elastic_fsdp.storage import Storage, s3
 from tests.deploy.files import BUCKET, DEPLOY
 from tests.support import runs

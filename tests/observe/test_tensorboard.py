@@ -3,7 +3,7 @@ import os
 import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
-from elastic_fsdp.observe import spool, tensorboard
+from elastic_fsdp.observe import batching, tensorboard
 from elastic_fsdp.observe.tensorboard import TensorBoardWriter
 from elastic_fsdp.storage import Storage
 from tests.support.jobs import wait_for
@@ -18,7 +18,7 @@ def curve(reader, tag):
 
 def test_tensorboard_reads_one_whole_curve_across_restarts_and_drivers(location, tmp_path, monkeypatch):
     monkeypatch.setattr(tensorboard, "FILE_BYTES", 1000)
-    monkeypatch.setattr(spool, "BATCH", 3)
+    monkeypatch.setattr(batching, "BATCH", 3)
     storage = Storage(location)
     first, second = (TensorBoardWriter(storage, name) for name in ("00000001-ff", "00000009-00"))
     run = Script(first).resume(1).train(10, loss=1.0).evaluate(1, loss=7.0).crash(1)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from elastic_fsdp.errors import ObjectMissing, StorageError, StorageUnavailable
 from elastic_fsdp.storage import ObjectTooLarge, Storage, open_filesystem, s3
-from elastic_fsdp.storage.generic import GenericBackend
+from elastic_fsdp.storage.fsspec_backend import GenericBackend
 
 
 @pytest.fixture(params=["local", "s3", "s3fs", "memory"])

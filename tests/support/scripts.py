@@ -4,9 +4,9 @@ import time
 from unittest import mock
 
 from elastic_fsdp.checkpoint.run.log import RunLog, new_directory
+from elastic_fsdp.observe.event_writer import EventWriter
 from elastic_fsdp.observe.events import Event
-from elastic_fsdp.observe.store import EventWriter
-from elastic_fsdp.observe.tally import Tally
+from elastic_fsdp.observe.summary import Tally
 from elastic_fsdp.storage import Storage
 
 EPOCH = 1_800_000_000.0
@@ -107,6 +107,6 @@ class Driver(Script):
 
     def fall_silent(self):
         """Store everything, with the script's time as the last sign of life."""
-        with mock.patch("elastic_fsdp.observe.store.time", mock.Mock(time=lambda: self.now)):
+        with mock.patch("elastic_fsdp.observe.event_writer.time", mock.Mock(time=lambda: self.now)):
             self.writer.close(30)
         return self

@@ -14,7 +14,7 @@ from elastic_fsdp.checkpoint.run.log import Commit, RunLog
 from elastic_fsdp.checkpoint.run.retention import expired
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ElasticError, StorageError, TakenOver
-from elastic_fsdp.observe.store import json_safe
+from elastic_fsdp.observe.event_writer import json_safe
 
 _POLL = 1.0
 T = TypeVar("T")

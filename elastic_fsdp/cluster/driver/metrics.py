@@ -17,11 +17,11 @@ from elastic_fsdp.checkpoint.run.log import Commit
 from elastic_fsdp.cluster.policy.faults import Kind
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ElasticError
+from elastic_fsdp.observe.event_reader import read_summaries
+from elastic_fsdp.observe.event_writer import EventWriter
 from elastic_fsdp.observe.events import Event
 from elastic_fsdp.observe.goodput import NEW_DRIVER, ON_PURPOSE, account
-from elastic_fsdp.observe.reading import read_summaries
-from elastic_fsdp.observe.store import EventWriter
-from elastic_fsdp.observe.tally import Summary
+from elastic_fsdp.observe.summary import Summary
 from elastic_fsdp.storage import Storage
 
 PREFIX = "elastic_fsdp_"

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from importlib.resources import files
 
+from elastic_fsdp.observe.event_reader import History
 from elastic_fsdp.observe.events import Event
 from elastic_fsdp.observe.goodput import PARTS, Goodput
-from elastic_fsdp.observe.reading import History
 from elastic_fsdp.observe.report.timeline import Interruption, Timeline, chart_data, lay_out
 from elastic_fsdp.observe.status import Status, describe_paused
 from elastic_fsdp.text import count, duration, size

@@ -5,10 +5,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from elastic_fsdp.observe.downsample import Span, thin
+from elastic_fsdp.observe.event_reader import History
 from elastic_fsdp.observe.events import Event
 from elastic_fsdp.observe.goodput import NEW_DRIVER, ON_PURPOSE, split
-from elastic_fsdp.observe.outline import Span, thin
-from elastic_fsdp.observe.reading import History
 
 SPANS = 3000
 _MOST_METRICS = 12

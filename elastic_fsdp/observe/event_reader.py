@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from elastic_fsdp.errors import ElasticError, ObjectMissing
-from elastic_fsdp.observe import store
+from elastic_fsdp.observe import event_writer
+from elastic_fsdp.observe.downsample import Outline, outline
 from elastic_fsdp.observe.events import Event
-from elastic_fsdp.observe.outline import Outline, outline
-from elastic_fsdp.observe.tally import Summary, Tally
+from elastic_fsdp.observe.summary import Summary, Tally
 from elastic_fsdp.storage import ObjectTooLarge, Storage
 
 _NUMBER = (int, float)
@@ -57,8 +57,10 @@ class History:
 
 def read_summaries(storage: Storage, newest: str | None = None) -> dict[str, Summary]:
     """One small read for each driver, however long the run is. `newest` is the id of a driver that should be there."""
-    names = [name.removeprefix(store.SUMMARIES).removesuffix(".json") for name in storage.list(store.SUMMARIES)]
-    found = _each(storage, lambda name: _read_model(storage, store.summary_name(name), Summary), names)
+    names = [
+        name.removeprefix(event_writer.SUMMARIES).removesuffix(".json") for name in storage.list(event_writer.SUMMARIES)
+    ]
+    found = _each(storage, lambda name: _read_model(storage, event_writer.summary_name(name), Summary), names)
     summaries = {name: summary for name, summary in zip(names, found, strict=True) if summary}
     if len(summaries) < len(names) or (newest and not any(name.endswith(newest) for name in names)):
         return _completed(storage, summaries, _list_files(storage))
@@ -81,10 +83,10 @@ def read_history(storage: Storage, spans: int) -> History:
     damaged: list[str] = []
 
     def read(file: tuple[str, int]) -> Outline:
-        stored = None if in_full else _read_model(storage, store.outline_name(*file), Outline)
+        stored = None if in_full else _read_model(storage, event_writer.outline_name(*file), Outline)
         if stored and all(_is_whole(event) for event in stored.events):
             return stored
-        return outline(read_events(storage, store.events_name(*file), damaged), spans)
+        return outline(read_events(storage, event_writer.events_name(*file), damaged), spans)
 
     outlines: dict[str, list[Outline]] = {driver: [] for driver in summaries}
     for (driver, _), part in zip(wanted, _each(storage, read, wanted), strict=True):
@@ -137,7 +139,7 @@ def _completed(storage: Storage, summaries: dict[str, Summary], files: dict[str,
     for driver in files.keys() - summaries.keys():
         tally = Tally()
         for number in files[driver]:
-            for event in read_events(storage, store.events_name(driver, number), []):
+            for event in read_events(storage, event_writer.events_name(driver, number), []):
                 tally(event)
         with suppress(ValidationError):
             if summary := tally.summary():
@@ -163,9 +165,9 @@ def _parse(data: bytes) -> dict[str, Any]:
 
 
 def _check_format(record: dict[str, Any], storage: Storage, name: str) -> None:
-    if isinstance(found := record.get("format"), int) and found > store.FORMAT:
+    if isinstance(found := record.get("format"), int) and found > event_writer.FORMAT:
         raise ElasticError(
-            f"{storage.uri}/{name} has format {found}, but this release reads up to {store.FORMAT}; "
+            f"{storage.uri}/{name} has format {found}, but this release reads up to {event_writer.FORMAT}; "
             "upgrade elastic-fsdp"
         )
 

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, validate_call
 
 from elastic_fsdp.errors import ConfigError
 from elastic_fsdp.recipe import Recipe
-from elastic_fsdp.recipes.options import Location, Rate
+from elastic_fsdp.recipes.arg_types import Location, Rate
 
 
 @validate_call
@@ -52,14 +52,14 @@ def gpt(
     if data is None and eval_data is None and (column or pack):
         raise ConfigError("--column and --pack have no effect without --data; set it, or leave them out")
 
-    from elastic_fsdp.recipes import language, transformer
+    from elastic_fsdp.recipes import gpt_model, language
 
     schedule = language.Schedule(warmup_steps, decay_steps)
-    read = language.reader(transformer.Bytes(), seq_len=seq_len, column=column, pack=pack)
+    read = language.reader(gpt_model.Bytes(), seq_len=seq_len, column=column, pack=pack)
     return language.language_recipe(
-        model=functools.partial(transformer.build, layers, width, heads, seq_len, dropout),
-        loss=transformer.loss,
-        train=transformer.python_reference(seq_len) if data is None else read(data),
+        model=functools.partial(gpt_model.build, layers, width, heads, seq_len, dropout),
+        loss=gpt_model.loss,
+        train=gpt_model.python_reference(seq_len) if data is None else read(data),
         evaluation=None if eval_data is None else read(eval_data),
         holdout=holdout,
         lr=lr,

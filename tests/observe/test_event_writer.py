@@ -5,7 +5,7 @@ import time
 import pytest
 
 from elastic_fsdp.errors import ElasticError, StorageUnavailable
-from elastic_fsdp.observe import reading, spool, store
+from elastic_fsdp.observe import batching, event_reader, event_writer
 from elastic_fsdp.observe.events import Journal, guarded
 from elastic_fsdp.storage import Storage
 from tests.support.jobs import wait_for
@@ -15,16 +15,16 @@ from tests.support.scripts import Driver, Script
 def stored(storage):
     damaged = []
     names = [name for name in storage.list("events/") if name.endswith(".jsonl")]
-    events = [event for name in names for event in reading.read_events(storage, name, damaged)]
+    events = [event for name in names for event in event_reader.read_events(storage, name, damaged)]
     assert not damaged
     return events
 
 
 @pytest.fixture
 def small_files(monkeypatch):
-    monkeypatch.setattr(store, "FILE_BYTES", 8000)
-    monkeypatch.setattr(store, "OUTLINE_SPANS", 2)
-    monkeypatch.setattr(spool, "BATCH", 30)
+    monkeypatch.setattr(event_writer, "FILE_BYTES", 8000)
+    monkeypatch.setattr(event_writer, "OUTLINE_SPANS", 2)
+    monkeypatch.setattr(batching, "BATCH", 30)
 
 
 def test_every_event_is_stored_once_and_in_order_as_strict_json(location, small_files):
@@ -39,7 +39,7 @@ def test_every_event_is_stored_once_and_in_order_as_strict_json(location, small_
 
 
 def test_events_wait_through_an_outage_without_holding_up_the_driver(tmp_path, small_files, monkeypatch):
-    monkeypatch.setattr(store, "FLUSH_SECONDS", 0.01)
+    monkeypatch.setattr(event_writer, "FLUSH_SECONDS", 0.01)
     driver, put, calls, hung = Driver(tmp_path, ago=500), Storage.put, iter(range(10**6)), threading.Event()
 
     def unreliable(self, name, parts):
@@ -57,10 +57,12 @@ def test_events_wait_through_an_outage_without_holding_up_the_driver(tmp_path, s
 
 
 def test_a_driver_gives_signs_of_life_while_nothing_happens(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "FLUSH_SECONDS", 0.01)
+    monkeypatch.setattr(event_writer, "FLUSH_SECONDS", 0.01)
     driver = Driver(tmp_path)
     later = time.time() + 0.1
-    wait_for(lambda: any(s.time > later for s in reading.read_summaries(driver.log.storage).values()), "a sign", 30)
+    wait_for(
+        lambda: any(s.time > later for s in event_reader.read_summaries(driver.log.storage).values()), "a sign", 30
+    )
     driver.fall_silent()
     assert [event.kind for event in stored(driver.log.storage)] == ["start"]
 
@@ -69,12 +71,14 @@ def test_a_long_run_is_read_from_summaries_and_outlines_and_they_can_be_made_aga
     driver = Driver(tmp_path, ago=5000).resume(1).train(400).train(1, loss=99.0).train(199).end("stopped")
     storage, get, read = driver.log.storage, Storage.get, []
     monkeypatch.setattr(Storage, "get", lambda self, name, **options: read.append(name) or get(self, name, **options))
-    summaries = reading.read_summaries(storage, driver.log.driver)
+    summaries = event_reader.read_summaries(storage, driver.log.driver)
     assert len(read) == 1
 
     def spans():
         return [
-            span for part in reading.read_history(storage, 3000).outlines[driver.writer.name] for span in part.spans
+            span
+            for part in event_reader.read_history(storage, 3000).outlines[driver.writer.name]
+            for span in part.spans
         ]
 
     merged = spans()
@@ -82,25 +86,25 @@ def test_a_long_run_is_read_from_summaries_and_outlines_and_they_can_be_made_aga
     assert len(merged) < 100 and sum(span.count for span in merged) == 600
     assert max(span.metrics["loss"][3] for span in merged) == 99.0
 
-    storage.put(store.summary_name(driver.writer.name), [b"{broken"])
-    assert reading.read_summaries(storage, driver.log.driver) == summaries
-    storage.delete([*storage.list("events/outlines/"), *storage.list(store.SUMMARIES)])
-    assert reading.read_summaries(storage, driver.log.driver) == summaries
+    storage.put(event_writer.summary_name(driver.writer.name), [b"{broken"])
+    assert event_reader.read_summaries(storage, driver.log.driver) == summaries
+    storage.delete([*storage.list("events/outlines/"), *storage.list(event_writer.SUMMARIES)])
+    assert event_reader.read_summaries(storage, driver.log.driver) == summaries
     assert len(spans()) == 600
 
 
 def test_damaged_lines_are_left_out_and_a_later_format_is_refused(tmp_path):
     driver = Driver(tmp_path, ago=500).resume(1).train(5).end("stopped")
-    path = tmp_path / store.events_name(driver.writer.name, 0)
+    path = tmp_path / event_writer.events_name(driver.writer.name, 0)
     lines = path.read_bytes().splitlines()
     lines[5], lines[6] = lines[5][:40] + b"\xff", lines[6].replace(b'"seconds"', b'"secpnds"')
     path.write_bytes(b"\n".join([*lines, b"[]"]))
-    history = reading.read_history(driver.log.storage, 100)
+    history = event_reader.read_history(driver.log.storage, 100)
     assert [span.step for span in history.outlines[driver.writer.name][0].spans] == [1, 4, 5]
-    assert history.damaged == [store.events_name(driver.writer.name, 0)]
+    assert history.damaged == [event_writer.events_name(driver.writer.name, 0)]
     path.write_text(json.dumps({"format": 2}))
     with pytest.raises(ElasticError, match="upgrade elastic-fsdp"):
-        reading.read_history(driver.log.storage, 100)
+        event_reader.read_history(driver.log.storage, 100)
 
 
 def test_a_late_listener_hears_what_was_said_before_the_start():

@@ -6,7 +6,7 @@ from pydantic import NonNegativeInt, PositiveInt, validate_call
 
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.recipe import Recipe
-from elastic_fsdp.recipes.options import Location, Rate
+from elastic_fsdp.recipes.arg_types import Location, Rate
 
 
 @validate_call
@@ -42,14 +42,14 @@ def huggingface(
     if find_spec("transformers") is None:
         raise RecipeError("--model needs transformers; install it with pip install 'elastic-fsdp[hf]'")
 
-    from elastic_fsdp.recipes import causal_lm, language
+    from elastic_fsdp.recipes import hf_model, language
 
     schedule = language.Schedule(warmup_steps, decay_steps)
-    source = causal_lm.open_model(model)
-    read = language.reader(causal_lm.Tokenizer(source), seq_len=source.seq_len(seq_len), column=column, pack=pack)
+    source = hf_model.open_model(model)
+    read = language.reader(hf_model.Tokenizer(source), seq_len=source.seq_len(seq_len), column=column, pack=pack)
     return language.language_recipe(
         model=source.build,
-        loss=causal_lm.loss,
+        loss=hf_model.loss,
         train=read(data),
         evaluation=None if eval_data is None else read(eval_data),
         holdout=holdout,

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from elastic_fsdp.errors import ObjectMissing, StorageError
 from elastic_fsdp.storage.backend import Parts, Upload
+from elastic_fsdp.storage.classify import CONDITION_FAILED, s3_code
 from elastic_fsdp.storage.credentials import redact
-from elastic_fsdp.storage.failures import CONDITION_FAILED, s3_code
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem

@@ -7,10 +7,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from elastic_fsdp.observe.batching import Spool
+from elastic_fsdp.observe.downsample import outline
 from elastic_fsdp.observe.events import Event
-from elastic_fsdp.observe.outline import outline
-from elastic_fsdp.observe.spool import Spool
-from elastic_fsdp.observe.tally import Tally
+from elastic_fsdp.observe.summary import Tally
 from elastic_fsdp.storage import Storage
 
 FORMAT = 1

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from elastic_fsdp.observe.events import Event
-from elastic_fsdp.observe.pace import RECENT_STEPS, Pace, pace_of
+from elastic_fsdp.observe.throughput import RECENT_STEPS, Pace, pace_of
 
 SPENT_ON = ("steps", "evaluation", "saves", "restarts", "waiting")
 _MARKS, _MARK_SECONDS = 24, 5.0

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 from elastic_fsdp.errors import ObjectMissing, StorageError, StorageUnavailable
 from elastic_fsdp.storage.backend import Backend, Parts, Upload
+from elastic_fsdp.storage.classify import ObjectTooLarge, translated
 from elastic_fsdp.storage.credentials import redact
-from elastic_fsdp.storage.failures import ObjectTooLarge, translated
-from elastic_fsdp.storage.generic import S3_SCHEMES, GenericBackend, open_filesystem
+from elastic_fsdp.storage.fsspec_backend import S3_SCHEMES, GenericBackend, open_filesystem
 from elastic_fsdp.storage.local import LocalBackend
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pydantic import BaseModel, ConfigDict
 
 from elastic_fsdp.observe.events import Event
-from elastic_fsdp.observe.pace import weight_of
+from elastic_fsdp.observe.throughput import weight_of
 
 
 @dataclass(frozen=True)
