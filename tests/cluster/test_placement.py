@@ -91,7 +91,7 @@ def test_a_local_cluster_takes_the_loopback_address(monkeypatch):
 
 
 def test_ray_trains_controller_need_not_import_torch():
-    check = "import sys, elastic_fsdp.cluster.actors.process_group, elastic_fsdp.cluster.actors.launcher; sys.exit('torch' in sys.modules)"
+    check = "import sys; from elastic_fsdp.cluster.actors import launcher, process_group; exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 
 

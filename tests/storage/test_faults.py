@@ -9,7 +9,7 @@ import pytest
 from botocore.exceptions import ClientError
 
 from elastic_fsdp.errors import StorageError, StorageUnavailable
-from elastic_fsdp.storage import Storage, open_filesystem, portable_environment, redact, s3, storage, translated
+from elastic_fsdp.storage import Storage, open_filesystem, portable_environment, redact, s3, translated
 from tests.support.proxy import proxied
 from tests.support.s3 import SECRET_KEY, free_port
 
@@ -45,7 +45,7 @@ def test_every_request_outlasts_a_passing_fault(proxy, bucket, fault):
 
 @pytest.mark.parametrize(("fault", "method"), [("stall", "PUT"), ("stalled_body", "GET")])
 def test_a_stalled_connection_is_given_up_for_a_new_one(proxy, bucket, monkeypatch, fault, method):
-    monkeypatch.setattr(storage, "_LONGEST_STALL", 0.5)
+    monkeypatch.setattr("elastic_fsdp.storage.storage._LONGEST_STALL", 0.5)
     storage, data = Storage(bucket), os.urandom(9_000_000)
     proxy.inject(fault, when=lambda request: request.method == method)
     storage.put("a", [data])
@@ -151,7 +151,7 @@ def test_a_wrong_setting_gives_one_clear_error_without_secrets(bucket, s3_server
 
 
 def test_a_server_that_never_answers_fails_the_check(proxy, bucket, monkeypatch):
-    monkeypatch.setattr(storage, "_CHECK_DEADLINE", 0.3)
+    monkeypatch.setattr("elastic_fsdp.storage.storage._CHECK_DEADLINE", 0.3)
     proxy.inject("stall", times=math.inf)
     with pytest.raises(StorageUnavailable, match="did not answer"):
         Storage(bucket, deadline=3600).check()

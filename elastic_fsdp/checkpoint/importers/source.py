@@ -11,6 +11,7 @@ import torch
 from elastic_fsdp.checkpoint.format.manifest import Key, dotted
 from elastic_fsdp.checkpoint.importers import find_state, match_names
 from elastic_fsdp.checkpoint.importers.lazy_tensors import Contents, Entry
+from elastic_fsdp.distributed.fqn import unwrapped
 from elastic_fsdp.errors import CheckpointError
 
 Groups = Sequence[Sequence[Sequence[str]]]
@@ -144,7 +145,7 @@ class Source:
                 stored_groups = find_state.regroup(contents, optimizer, wanted)
             values["optimizer", index, "param_groups"] = [
                 {key: value for key, value in group.items() if key != "param_names"}
-                | {"params": [found[names.unwrapped(str(member))] for member in group["params"]]}
+                | {"params": [found[unwrapped(str(member))] for member in group["params"]]}
                 for group in stored_groups
             ]
         mapping.paths |= paths

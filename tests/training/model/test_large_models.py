@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from elastic_fsdp.errors import RecipeError
-from elastic_fsdp.training.model import factory
+from elastic_fsdp.training.model import factory, meta_init
 from tests.support.engines import Block, Leg, Net, assert_identical, mse, recipe, run_legs
 
 
@@ -65,11 +65,11 @@ def patched(module, name, value):
 
 
 def no_room():
-    return patched(initial, "_RESIDENT_BYTES", 0)
+    return patched(meta_init, "_RESIDENT_BYTES", 0)
 
 
 def small_node():
-    return patched(building, "available_memory", lambda: 1000)
+    return patched(factory, "available_memory", lambda: 1000)
 
 
 def timed():
