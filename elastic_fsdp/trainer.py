@@ -23,7 +23,7 @@ from elastic_fsdp.cluster.messages import Setup
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ConfigError, Stopped, TakenOver, TrainingFailed
 from elastic_fsdp.observe.event_writer import EventWriter
-from elastic_fsdp.observe.events import Event, Journal, guarded
+from elastic_fsdp.observe.events import Event, EventBus, guarded
 from elastic_fsdp.observe.progress import ProgressDisplay
 from elastic_fsdp.observe.tensorboard import TensorBoardWriter
 from elastic_fsdp.recipe import Recipe
@@ -62,11 +62,11 @@ class ElasticTrainer:
         # A program that has connected to Ray by itself has also chosen what it wants to see of Ray's output.
         quiet = nullcontext() if ray.is_initialized() else without_ray_chatter()
         with quiet, closing(ProgressDisplay(self.config.steps)) as display:
-            journal = Journal(display)
+            bus = EventBus(display)
             if self._on_event:
-                journal.listeners.append(guarded(self._on_event, journal))
+                bus.listeners.append(guarded(self._on_event, bus))
             try:
-                commit = self._fit(journal)
+                commit = self._fit(bus)
             finally:
                 self._stop.clear()
         return Result(commit.step, dict(commit.metrics), f"{self.config.run}/{commit.directory}")
@@ -75,25 +75,25 @@ class ElasticTrainer:
         """Ask `fit` to save at the next step boundary and raise `Stopped`. Any thread may call this."""
         self._stop.set()
 
-    def _fit(self, journal: Journal) -> Commit:
+    def _fit(self, bus: EventBus) -> Commit:
         config = self.config
-        plan = preflight(self.recipe, config, journal.notice)
+        plan = preflight(self.recipe, config, bus.notice)
         for commit, reason in plan.damaged:
-            journal.warn(f"the checkpoint of step {commit.step} is damaged, and is kept for inspection: {reason}")
+            bus.warn(f"the checkpoint of step {commit.step} is damaged, and is kept for inspection: {reason}")
         if plan.start and plan.start.step >= config.steps:
             for commit, reason in plan.damaged:
                 plan.log.mark_damaged(commit, reason)
-            journal.notice(f"{config.run} has already reached step {plan.start.step}; raise steps to train further")
+            bus.notice(f"{config.run} has already reached step {plan.start.step}; raise steps to train further")
             return plan.start
 
         forward_output = not ray.is_initialized()
-        with connect(config, plan.last_device, journal.notice) as hardware, stop_on_signals(self._stop):
+        with connect(config, plan.last_device, bus.notice) as hardware, stop_on_signals(self._stop):
             setup = Setup(plan.job, os.getcwd(), tuple(sys.path), portable_environment(), forward_output)
             if "AWS_SESSION_TOKEN" in setup.environment:
-                journal.warn("the workers get the driver's temporary AWS keys, and cannot save once those expire")
-            return self._drive(plan, setup, hardware, journal)
+                bus.warn("the workers get the driver's temporary AWS keys, and cannot save once those expire")
+            return self._drive(plan, setup, hardware, bus)
 
-    def _drive(self, plan: Plan, setup: Setup, hardware: Hardware, journal: Journal) -> Commit:
+    def _drive(self, plan: Plan, setup: Setup, hardware: Hardware, bus: EventBus) -> Commit:
         config, log = self.config, plan.log
         log.refresh()
         older = log.state.driver
@@ -108,8 +108,8 @@ class ElasticTrainer:
         marker = os.path.join(log.storage.uri, first_file) if log.storage.is_local else None
         curves, metrics = TensorBoardWriter(log.storage, events.name), Metrics(config, events, log.commits)
         for listener in (events, curves, metrics):
-            journal.attach(listener)
-        journal.emit(
+            bus.attach(listener)
+        bus.emit(
             "start",
             f"training {config.run} to step {config.steps} on {hardware.device_type}",
             step=log.latest.step if log.latest else 0,
@@ -119,10 +119,10 @@ class ElasticTrainer:
             config=plan.info["config"],
         )
 
-        committer = Committer(log, config, plan.info | {"device": hardware.device_type}, journal.warn)
+        committer = Committer(log, config, plan.info | {"device": hardware.device_type}, bus.warn)
         outcome, message, patience = "failed", "", _CLOSING_PATIENCE
         try:
-            commit = Supervisor(config, setup, hardware, committer, journal, marker, self._stop).run()
+            commit = Supervisor(config, setup, hardware, committer, bus, marker, self._stop).run()
             outcome, message = "finished", f"finished step {commit.step}: {config.run}/{commit.directory}"
             return commit
         except Stopped:
@@ -142,7 +142,7 @@ class ElasticTrainer:
             committer.close(outcome, patience)
             step = committer.commits[-1].step if committer.commits else 0
             failure = redact(str(sys.exception()) or repr(sys.exception())) if outcome == "failed" else ""
-            journal.emit("end", message, outcome=outcome, step=step, error=failure)
+            bus.emit("end", message, outcome=outcome, step=step, error=failure)
             metrics.close()
             events.close(patience)
             curves.close(min(patience, 10.0))

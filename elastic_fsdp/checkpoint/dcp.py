@@ -45,14 +45,14 @@ from elastic_fsdp.checkpoint.format.packing import Piece, Shard, changing_keys, 
 from elastic_fsdp.checkpoint.io.local_shards import entry_for
 from elastic_fsdp.checkpoint.io.read_plan import Load, raw_bytes
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
-from elastic_fsdp.checkpoint.io.writer import History, Staged, publish, write
+from elastic_fsdp.checkpoint.io.writer import Staged, UploadCache, publish, write
 from elastic_fsdp.errors import CheckpointError, ResumeMismatch, StorageError
 from elastic_fsdp.storage import Storage, redact
 
 Location = str | os.PathLike[str]
 
 # A loop makes a new writer for each save, so what the last one wrote is remembered here.
-_HISTORY = History()
+_UPLOAD_CACHE = UploadCache()
 
 
 class _Located:
@@ -107,7 +107,7 @@ class ShardWriter(_Located, StorageWriter):
         return plans
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        receipt = write(_stage(plan, planner, self._rank), self._storage, history=_HISTORY)
+        receipt = write(_stage(plan, planner, self._rank), self._storage, cache=_UPLOAD_CACHE)
         return _done([WriteResult(MetadataIndex(""), sum(receipt.objects.values()), receipt)])
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:

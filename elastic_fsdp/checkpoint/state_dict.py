@@ -30,7 +30,7 @@ from elastic_fsdp.checkpoint.state import (
     set_options,
     sets_of,
 )
-from elastic_fsdp.distributed.collectives import together
+from elastic_fsdp.distributed.collectives import raise_on_all_ranks
 from elastic_fsdp.distributed.dtensor import fill, gathered, local
 from elastic_fsdp.distributed.fqn import parameters
 from elastic_fsdp.errors import CheckpointError, ResumeMismatch
@@ -98,7 +98,7 @@ def load_state(
     optimizers, named = _listed(optimizer), parameters(model)
     groups = [[group["params"] for group in optimizer_groups(each, named)] for each in optimizers]
     source = open_together(uri, trust_pickles=trust_pickles).matching(model_state(model), groups)
-    with together():
+    with raise_on_all_ranks():
         if optimizers and source.optimizer_problem:
             raise CheckpointError(source.optimizer_problem)
     stored = Stored(source.entries, source.read_into, source.read)
@@ -151,9 +151,9 @@ def _load_model(model: nn.Module, stored: Stored, origin: str) -> None:
     names = [name for tied in ties for name in [n for n in tied if ("model", n) in stored.entries] or tied]
     if found := differences({name: state[name] for name in names}, stored):
         raise ResumeMismatch(f"the model differs from {origin}: {listing(found, separator='; ')}")
-    with together():
+    with raise_on_all_ranks():
         state.update(read_model(state, stored, names))
-    with together():
+    with raise_on_all_ranks():
         check_ties(state, stored, names, origin)
     finish_model(model, state)
 
@@ -164,7 +164,7 @@ def _load_optimizers(model: nn.Module, optimizers: list[Optimizer], stored: Stor
     if count != len(optimizers):
         raise ResumeMismatch(f"the state is that of {count} optimizers, but {len(optimizers)} were given")
     plans: list[tuple[Optimizer, list[dict[str, Any]], dict[Tensor, dict[str, Any]]]] = []
-    with together():
+    with raise_on_all_ranks():
         for index, optimizer in enumerate(optimizers):
             saved, groups = stored.value(("optimizer", index, "param_groups")), optimizer_groups(optimizer, named)
             ours, theirs = ({name for group in each for name in group["params"]} for each in (groups, saved))

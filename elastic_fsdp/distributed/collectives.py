@@ -9,7 +9,7 @@ import torch.distributed as dist
 from elastic_fsdp.errors import ElasticError
 
 
-def gather(value: Any) -> list[Any]:
+def all_gather_object(value: Any) -> list[Any]:
     """Every rank's value, in rank order."""
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return [value]
@@ -19,14 +19,14 @@ def gather(value: Any) -> list[Any]:
 
 
 @contextmanager
-def together() -> Iterator[None]:
+def raise_on_all_ranks() -> Iterator[None]:
     """If the block raises one of our errors on any rank, every rank raises the same one."""
     error = None
     try:
         yield
     except ElasticError as caught:
         error = caught
-    if errors := [each for each in gather(error) if each is not None]:
+    if errors := [each for each in all_gather_object(error) if each is not None]:
         # An outage on one rank says nothing about the data, so a lasting error from another goes first.
         chosen = min(errors, key=lambda each: each.retryable)
         raise error if error is not None and (type(error), error.args) == (type(chosen), chosen.args) else chosen

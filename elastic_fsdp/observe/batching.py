@@ -11,7 +11,7 @@ BATCH = 500
 MOST_WAITING = 200_000
 
 
-class Spool:
+class BatchingWriter:
     """Calls `write` with the waiting events, if any, every `seconds`. Those that it fails to store wait on."""
 
     def __init__(self, name: str, write: Callable[[list[Event]], None], seconds: float) -> None:

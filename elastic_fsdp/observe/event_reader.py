@@ -14,7 +14,7 @@ from elastic_fsdp.errors import ElasticError, ObjectMissing
 from elastic_fsdp.observe import event_writer
 from elastic_fsdp.observe.downsample import Outline, outline
 from elastic_fsdp.observe.events import Event
-from elastic_fsdp.observe.summary import Summary, Tally
+from elastic_fsdp.observe.summary import Summary, SummaryBuilder
 from elastic_fsdp.storage import ObjectTooLarge, Storage
 
 _NUMBER = (int, float)
@@ -137,12 +137,12 @@ def _list_files(storage: Storage) -> dict[str, list[int]]:
 def _completed(storage: Storage, summaries: dict[str, Summary], files: dict[str, list[int]]) -> dict[str, Summary]:
     summaries = dict(summaries)
     for driver in files.keys() - summaries.keys():
-        tally = Tally()
+        summary_builder = SummaryBuilder()
         for number in files[driver]:
             for event in read_events(storage, event_writer.events_name(driver, number), []):
-                tally(event)
+                summary_builder(event)
         with suppress(ValidationError):
-            if summary := tally.summary():
+            if summary := summary_builder.summary():
                 summaries[driver] = summary
     return dict(sorted(summaries.items()))
 

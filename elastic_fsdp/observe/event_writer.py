@@ -7,10 +7,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from elastic_fsdp.observe.batching import Spool
+from elastic_fsdp.observe.batching import BatchingWriter
 from elastic_fsdp.observe.downsample import outline
 from elastic_fsdp.observe.events import Event
-from elastic_fsdp.observe.summary import Tally
+from elastic_fsdp.observe.summary import SummaryBuilder
 from elastic_fsdp.storage import Storage
 
 FORMAT = 1
@@ -45,31 +45,31 @@ class EventWriter:
 
     def __init__(self, storage: Storage, driver: str, claim: int = 0) -> None:
         self.name = driver_name(claim, driver)
-        self.tally = Tally()
+        self.summary_builder = SummaryBuilder()
         self._storage = storage
         self._header = _line({"format": FORMAT, "driver": driver})
         self._number, self._content = 0, self._header
         self._in_file: list[Event] = []
-        self._spool = Spool("events", self._write, FLUSH_SECONDS)
+        self._writer = BatchingWriter("events", self._write, FLUSH_SECONDS)
 
     def open(self) -> str:
         """Write the first file, and return its name."""
         name = events_name(self.name, 0)
         self._storage.put(name, [self._header])
-        self._spool.start()
+        self._writer.start()
         return name
 
     def __call__(self, event: Event) -> None:
         if event.kind != "output":
-            self.tally(event)
-            self._spool.add(event)
+            self.summary_builder(event)
+            self._writer.add(event)
 
     def close(self, timeout: float) -> None:
-        self._spool.close(timeout)
+        self._writer.close(timeout)
 
     def _write(self, events: list[Event]) -> None:
         """Any put may fail and all of this be repeated, so nothing is changed here until the last has succeeded."""
-        if summary := self.tally.summary(time.time()):
+        if summary := self.summary_builder.summary(time.time()):
             self._put(summary_name(self.name), summary)
         if not events:
             return

@@ -1,4 +1,4 @@
-"""Events, and the journal that hands each one to whoever listens."""
+"""Events, and the bus that hands each one to whoever listens."""
 
 import copy
 import threading
@@ -26,7 +26,7 @@ class Event:
 Listener = Callable[[Event], None]
 
 
-class Journal:
+class EventBus:
     def __init__(self, *listeners: Listener) -> None:
         self.listeners = list(listeners)
         self._said: set[str] = set()
@@ -61,7 +61,7 @@ class Journal:
         self.emit("warning", f"warning: {text}")
 
 
-def guarded(listener: Listener, journal: Journal) -> Listener:
+def guarded(listener: Listener, bus: EventBus) -> Listener:
     """A user's listener, whose exceptions are reported once for each type and cost no training."""
 
     reported: set[type] = set()
@@ -73,6 +73,6 @@ def guarded(listener: Listener, journal: Journal) -> Listener:
         except Exception as error:
             if type(error) not in reported:
                 reported.add(type(error))
-                journal.warn(f"on_event failed, and training goes on:\n{traceback.format_exc().rstrip()}")
+                bus.warn(f"on_event failed, and training goes on:\n{traceback.format_exc().rstrip()}")
 
     return listen

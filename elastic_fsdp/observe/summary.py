@@ -47,7 +47,7 @@ class Summary(BaseModel):
     """Rising steps, each with the seconds that it took to get there from the first, repeats left out."""
 
 
-class Tally:
+class SummaryBuilder:
     """A listener that gives each second since the driver's start to exactly one of SPENT_ON.
 
     Events arrive late and in bursts, so a step counts with the length that its worker measured, and what is left

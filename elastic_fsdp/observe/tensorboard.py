@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from tensorboardX.proto import event_pb2, summary_pb2
 from tensorboardX.record_writer import masked_crc32c
 
-from elastic_fsdp.observe.batching import Spool
+from elastic_fsdp.observe.batching import BatchingWriter
 from elastic_fsdp.observe.events import Event
 from elastic_fsdp.observe.throughput import pace_of
 from elastic_fsdp.storage import Storage, translated
@@ -22,15 +22,15 @@ class TensorBoardWriter:
     def __init__(self, storage: Storage, driver: str) -> None:
         self._storage, self._driver = storage, driver
         self._number, self._content, self._length = 0, b"", 0
-        self._spool = Spool("tensorboard", self._write, LOCAL_SECONDS if storage.is_local else REMOTE_SECONDS)
-        self._spool.start()
+        self._writer = BatchingWriter("tensorboard", self._write, LOCAL_SECONDS if storage.is_local else REMOTE_SECONDS)
+        self._writer.start()
 
     def __call__(self, event: Event) -> None:
         if event.kind in ("resume", "step", "evaluation", "checkpoint"):
-            self._spool.add(event)
+            self._writer.add(event)
 
     def close(self, timeout: float) -> None:
-        self._spool.close(timeout)
+        self._writer.close(timeout)
 
     def _write(self, events: list[Event]) -> None:
         records = [record for event in events for record in _records(event)]

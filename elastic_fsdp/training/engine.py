@@ -24,7 +24,7 @@ from elastic_fsdp.config import Config
 from elastic_fsdp.data.fingerprint import build_dataset
 from elastic_fsdp.data.loader import Loader, eval_batches
 from elastic_fsdp.data.order import Position
-from elastic_fsdp.distributed.collectives import together
+from elastic_fsdp.distributed.collectives import raise_on_all_ranks
 from elastic_fsdp.distributed.fqn import parameters
 from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.errors import CheckpointError, RecipeError, ResumeMismatch
@@ -147,7 +147,7 @@ class Engine:
         """Go on from a checkpoint. If it turns out to be damaged, another may be tried."""
         stored, state = Stored.of(checkpoint), model_state(self.model)
         allowed = self._config.allow_changes
-        with together():
+        with raise_on_all_ranks():
             if ("engine",) not in stored.entries:
                 raise CheckpointError("this checkpoint was not saved by a run; start from it with init_from")
             small = stored.read([("engine",), ("step",), ("frozen",)])

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from elastic_fsdp.checkpoint.format.values import map_items
 from elastic_fsdp.checkpoint.state import Key, Stored
-from elastic_fsdp.distributed.collectives import gather
+from elastic_fsdp.distributed.collectives import all_gather_object
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.text import listing
 
@@ -53,7 +53,7 @@ def extras_state(extras: Mapping[str, Any]) -> dict[Key, Any]:
             digests.update(_digests(live, name))
             state["extras", name, "outline"] = _take_tensors(live, name, state)
     if digests:
-        everyone = gather(digests)
+        everyone = all_gather_object(digests)
         paths = {path for theirs in everyone for path in theirs}
         if differing := sorted(path for path in paths if len({theirs.get(path) for theirs in everyone}) > 1):
             raise RecipeError(

@@ -11,7 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch.distributed as dist
 
 from elastic_fsdp.checkpoint.io.staging import Staged, Stager
-from elastic_fsdp.checkpoint.io.writer import History, write
+from elastic_fsdp.checkpoint.io.writer import UploadCache, write
 from elastic_fsdp.checkpoint.run.attempts import new_directory
 from elastic_fsdp.errors import ElasticError
 from elastic_fsdp.storage import Storage, redact
@@ -33,7 +33,7 @@ class Saver:
         """None while there are to be no snapshots."""
         self._engine, self._storage, self._control = engine, storage, control
         self._paced, self._on_cpu = paced, on_cpu
-        self._stager, self._history = Stager(), History()
+        self._stager, self._cache = Stager(), UploadCache()
         self._background = ThreadPoolExecutor(1, thread_name_prefix="save")
         self._snapshot: Future[None] | None = None
         self._upload: Future[None] | None = None
@@ -124,7 +124,7 @@ class Saver:
 
     def _write(self, staged: Staged, directory: str) -> None:
         try:
-            receipt = write(staged, self._storage.child(directory), cancel=self._cancel, history=self._history)
+            receipt = write(staged, self._storage.child(directory), cancel=self._cancel, cache=self._cache)
             self._control.send(Saved(directory, pickle.dumps(receipt)))
         except Exception as error:
             retryable = self._cancel.is_set() or (isinstance(error, ElasticError) and error.retryable)

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from elastic_fsdp.distributed.collectives import gather
+from elastic_fsdp.distributed.collectives import all_gather_object
 from elastic_fsdp.errors import RecipeError
 
 Number = Tensor | float
@@ -88,7 +88,7 @@ class Tally:
             unknown, *present = summed[len(host) : len(head)]
             if not unknown:
                 break
-            self._names = sorted({name for names in gather(seen) for name in names} | set(self._names))
+            self._names = sorted({name for names in all_gather_object(seen) for name in names} | set(self._names))
 
         end = len(head) + count * len(columns)
         weight, *sums = (_sum(summed[len(head) + i : end : len(columns)]) for i in range(len(columns)))

@@ -20,7 +20,7 @@ from elastic_fsdp.cluster.messages import SnapshotId, Snapshotted
 from elastic_fsdp.cluster.worker.main import device_index
 from elastic_fsdp.cluster.worker.snapshot_client import NoRoom, SlotReader, send_snapshot
 from elastic_fsdp.errors import CheckpointDamaged, ConfigError
-from elastic_fsdp.observe.events import Journal
+from elastic_fsdp.observe.events import EventBus
 from tests.support.cluster import cluster
 from tests.support.jobs import wait_for
 
@@ -64,7 +64,7 @@ def test_slots_get_distinct_gpus_that_workers_find_on_a_narrowed_node(nodes, new
 
 def test_a_directory_that_a_node_does_not_share_is_refused(new_pool, tmp_path):
     pool = new_pool(1, marker=str(tmp_path / "only-the-driver-has-this"), ready=0)
-    capacity = Capacity(Config(run=tmp_path, steps=1), Hardware("cpu", {"CPU": 1}), pool, Journal())
+    capacity = Capacity(Config(run=tmp_path, steps=1), Hardware("cpu", {"CPU": 1}), pool, EventBus())
     with pytest.raises(ConfigError, match=f"does not share the directory {tmp_path}"):
         wait_for(lambda: list(capacity.poll(time.monotonic(), trained=False)), "the slot")
 

@@ -13,7 +13,7 @@ import torch
 
 from elastic_fsdp import load_full
 from elastic_fsdp.checkpoint.io.staging import Stager
-from elastic_fsdp.checkpoint.io.writer import History, write
+from elastic_fsdp.checkpoint.io.writer import UploadCache, write
 from elastic_fsdp.checkpoint.run.log import new_directory
 from elastic_fsdp.cli import main
 from elastic_fsdp.data import TextDataset
@@ -91,13 +91,13 @@ def test_the_policy_allows_a_runs_whole_life(restricted, s3_server, tmp_path):
 def test_the_policy_allows_multipart_uploads_and_copies_inside_the_store(restricted, monkeypatch):
     monkeypatch.setattr(s3, "LARGEST_PUT", 5 << 20)
     monkeypatch.setattr(s3, "PART_SIZE", 5 << 20)
-    storage, history = Storage(f"{restricted}/runs/frozen"), History()
+    storage, cache = Storage(f"{restricted}/runs/frozen"), UploadCache()
     state = {("model", "weight"): torch.ones(6 << 20, dtype=torch.uint8)}
 
     for step in (1, 2):
-        write(Stager().stage(state, 0), storage.child(new_directory(step)), history=history)
+        write(Stager().stage(state, 0), storage.child(new_directory(step)), cache=cache)
 
-    assert history.copied >= 6 << 20  # a refused copy would become an upload, in silence
+    assert cache.copied >= 6 << 20  # a refused copy would become an upload, in silence
 
 
 def test_the_policy_refuses_everything_else(restricted, s3_server):

@@ -6,7 +6,7 @@ import pytest
 
 from elastic_fsdp.errors import ElasticError, StorageUnavailable
 from elastic_fsdp.observe import batching, event_reader, event_writer
-from elastic_fsdp.observe.events import Journal, guarded
+from elastic_fsdp.observe.events import EventBus, guarded
 from elastic_fsdp.storage import Storage
 from tests.support.jobs import wait_for
 from tests.support.scripts import Driver, Script
@@ -108,30 +108,30 @@ def test_damaged_lines_are_left_out_and_a_later_format_is_refused(tmp_path):
 
 
 def test_a_late_listener_hears_what_was_said_before_the_start():
-    journal, heard = Journal(), []
-    journal.notice("steps changed")
-    journal.notice("steps changed")
-    journal.attach(heard.append)
-    journal.emit("start", step=0)
+    bus, heard = EventBus(), []
+    bus.notice("steps changed")
+    bus.notice("steps changed")
+    bus.attach(heard.append)
+    bus.emit("start", step=0)
     assert [(event.kind, event.message) for event in heard] == [("notice", "steps changed"), ("start", "")]
 
 
 def test_a_failing_callback_is_reported_once_for_each_type_and_is_still_called():
     heard, called = [], []
-    journal = Journal(heard.append)
+    bus = EventBus(heard.append)
 
     def callback(event):
         called.append(event.kind)
         raise {"a": KeyError, "b": OSError}.get(event.kind, KeyError)("the tracker is down")
 
-    journal.listeners.append(guarded(callback, journal))
+    bus.listeners.append(guarded(callback, bus))
     for kind in "aabab":
-        journal.emit(kind)
+        bus.emit(kind)
     assert [event.kind for event in heard] == ["a", "warning", "a", "b", "warning", "a", "b"]
     assert "the tracker is down" in heard[1].message and called.count("b") == 2
 
 
 def test_a_callback_cannot_change_what_is_stored():
     heard = []
-    Script(guarded(lambda event: event.data.get("metrics", {}).clear(), Journal()), heard.append).resume(1).train(1)
+    Script(guarded(lambda event: event.data.get("metrics", {}).clear(), EventBus()), heard.append).resume(1).train(1)
     assert heard[-1].data["metrics"]["loss"] == 1.0

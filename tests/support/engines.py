@@ -17,7 +17,7 @@ from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.io.staging import Stager
 from elastic_fsdp.checkpoint.io.writer import publish, write
 from elastic_fsdp.config import Config
-from elastic_fsdp.distributed.collectives import gather
+from elastic_fsdp.distributed.collectives import all_gather_object
 from elastic_fsdp.errors import ElasticError
 from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.storage import Storage
@@ -120,10 +120,10 @@ class Outcome:
 def save(engine, directory):
     storage = Storage(str(directory))
     stager = Stager()
-    receipts = gather(write(stager.stage(engine.state(), dist.get_rank()), storage))
+    receipts = all_gather_object(write(stager.stage(engine.state(), dist.get_rank()), storage))
     if dist.get_rank() == 0:
         publish(assemble(receipts, {"step": engine.step, "world_size": len(receipts)}), storage)
-    gather(None)
+    all_gather_object(None)
 
 
 def run_legs(directory, worlds, cases, device="cpu"):

@@ -6,7 +6,7 @@ from unittest import mock
 from elastic_fsdp.checkpoint.run.log import RunLog, new_directory
 from elastic_fsdp.observe.event_writer import EventWriter
 from elastic_fsdp.observe.events import Event
-from elastic_fsdp.observe.summary import Tally
+from elastic_fsdp.observe.summary import SummaryBuilder
 from elastic_fsdp.storage import Storage
 
 EPOCH = 1_800_000_000.0
@@ -16,8 +16,8 @@ class Script:
     """Each method takes the seconds that pass before its event."""
 
     def __init__(self, *listeners, at=0.0, step=0, steps=1000, config=None):
-        self.tally = Tally()
-        self.listeners, self.now = [self.tally, *listeners], EPOCH + at
+        self.summary_builder = SummaryBuilder()
+        self.listeners, self.now = [self.summary_builder, *listeners], EPOCH + at
         self.step, self.generation, self.workers, self.first = step, 0, 0, False
         config = {"steps": steps, **(config or {})}
         self.emit("start", "training", step=step, driver="0" * 16, host="head", device="cpu", config=config)
@@ -82,7 +82,7 @@ class Script:
 
     @property
     def summary(self):
-        return self.tally.summary(self.now)
+        return self.summary_builder.summary(self.now)
 
 
 class Driver(Script):

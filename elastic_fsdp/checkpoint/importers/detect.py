@@ -28,7 +28,7 @@ from elastic_fsdp.checkpoint.run import replay
 from elastic_fsdp.checkpoint.run.locate import choose, open_run
 from elastic_fsdp.checkpoint.run.records import record_name
 from elastic_fsdp.checkpoint.state import Stored
-from elastic_fsdp.distributed.collectives import gather, together
+from elastic_fsdp.distributed.collectives import all_gather_object, raise_on_all_ranks
 from elastic_fsdp.errors import CheckpointDamaged, CheckpointError
 from elastic_fsdp.paths import in_job_copy
 from elastic_fsdp.storage import Storage
@@ -65,10 +65,10 @@ def open_source(uri: str | os.PathLike[str], *, trust_pickles: bool = False) -> 
 
 def open_together(uri: str | os.PathLike[str], *, trust_pickles: bool) -> Source:
     """`open_source` on all ranks. A run that is still training may commit meanwhile, so they take rank 0's choice."""
-    with together():
+    with raise_on_all_ranks():
         source = open_source(uri, trust_pickles=trust_pickles)
-    pinned = gather(source.uri)[0]
-    with together():
+    pinned = all_gather_object(source.uri)[0]
+    with raise_on_all_ranks():
         moved_on = source.kind == "run" and source.uri != pinned and not in_job_copy(source.uri)
         return open_source(pinned) if moved_on else source
 

@@ -18,7 +18,7 @@ from elastic_fsdp.errors import CheckpointError, StorageError
 from elastic_fsdp.storage import Storage, Writable
 from elastic_fsdp.storage.backend import Parts
 
-__all__ = ["Cancelled", "History", "Staged", "write"]
+__all__ = ["Cancelled", "UploadCache", "Staged", "write"]
 
 # Below this size an upload costs no more than the request that would replace it.
 _SMALLEST_COPY = 64 << 10
@@ -48,7 +48,7 @@ class _Original(NamedTuple):
     verified: bool
 
 
-class History:
+class UploadCache:
     """What one process last wrote to storage, so that its next save can copy what has not changed.
 
     Damage must not pass from one checkpoint to the next. So an upload is read back before its first copy, and
@@ -88,9 +88,9 @@ def _holds(storage: Storage, name: str, parts: Parts) -> bool:
 
 
 def write(
-    staged: Staged, store: Writable, *, cancel: threading.Event | None = None, history: History | None = None
+    staged: Staged, store: Writable, *, cancel: threading.Event | None = None, cache: UploadCache | None = None
 ) -> Receipt:
-    """Write every object, or raise. The receipt depends on `staged` alone, not on the store or the history."""
+    """Write every object, or raise. The receipt depends on `staged` alone, not on the store or the cache."""
     staged.ready()
     transfer = Transfer(store, cancel)
     packs = staged.layout.packs
@@ -101,10 +101,10 @@ def write(
     def put(number: int) -> None:
         done[number], parts = _encode(staged, number)
         stored, target = done[number], transfer.store
-        if history is None or not isinstance(target, Storage) or stored.size < _SMALLEST_COPY:
+        if cache is None or not isinstance(target, Storage) or stored.size < _SMALLEST_COPY:
             target.put(stored.name, parts)
             return
-        if tag := history._copy(stored, parts, target):
+        if tag := cache._copy(stored, parts, target):
             copied.append(stored.size)
             tags[stored.checksum] = _Original(stored.name, tag, verified=True)
         elif tag := target.put(stored.name, parts):
@@ -115,8 +115,8 @@ def write(
     transfer.run([partial(put, number) for number in order])
     if staged.overwritten:
         raise CheckpointError("the staging buffer was reused during a write; wait for it before staging again")
-    if history is not None and isinstance(store, Storage):
-        history._storage, history._objects, history.copied = store, tags, sum(copied)
+    if cache is not None and isinstance(store, Storage):
+        cache._storage, cache._objects, cache.copied = store, tags, sum(copied)
     return Receipt(staged.rank, staged.catalogue, tuple(done[n] for n in sorted(done)), staged.layout.tables)
 
 

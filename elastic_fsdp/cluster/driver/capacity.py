@@ -7,7 +7,7 @@ from elastic_fsdp.cluster.driver.connection import Hardware
 from elastic_fsdp.cluster.driver.slot_pool import Change, SlotPool
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ConfigError
-from elastic_fsdp.observe.events import Journal
+from elastic_fsdp.observe.events import EventBus
 from elastic_fsdp.text import count, duration
 
 _HOLD_TOO_FEW = (15.0, 30.0)
@@ -18,11 +18,11 @@ _QUIET = 10.0
 
 
 class Capacity:
-    def __init__(self, config: Config, hardware: Hardware, pool: SlotPool, journal: Journal) -> None:
+    def __init__(self, config: Config, hardware: Hardware, pool: SlotPool, bus: EventBus) -> None:
         self.ask_after = 0.0
         self.unusable: set[str] = set()
         """Nodes that cannot see the run's directory."""
-        self._config, self._hardware, self._pool, self._journal = config, hardware, pool, journal
+        self._config, self._hardware, self._pool, self._bus = config, hardware, pool, bus
         # Not the global generator: two jobs seeded alike would give their slots back in step, for ever.
         self._random = random.SystemRandom()
         self._hold_too_few = self._random.uniform(*_HOLD_TOO_FEW)
@@ -44,7 +44,7 @@ class Capacity:
             if problem := self._unfit(change):
                 if not trained:
                     raise ConfigError(problem)
-                self._journal.warn(problem)
+                self._bus.warn(problem)
                 self.ask_after = now + _REMINDER
             if change.place is None:
                 continue
@@ -93,7 +93,7 @@ class Capacity:
             message = (
                 f"waiting for the cluster: it has room for {have} of {count(need, 'worker')} (each: {each}{where})"
             )
-            self._journal.emit("waiting", message, have=have, need=need)
+            self._bus.emit("waiting", message, have=have, need=need)
 
     def _ask_again(self) -> None:
         """What was surplus before may be needed now."""
@@ -116,4 +116,4 @@ class Capacity:
     def _tell(self, change: str, node: str, predicate: str) -> None:
         host = self._hosts.get(node, "the driver's")
         message = f"node {node[:8]} ({host}) {predicate}" if predicate else ""
-        self._journal.emit("node", message, change=change, node=node, host=host)
+        self._bus.emit("node", message, change=change, node=node, host=host)

@@ -19,7 +19,7 @@ from elastic_fsdp.cluster.driver.snapshot_tracker import choose_keepers
 from elastic_fsdp.cluster.policy.scaling import RUNNING, Phase
 
 
-class Fleet:
+class GenerationManager:
     def __init__(
         self, setup: messages.Setup, hardware: Hardware, pool: SlotPool, *, snapshots: bool, watch_preemption: bool
     ) -> None:

@@ -15,7 +15,7 @@ from elastic_fsdp.cluster.policy.faults import Fault
 from elastic_fsdp.cluster.policy.hangs import HangLimit, find_hang
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import TrainingFailed
-from elastic_fsdp.observe.events import Journal
+from elastic_fsdp.observe.events import EventBus
 from elastic_fsdp.text import duration
 
 _STACK_PATIENCE = 1.5
@@ -23,13 +23,13 @@ _PLACEMENT_PATIENCE = 900.0
 
 
 class Health:
-    def __init__(self, config: Config, pool: SlotPool, journal: Journal, step: int) -> None:
+    def __init__(self, config: Config, pool: SlotPool, bus: EventBus, step: int) -> None:
         self.progress = step
         """The highest step that the run has reached."""
         self.limit = HangLimit(config.hang_timeout)
         self._proven: set[str] = set()
         self._unplaced_since: float | None = None
-        self._config, self._pool, self._journal = config, pool, journal
+        self._config, self._pool, self._bus = config, pool, bus
         self._faults: list[Fault] = []
         self._avoided: frozenset[str] = frozenset()
 
@@ -116,7 +116,7 @@ class Health:
         for node, host in {place.node: place.host for place in places}.items():
             if node in avoided - self._avoided - unusable:
                 message = f"leaving out node {node[:8]} ({host}) for now, because workers keep failing on it"
-                self._journal.emit("node", message, change="left out", node=node, host=host)
+                self._bus.emit("node", message, change="left out", node=node, host=host)
         self._avoided = avoided
         self._pool.avoid(avoided)
 

@@ -108,7 +108,7 @@ class Metrics:
 
     def _publish(self) -> None:
         with self._publishing:
-            summary = self._events.tally.summary(time.time())
+            summary = self._events.summary_builder.summary(time.time())
             if summary and not self._closing.is_set():
                 for name, value_of_label, value in self._samples(summary):
                     self._gauges[name].set(value, {LABELS[name]: label(value_of_label)} if name in LABELS else {})

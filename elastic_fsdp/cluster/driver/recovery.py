@@ -18,7 +18,7 @@ from elastic_fsdp.cluster.messages import FromSnapshot, Holders, SnapshotId, Sna
 from elastic_fsdp.cluster.policy.rollback import Rollback
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import CheckpointDamaged, StorageError
-from elastic_fsdp.observe.events import Journal
+from elastic_fsdp.observe.events import EventBus
 from elastic_fsdp.text import count, duration, size
 
 LAST_SAVE_PATIENCE = 900.0
@@ -30,14 +30,14 @@ class NotNow(Exception):
     """A holder of the snapshot has just been lost, and the pool is about to notice."""
 
 
-class Custody:
-    def __init__(self, config: Config, pool: SlotPool, committer: Committer, journal: Journal, now: float) -> None:
+class Recovery:
+    def __init__(self, config: Config, pool: SlotPool, committer: Committer, bus: EventBus, now: float) -> None:
         self.snapshots, self.saves = Snapshots(), Saves(committer)
         self.save_soon = False
         self.skip: list[tuple[int, int]] = []
         """The part of the sample stream that each rollback has left out."""
         self._rollback: Rollback | None = None
-        self._config, self._pool, self._committer, self._journal = config, pool, committer, journal
+        self._config, self._pool, self._committer, self._bus = config, pool, committer, bus
         self._passed_over: set[str] = set()
         self._last_save, self._save_seconds = now, 0.0
         self._failures, self._retry_at = 0, 0.0
@@ -128,17 +128,17 @@ class Custody:
 
     def unreadable(self, source: FromSnapshot | Commit, reason: str) -> None:
         if isinstance(source, FromSnapshot):
-            self._journal.warn(f"the snapshot of step {source.id.step} cannot be read, so storage is used: {reason}")
+            self._bus.warn(f"the snapshot of step {source.id.step} cannot be read, so storage is used: {reason}")
             self.snapshots.drop(self._pool.handles())
             return
-        self._journal.warn(f"the checkpoint of step {source.step} is damaged, and is kept for inspection: {reason}")
+        self._bus.warn(f"the checkpoint of step {source.step} is damaged, and is kept for inspection: {reason}")
         self._passed_over.add(source.directory)
         self._committer.mark_damaged(source, reason)
 
     def snapshotted(self, generation: Generation, rank: int, part: Snapshotted) -> None:
         if part.no_room and generation.snapshots_fit:
             generation.snapshots_fit = False
-            self._journal.warn(
+            self._bus.warn(
                 f"snapshots do not fit in memory ({part.no_room}), so recovery and resizing go through storage; "
                 "a shorter checkpoint_every limits what a crash can cost"
             )
@@ -147,7 +147,7 @@ class Custody:
         assert generation.turn is not None
         if self.snapshots.record(generation.turn, generation.size, rank, part, self._pool.handles()):
             assert self.snapshots.confirmed
-            self._journal.emit("snapshot", step=part.step, blocked=self.snapshots.confirmed.blocked)
+            self._bus.emit("snapshot", step=part.step, blocked=self.snapshots.confirmed.blocked)
 
     def rescue(self, environment: dict[str, str], now: float) -> None:
         assert self.unsaved
@@ -185,13 +185,13 @@ class Custody:
         self._rollback, self.save_soon = None, True  # the next checkpoint records what is left out
         step, (start, stop) = self.committed_step, rollback.offsets
         message = f"rolling back to step {step} and leaving out {count(stop - start, 'sample')}: {rollback.reason}"
-        self._journal.emit("rollback", message, step=step, bad_step=rollback.step, offsets=rollback.offsets)
+        self._bus.emit("rollback", message, step=step, bad_step=rollback.step, offsets=rollback.offsets)
 
     def _committed(self, attempt: Attempt, commit: Commit, now: float) -> None:
         self._last_save, self._save_seconds = attempt.began, now - attempt.began
         self.save_soon, self._failures, self._last_save_failures = False, 0, []
         origin = "the snapshot" if attempt.generation is None else count(attempt.world, "worker")
-        self._journal.emit(
+        self._bus.emit(
             "checkpoint",
             f"saved step {commit.step} from {origin}: {size(commit.nbytes)} in {duration(self._save_seconds)}",
             step=commit.step,
@@ -217,4 +217,4 @@ class Custody:
                 raise StorageError(problem)
         # A lost node first shows as a failed collective, so a save may begin with it. The copies go next.
         if not (outcome.error == HOLDER_LOST and self.unsaved and self._failures == 1):
-            self._journal.warn(problem)
+            self._bus.warn(problem)

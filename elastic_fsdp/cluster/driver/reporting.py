@@ -8,21 +8,21 @@ from elastic_fsdp.cluster import messages
 from elastic_fsdp.cluster.driver.generation import Generation
 from elastic_fsdp.cluster.policy.faults import Fault
 from elastic_fsdp.config import Config
-from elastic_fsdp.observe.events import Journal
+from elastic_fsdp.observe.events import EventBus
 from elastic_fsdp.text import count
 from elastic_fsdp.training import reports
 
 
-class Narrator:
-    def __init__(self, config: Config, journal: Journal, sizes: tuple[int, ...]) -> None:
+class Reporter:
+    def __init__(self, config: Config, bus: EventBus, sizes: tuple[int, ...]) -> None:
         self.cause = "start"
         """Why the next generation will start."""
-        self._config, self._journal = config, journal
+        self._config, self._bus = config, bus
         self._step_seconds: deque[float] = deque(maxlen=20)
         self._boot_seconds = 0.0
         self.trained = False
         if sizes != config.world_sizes:
-            journal.notice(
+            bus.notice(
                 f"using {', '.join(map(str, sizes))} workers only: other sizes would not shorten a step of "
                 f"{config.global_batch} samples in micro-batches of {config.micro_batch}"
             )
@@ -41,13 +41,13 @@ class Narrator:
         standby = running is not None and running.nodes == generation.nodes
         meanwhile = f" while training goes on with {running.size}" if running else ""
         message = "" if standby else f"starting {count(generation.size, 'worker')}{meanwhile}"
-        self._journal.emit("boot", message, generation=generation.id, workers=generation.size, standby=standby)
+        self._bus.emit("boot", message, generation=generation.id, workers=generation.size, standby=standby)
 
     def ready(self, generation: Generation, now: float) -> None:
         self._boot_seconds = now - generation.booted
         pids = [worker.pid for _, worker in sorted(generation.workers.items())]
         nodes = [worker.node for _, worker in sorted(generation.workers.items())]
-        self._journal.emit("ready", generation=generation.id, seconds=self._boot_seconds, nodes=nodes, pids=pids)
+        self._bus.emit("ready", generation=generation.id, seconds=self._boot_seconds, nodes=nodes, pids=pids)
 
     def resumed(self, generation: Generation, progress: int) -> None:
         source, step = generation.source, generation.step
@@ -61,7 +61,7 @@ class Narrator:
             origin = "new"
             message = f"started from step 0 on {count(generation.size, 'worker')}"
         redone = max(0, progress - step)
-        self._journal.emit(
+        self._bus.emit(
             "resume",
             message + (f"; {count(redone, 'step')} to redo" if redone else ""),
             generation=generation.id,
@@ -78,7 +78,7 @@ class Narrator:
             self._step_seconds.append(report.seconds)
         message = f"skipped step {report.step}: its loss or gradient is not finite" if report.skipped else ""
         memory = max((beat.memory for beat in generation.beats.values()), default=0)
-        self._journal.emit("step", message, **vars(report), workers=generation.size, first=first, memory=memory)
+        self._bus.emit("step", message, **vars(report), workers=generation.size, first=first, memory=memory)
 
     def fault(self, generation: Generation | None, fault: Fault, *, spare: bool) -> None:
         if not spare:
@@ -87,10 +87,10 @@ class Narrator:
         stack = f"\n{fault.details}" if fault.kind == "hang" and fault.details else ""
         message = ("among the spare workers, " if spare else "") + fault.summary + stack
         id_ = generation.id if generation else None
-        self._journal.emit("fault", message, generation=id_, cause=fault.kind, node=fault.node, spare=spare)
+        self._bus.emit("fault", message, generation=id_, cause=fault.kind, node=fault.node, spare=spare)
 
     def ended(self, generation: Generation) -> None:
-        self._journal.emit("retire", generation=generation.id, started=generation.turn is not None)
+        self._bus.emit("retire", generation=generation.id, started=generation.turn is not None)
 
     def relay(self, generation: Generation, rank: int, message: object) -> None:
         match message:
@@ -98,10 +98,10 @@ class Narrator:
                 values = ", ".join(
                     f"{name.removeprefix('eval/')} {value:.4g}" for name, value in message.metrics.items()
                 )
-                self._journal.emit("evaluation", f"evaluated step {message.step}: {values}", **vars(message))
+                self._bus.emit("evaluation", f"evaluated step {message.step}: {values}", **vars(message))
             case reports.Notice():
-                self._journal.notice(message.text)
+                self._bus.notice(message.text)
             # A spare would only repeat what the recipe prints while it is being built.
             case messages.Output() if generation.turn is not None or not self.trained:
                 for line in message.lines:
-                    self._journal.emit("output", f"[rank {rank}] {line}", rank=rank)
+                    self._bus.emit("output", f"[rank {rank}] {line}", rank=rank)

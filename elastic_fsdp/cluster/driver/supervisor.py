@@ -14,10 +14,10 @@ from elastic_fsdp.cluster.driver.capacity import Capacity
 from elastic_fsdp.cluster.driver.committer import Committer
 from elastic_fsdp.cluster.driver.connection import Hardware
 from elastic_fsdp.cluster.driver.generation import Generation
-from elastic_fsdp.cluster.driver.generation_manager import Fleet
+from elastic_fsdp.cluster.driver.generation_manager import GenerationManager
 from elastic_fsdp.cluster.driver.health import Health
-from elastic_fsdp.cluster.driver.recovery import Custody, NotNow
-from elastic_fsdp.cluster.driver.reporting import Narrator
+from elastic_fsdp.cluster.driver.recovery import NotNow, Recovery
+from elastic_fsdp.cluster.driver.reporting import Reporter
 from elastic_fsdp.cluster.driver.slot_pool import SlotPool, draining_nodes
 from elastic_fsdp.cluster.policy import scaling
 from elastic_fsdp.cluster.policy.faults import Fault
@@ -25,7 +25,7 @@ from elastic_fsdp.cluster.policy.rollback import MOST_ROLLBACKS, BadSteps
 from elastic_fsdp.cluster.policy.scaling import SPARE, Phase
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import CheckpointDamaged, ElasticError, Stopped, StorageUnavailable, TrainingFailed
-from elastic_fsdp.observe.events import Journal
+from elastic_fsdp.observe.events import EventBus
 from elastic_fsdp.training import reports
 
 _TICK = 0.1
@@ -41,21 +41,21 @@ class Supervisor:
         setup: messages.Setup,
         hardware: Hardware,
         committer: Committer,
-        journal: Journal,
+        bus: EventBus,
         marker: str | None,
         stop: threading.Event,
     ) -> None:
-        self.config, self.setup, self.committer, self.journal, self.stop = config, setup, committer, journal, stop
+        self.config, self.setup, self.committer, self.bus, self.stop = config, setup, committer, bus, stop
         self.now = time.monotonic()
         sizes = scaling.useful_sizes(config.world_sizes, math.ceil(config.global_batch / config.micro_batch))
         self.rules = scaling.Rules(sizes, config.standby, exclusive=hardware.device_type == "cuda")
         self.pool = SlotPool(committer.driver, hardware.resources, config.node_labels, marker)
-        self.capacity = Capacity(config, hardware, self.pool, journal)
-        self.custody = Custody(config, self.pool, committer, journal, self.now)
-        self.health = Health(config, self.pool, journal, self.custody.committed_step)
+        self.capacity = Capacity(config, hardware, self.pool, bus)
+        self.recovery = Recovery(config, self.pool, committer, bus, self.now)
+        self.health = Health(config, self.pool, bus, self.recovery.committed_step)
         self.bad_steps = BadSteps(config.max_loss_spike)
-        self.narrator = Narrator(config, journal, sizes)
-        self.fleet = Fleet(
+        self.reporter = Reporter(config, bus, sizes)
+        self.manager = GenerationManager(
             setup, hardware, self.pool, snapshots=config.snapshot_every != 0, watch_preemption=draining_nodes() is None
         )
         self.outcome: ElasticError | None = None
@@ -67,21 +67,21 @@ class Supervisor:
         """Return the last step's commit, or raise the reason why there will be none."""
         try:
             acted = True
-            while not (self.custody.finished and (latest := self.custody.latest)):
+            while not (self.recovery.finished and (latest := self.recovery.latest)):
                 try:
                     acted = self._tick(wait=not acted)
                 except RayError as error:
                     self._replace_own_actors(error)
             return latest
         finally:
-            self.fleet.close()
+            self.manager.close()
             self.pool.release(list(self.pool.slots))
 
     def _tick(self, *, wait: bool) -> bool:
-        self._observe(self.fleet.collect(_TICK if wait else 0))
-        if self.custody.committed_step >= self.config.steps:
+        self._observe(self.manager.collect(_TICK if wait else 0))
+        if self.recovery.committed_step >= self.config.steps:
             return False
-        if self.outcome and not (self.fleet.generations or self.custody.saves.attempts or self.custody.unsaved):
+        if self.outcome and not (self.manager.generations or self.recovery.saves.attempts or self.recovery.unsaved):
             raise self.outcome
         actions = scaling.decide(self._view(), self.rules)
         for action in actions:
@@ -95,14 +95,14 @@ class Supervisor:
         if verdict := self.health.verdict(self.now):
             raise verdict
         self._fail_outside_workers(Fault("crash", "an actor on the driver's node died", str(error)))
-        for generation in list(self.fleet.generations.values()):
+        for generation in list(self.manager.generations.values()):
             self._end(generation)
-        self.fleet.close()
-        self.fleet.open()
+        self.manager.close()
+        self.manager.open()
 
     @property
     def _ending(self) -> bool:
-        at_the_end = any(generation.step >= self.config.steps for generation in self.fleet.generations.values())
+        at_the_end = any(generation.step >= self.config.steps for generation in self.manager.generations.values())
         return self.outcome is not None or at_the_end
 
     def _observe(self, letters: list[Letter]) -> None:
@@ -110,40 +110,42 @@ class Supervisor:
         if self.committer.fatal:
             raise self.committer.fatal
         if self.outcome is None and (self.stop.is_set() or self.committer.stop_requested):
-            self.journal.emit("stopping", "stopping after a save")
+            self.bus.emit("stopping", "stopping after a save")
             self.outcome = Stopped()
 
-        for lost in self.capacity.poll(now, trained=self.narrator.trained):
+        for lost in self.capacity.poll(now, trained=self.reporter.trained):
             self.health.slot_lost(lost.slot, now)
-            self.narrator.cause = "node lost"
+            self.reporter.cause = "node lost"
             if lost.out_of_memory:
                 self._fail_outside_workers(Fault("crash", "a slot's node ran out of memory", str(lost.error)))
-        self.custody.snapshots.keep_only(self.pool.handles())
+        self.recovery.snapshots.keep_only(self.pool.handles())
         if now >= self._next_drain_poll:
             self._next_drain_poll = now + _DRAIN_POLL
             self._note_drains(draining_nodes() or {})
 
         for id_, rank, message in letters:
-            if generation := self.fleet.generations.get(id_):
+            if generation := self.manager.generations.get(id_):
                 self._receive(generation, rank, message)
-        for generation in list(self.fleet.generations.values()):
+        for generation in list(self.manager.generations.values()):
             if fault := self.health.hang_of(generation, now):
                 self._fail(generation, fault)
         self.outcome = self.outcome or self.health.verdict(now)
         self.health.avoid_bad_nodes(self.capacity.unusable, now)
-        self.capacity.say_if_waiting(now, idle=not (self.fleet.running or self._ending), trained=self.narrator.trained)
+        self.capacity.say_if_waiting(
+            now, idle=not (self.manager.running or self._ending), trained=self.reporter.trained
+        )
 
-        for attempt in self.custody.poll(now, ending=self._ending):
-            if generation := self.fleet.generations.get(attempt.generation or 0):
-                self.fleet.order(generation, messages.Settled(attempt.directory))
-        running = self.fleet.running
-        if running and running.phase is Phase.TRAINING and not running.save_ordered and self.custody.save_due(now):
-            self.fleet.save(running)
+        for attempt in self.recovery.poll(now, ending=self._ending):
+            if generation := self.manager.generations.get(attempt.generation or 0):
+                self.manager.order(generation, messages.Settled(attempt.directory))
+        running = self.manager.running
+        if running and running.phase is Phase.TRAINING and not running.save_ordered and self.recovery.save_due(now):
+            self.manager.save(running)
 
     def _note_drains(self, deadlines_ms: dict[str, int]) -> None:
         if self.capacity.note_drains(deadlines_ms, self.now):
             # Insurance, and a fresh measure of how early the workers must halt.
-            self.custody.save_soon, self._boot_spares_after = True, 0.0
+            self.recovery.save_soon, self._boot_spares_after = True, 0.0
 
     def _receive(self, generation: Generation, rank: int, message: object) -> None:
         match message:
@@ -155,23 +157,23 @@ class Supervisor:
             case messages.Ready() if generation.all_reported(message, rank):
                 generation.phase, self._spare_failures = Phase.READY, 0
                 self.health.booted(generation)
-                self.narrator.ready(generation, self.now)
+                self.reporter.ready(generation, self.now)
             case messages.Restored() if rank == 0:
                 generation.step = message.step
-                self.narrator.resumed(generation, self.health.progress)
+                self.reporter.resumed(generation, self.health.progress)
             case reports.Stepped():
                 self._stepped(generation, message)
             case reports.Halted() if generation.all_reported(message, rank):
                 generation.phase, generation.step = Phase.HALTED, message.step
             case messages.Snapshotted():
                 if message.no_room and generation.snapshots_fit:
-                    self.fleet.order(generation, messages.StopSnapshots())
-                self.custody.snapshotted(generation, rank, message)
+                    self.manager.order(generation, messages.StopSnapshots())
+                self.recovery.snapshotted(generation, rank, message)
             case reports.Saving():
                 generation.save_ordered = False
-                self.custody.saves.begin(generation.id, generation.size, message, self.now)
+                self.recovery.saves.begin(generation.id, generation.size, message, self.now)
             case reports.Saved():
-                self.custody.saves.record(rank, message)
+                self.recovery.saves.record(rank, message)
             case messages.Preempted():
                 self._note_drains(message.deadlines)
             case messages.Failed():
@@ -179,7 +181,7 @@ class Supervisor:
             case messages.GenerationEnded():
                 self._fail(generation, self.health.explain_end(generation, message))
             case _:
-                self.narrator.relay(generation, rank, message)
+                self.reporter.relay(generation, rank, message)
 
     def _stepped(self, generation: Generation, report: reports.Stepped) -> None:
         first = generation.phase is Phase.RESTORING
@@ -188,16 +190,16 @@ class Supervisor:
         generation.step = report.step
         self.health.progress = max(self.health.progress, report.step)
         self.health.limit.observe(report.seconds, first=first)
-        self.narrator.stepped(generation, report, first=first)
+        self.reporter.stepped(generation, report, first=first)
         if (rollback := self.bad_steps.observe(report)) is None:
-            self.custody.stepped(self.bad_steps.first_suspect)
+            self.recovery.stepped(self.bad_steps.first_suspect)
             return
         self._end(generation)
-        self.narrator.cause = "rollback"
-        if len(self.custody.skip) < MOST_ROLLBACKS:
-            self.custody.roll_back(rollback)
+        self.reporter.cause = "rollback"
+        if len(self.recovery.skip) < MOST_ROLLBACKS:
+            self.recovery.roll_back(rollback)
         else:
-            self.custody.snapshots.drop(self.pool.handles())
+            self.recovery.snapshots.drop(self.pool.handles())
             self.outcome = self.outcome or TrainingFailed(
                 f"giving up after {MOST_ROLLBACKS} rollbacks: {rollback.reason}. Check the data, or go back with "
                 "`elastic-fsdp rewind` and lower the learning rate"
@@ -206,7 +208,7 @@ class Supervisor:
     def _worker_failed(self, generation: Generation, rank: int, report: messages.Failed) -> None:
         error, restoring = report.error, generation.phase is Phase.RESTORING
         if isinstance(error, CheckpointDamaged) and restoring and generation.source:
-            self.custody.unreadable(generation.source, str(error))
+            self.recovery.unreadable(generation.source, str(error))
             self._end(generation)
         elif error and not error.retryable and not self._is_spare(generation):
             self.outcome = self.outcome or error
@@ -217,13 +219,13 @@ class Supervisor:
 
     def _is_spare(self, generation: Generation) -> bool:
         """Whether training goes on without this generation."""
-        return generation.phase in SPARE and self.fleet.running is not None
+        return generation.phase in SPARE and self.manager.running is not None
 
     def _fail(self, generation: Generation, fault: Fault, *, counts: bool = True) -> None:
         # Where a slot has gone, the user has been told of the node, and no worker is to blame.
         if generation.nodes.keys() <= self.pool.slots.keys():
-            spare, running = self._is_spare(generation), self.fleet.running
-            self.narrator.fault(generation, fault, spare=spare)
+            spare, running = self._is_spare(generation), self.manager.running
+            self.reporter.fault(generation, fault, spare=spare)
             standby = spare and running and running.nodes == generation.nodes
             if counts and not standby and not self.health.excuses(fault, self.now):
                 self.health.record(fault, generation.nodes, self.now, halts_training=not spare)
@@ -234,17 +236,17 @@ class Supervisor:
         self._end(generation)
 
     def _fail_outside_workers(self, fault: Fault) -> None:
-        self.narrator.fault(None, fault, spare=False)
+        self.reporter.fault(None, fault, spare=False)
         self.health.record(fault, (), self.now, halts_training=True)
 
     def _end(self, generation: Generation) -> None:
-        self.fleet.end(generation)
-        self.custody.generation_ended(generation)
-        self.narrator.ended(generation)
+        self.manager.end(generation)
+        self.recovery.generation_ended(generation)
+        self.reporter.ended(generation)
 
     def _view(self) -> scaling.View:
-        now, custody, generations = self.now, self.custody, self.fleet.generations.values()
-        running = self.fleet.running
+        now, recovery, generations = self.now, self.recovery, self.manager.generations.values()
+        running = self.manager.running
         return scaling.View(
             now=now,
             slots=self.pool.views(),
@@ -254,27 +256,27 @@ class Supervisor:
                     frozenset(generation.nodes),
                     generation.phase,
                     hurried=generation.hurried,
-                    saving=generation.save_ordered or bool(custody.saves.of(generation.id)),
-                    secured=custody.secured(generation.step),
+                    saving=generation.save_ordered or bool(recovery.saves.of(generation.id)),
+                    secured=recovery.secured(generation.step),
                 )
                 for generation in generations
             ),
             ending=self._ending,
-            ends_before_a_boot=running is not None and self.narrator.ends_before_a_boot(running),
+            ends_before_a_boot=running is not None and self.reporter.ends_before_a_boot(running),
             flaps=self.pool.flaps(now),
-            time_to_leave=_LEAVING_MARGIN + 2 * (self.narrator.step_seconds + custody.save_seconds(now)),
-            holders=custody.needed_holders(restoring=running is not None and running.phase is Phase.RESTORING),
-            can_restore=custody.can_restore,
-            can_hand_over=running is None or custody.can_hand_over(running),
-            can_save=custody.can_save(now),
-            unsaved_snapshot=custody.unsaved is not None and not custody.saves.attempts,
+            time_to_leave=_LEAVING_MARGIN + 2 * (self.reporter.step_seconds + recovery.save_seconds(now)),
+            holders=recovery.needed_holders(restoring=running is not None and running.phase is Phase.RESTORING),
+            can_restore=recovery.can_restore,
+            can_hand_over=running is None or recovery.can_hand_over(running),
+            can_save=recovery.can_save(now),
+            unsaved_snapshot=recovery.unsaved is not None and not recovery.saves.attempts,
             boot_spares_after=self._boot_spares_after,
             ask_after=self.capacity.ask_after,
             hold=self.capacity.hold,
         )
 
     def _carry_out(self, action: scaling.Action) -> None:
-        generations = self.fleet.generations
+        generations = self.manager.generations
         match action:
             case scaling.Ask(count):
                 self.pool.ask(count, self.now)
@@ -283,17 +285,17 @@ class Supervisor:
             case scaling.GiveBack(slots):
                 self.capacity.give_back(slots, self.now)
             case scaling.Boot(slots):
-                self.narrator.booting(self.fleet.boot(slots, self.now), self.fleet.running)
+                self.reporter.booting(self.manager.boot(slots, self.now), self.manager.running)
             case scaling.Start(id_):
                 with suppress(NotNow):
-                    self.fleet.start(generations[id_], self.custody.source(), self.custody.skip)
+                    self.manager.start(generations[id_], self.recovery.source(), self.recovery.skip)
             case scaling.Halt(id_, urgent):
                 leaving = not generations[id_].nodes.keys() <= self.pool.staying.keys()
-                self.narrator.cause = "node leaving" if leaving else "growth"
-                self.fleet.halt(generations[id_], urgent=urgent, snapshot=not self._ending)
+                self.reporter.cause = "node leaving" if leaving else "growth"
+                self.manager.halt(generations[id_], urgent=urgent, snapshot=not self._ending)
             case scaling.Save(id_):
-                self.fleet.save(generations[id_])
+                self.manager.save(generations[id_])
             case scaling.End(id_):
                 self._end(generations[id_])
             case scaling.Rescue():
-                self.custody.rescue(self.setup.environment, self.now)
+                self.recovery.rescue(self.setup.environment, self.now)

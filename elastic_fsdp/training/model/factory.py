@@ -14,7 +14,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode  # Its documented home, despite the underscore.
 
-from elastic_fsdp.distributed.collectives import gather, together
+from elastic_fsdp.distributed.collectives import all_gather_object, raise_on_all_ranks
 from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.recipe import Recipe
@@ -57,13 +57,13 @@ def build_model(
 ) -> T:
     """Build the model on every rank and `shrink` it to the rank's share, taking turns if memory is short."""
     # A factory that loads a file holds the weights twice. One limit for all ranks stops all at the same line.
-    limit = min(gather(available_memory() // (2 * local_world) if local_world > 1 else math.inf))
+    limit = min(all_gather_object(available_memory() // (2 * local_world) if local_world > 1 else math.inf))
     built: list[T] = []
-    with together(), suppress(TooLarge):
+    with raise_on_all_ranks(), suppress(TooLarge):
         with at_most(limit):
             model = [call_factory(recipe, seed)]
         built.append(shrink(model.pop()))
-    if all(gather(bool(built))):
+    if all(all_gather_object(bool(built))):
         return built[0]
 
     gc.collect()  # The half-built model may be held by cycles.
@@ -71,8 +71,8 @@ def build_model(
         "a node cannot hold one whole model for each of its workers, so they take turns to build it; "
         "build it on the meta device to start sooner"
     )
-    for turn in range(max(gather(local_world))):
-        with together():
+    for turn in range(max(all_gather_object(local_world))):
+        with raise_on_all_ranks():
             if turn == local_rank and not built:
                 with _no_collectives():
                     model = [call_factory(recipe, seed)]

@@ -22,7 +22,7 @@ from elastic_fsdp.checkpoint.state import (
     sets_of,
 )
 from elastic_fsdp.config import Config
-from elastic_fsdp.distributed.collectives import together
+from elastic_fsdp.distributed.collectives import raise_on_all_ranks
 from elastic_fsdp.distributed.fqn import cleaner
 from elastic_fsdp.errors import CheckpointError
 from elastic_fsdp.text import listing
@@ -45,7 +45,7 @@ def load_sources(
     if config.init_from is not None:
         groups = [[group["params"] for group in optimizer_groups(each, named)] for each in optimizers]
         source = open_together(config.init_from, trust_pickles=config.trust_pickles).matching(state, groups)
-        with together():
+        with raise_on_all_ranks():
             if config.init_optimizer and source.optimizer_problem:
                 raise CheckpointError(source.optimizer_problem)
             loaded = _load(source, state, set(state), config, notify, pretrained=False)
@@ -60,7 +60,7 @@ def load_sources(
         wanted = {name for name in own if prefix + name not in loaded}
         if isinstance(uri, str | os.PathLike) and wanted:
             source = open_together(uri, trust_pickles=config.trust_pickles).matching(own)
-            with together():
+            with raise_on_all_ranks():
                 names = _load(source, own, wanted, config, notify, pretrained=True)
             state.update({prefix + name: own[name] for name in names})
             loaded |= {prefix + name for name in names}

@@ -14,7 +14,7 @@ from elastic_fsdp.checkpoint.format import checksums, manifest_json, values
 from elastic_fsdp.checkpoint.format.manifest import assemble
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.io.staging import Stager
-from elastic_fsdp.checkpoint.io.writer import History, publish, write
+from elastic_fsdp.checkpoint.io.writer import UploadCache, publish, write
 from elastic_fsdp.errors import CheckpointDamaged, CheckpointError, StorageError, StorageUnavailable
 from elastic_fsdp.storage import Storage
 from tests.support.checkpoints import MemoryStore, bits, noise, save
@@ -163,15 +163,15 @@ def mostly_frozen(hint):
 
 @pytest.mark.parametrize("hint", ["requires_grad", "optimizer", "none"])
 def test_a_second_save_of_a_mostly_frozen_model_uploads_little_and_stands_alone(proxy, bucket, hint):
-    state, history = mostly_frozen(hint), History()
-    save(state, f"{bucket}/1", history=history)
+    state, cache = mostly_frozen(hint), UploadCache()
+    save(state, f"{bucket}/1", cache=cache)
     for key, tensor in state.items():
         if key[1] in ("7.weight", "27.weight") or not str(key[1]).endswith("weight"):
             tensor.detach().add_(1)
     proxy.requests.clear()
-    save(state, f"{bucket}/2", history=history)
+    save(state, f"{bucket}/2", cache=cache)
     total = sum(tensor.nbytes for tensor in state.values())
-    assert proxy.uploaded <= 0.1 * total and history.copied >= 0.9 * total
+    assert proxy.uploaded <= 0.1 * total and cache.copied >= 0.9 * total
     Storage(bucket).delete(Storage(bucket).list("1/"))
     assert same(load(Storage(f"{bucket}/2")), state)
 
@@ -179,12 +179,12 @@ def test_a_second_save_of_a_mostly_frozen_model_uploads_little_and_stands_alone(
 def test_damage_is_not_copied_into_the_next_checkpoint(bucket, s3_server):
     if not s3_server.is_minio:
         pytest.skip("moto ignores the condition of a copy")
-    state, history, first = mostly_frozen("none"), History(), Storage(f"{bucket}/1")
-    save(state, first.uri, history=history)
+    state, cache, first = mostly_frozen("none"), UploadCache(), Storage(f"{bucket}/1")
+    save(state, first.uri, cache=cache)
     first.put("00000-0003.distcp", [bytes(first.size("00000-0003.distcp"))])
     first.delete(["00000-0004.distcp"])
-    save(state, f"{bucket}/2", history=history)
-    assert history.copied and same(load(Storage(f"{bucket}/2")), state)
+    save(state, f"{bucket}/2", cache=cache)
+    assert cache.copied and same(load(Storage(f"{bucket}/2")), state)
 
 
 @pytest.mark.parametrize("name", ["../00000-0000.distcp", "/etc/passwd", "s3://b/00000-0000.distcp", "a/b", ""])
@@ -204,14 +204,14 @@ def test_chunks_that_overlap_leave_no_part_of_a_tensor_unfilled():
 
 
 def test_an_upload_that_was_garbled_on_the_way_is_not_copied(proxy, bucket, monkeypatch):
-    history, put = History(), Storage.put
+    cache, put = UploadCache(), Storage.put
     with monkeypatch.context() as patch:
         patch.setattr(Storage, "put", lambda self, name, parts: put(self, name, [bytes(sum(map(len, parts)))]))
-        save(LARGE, f"{bucket}/1", history=history)
+        save(LARGE, f"{bucket}/1", cache=cache)
     traffic = []
     for step in (2, 3, 4):
         proxy.requests.clear()
-        save(LARGE, f"{bucket}/{step}", history=history)
+        save(LARGE, f"{bucket}/{step}", cache=cache)
         traffic.append((proxy.uploaded > 10**6, proxy.downloaded > 10**6))
     assert traffic == [(True, True), (False, True), (False, False)]
     assert same(load(Storage(f"{bucket}/4")), LARGE)
