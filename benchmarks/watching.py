@@ -15,7 +15,7 @@ from tests.support.scripts import Driver
 def write_run(location, steps):
     """Four drivers, steps of 2 s, and 100 crashes."""
     noise, stretch = random.Random(0), steps // 100
-    batching.MOST_WAITING = 2 * steps  # the script outruns the writer, which must drop nothing
+    batching.MAX_WAITING = 2 * steps  # the script outruns the writer, which must drop nothing
     for number in range(4):
         driver = Driver(location, ago=(4 - number) * (0.55 * steps + 3000), steps=steps).resume(30)
         for crash in range(25):

@@ -29,7 +29,7 @@ from elastic_fsdp.observe.tensorboard import TensorBoardWriter
 from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.storage import portable_environment, redact
 
-_CLOSING_PATIENCE = 60.0
+_CLOSING_TIMEOUT = 60.0
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class ElasticTrainer:
         )
 
         committer = Committer(log, config, plan.info | {"device": hardware.device_type}, bus.warn)
-        outcome, message, patience = "failed", "", _CLOSING_PATIENCE
+        outcome, message, patience = "failed", "", _CLOSING_TIMEOUT
         try:
             commit = Supervisor(config, setup, hardware, committer, bus, marker, self._stop).run()
             outcome, message = "finished", f"finished step {commit.step}: {config.run}/{commit.directory}"

@@ -7,15 +7,13 @@ import inspect
 import os
 import re
 import sys
-import traceback
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
 from elastic_fsdp.errors import ConfigError, ElasticError, RecipeError
 from elastic_fsdp.recipe import Recipe
-
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+from elastic_fsdp.tracebacks import user_frames, user_traceback
 
 
 @contextlib.contextmanager
@@ -52,14 +50,11 @@ def users_code(doing: str) -> Iterator[None]:
     except SyntaxError as error:
         raise RecipeError(f"{doing} failed: {error.filename}, line {error.lineno}: {error.msg}") from None
     except Exception as error:
-        report = traceback.TracebackException.from_exception(error)
-        ours = (_PACKAGE, "<frozen ", os.path.dirname(importlib.__file__), contextlib.__file__)
-        frames = [frame for frame in report.stack if not frame.filename.startswith(ours)]
+        frames = user_frames(error)
         if isinstance(error, ModuleNotFoundError) and frames:
             where = f"{frames[-1].filename}, line {frames[-1].lineno}"
             raise RecipeError(f"{doing} failed: {where}: {error}; install it on every node") from None
-        report.stack = traceback.StackSummary.from_list(frames or report.stack)
-        raise RecipeError(f"{doing} failed:\n{''.join(report.format()).rstrip()}") from None
+        raise RecipeError(f"{doing} failed:\n{user_traceback(error)}") from None
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from elastic_fsdp.errors import StorageError
 from elastic_fsdp.observe.events import Event
 
 BATCH = 500
-MOST_WAITING = 200_000
+MAX_WAITING = 200_000
 
 
 class BatchingWriter:
@@ -24,7 +24,7 @@ class BatchingWriter:
         self._thread.start()
 
     def add(self, event: Event) -> None:
-        if len(self._waiting) < MOST_WAITING or event.kind not in ("step", "snapshot"):
+        if len(self._waiting) < MAX_WAITING or event.kind not in ("step", "snapshot"):
             self._waiting.append(event)
         # No later driver repeats the steps before a checkpoint, so they would be a hole if this one died now.
         if event.kind in ("start", "checkpoint"):

@@ -19,7 +19,7 @@ from botocore.httpsession import get_cert_path
 
 _LIFETIME = 900
 _RENEWAL = 300
-_LONGEST_IDLE = 5.0
+_MAX_IDLE = 5.0
 _REST = 300.0
 
 
@@ -72,7 +72,7 @@ class RangeReader:
         try:
             while True:
                 connection, since = idle.pop()
-                if time.monotonic() - since < _LONGEST_IDLE:
+                if time.monotonic() - since < _MAX_IDLE:
                     return connection
                 connection.close()
         except IndexError:

@@ -18,8 +18,8 @@ from elastic_fsdp.storage.local import LocalBackend
 T = TypeVar("T")
 Uploads = list[Upload]
 
-_LONGEST_STALL = 20.0
-_LONGEST_PAUSE = 5.0
+_MAX_STALL = 20.0
+_MAX_PAUSE = 5.0
 _CHECK_DEADLINE = 4.0
 # The global generator belongs to training, which must not depend on how often a request was retried.
 _jitter = random.SystemRandom()
@@ -172,7 +172,7 @@ class Storage:
                 wait = min(pause * _jitter.uniform(0.5, 1.0), max(0.0, end - time.monotonic()))
                 if (self._cancel or threading.Event()).wait(wait):
                     raise
-                pause = min(2 * pause, _LONGEST_PAUSE)
+                pause = min(2 * pause, _MAX_PAUSE)
 
     def _open(self) -> tuple[Backend, str]:
         if self._opened is None or self._opened[0] != os.getpid():
@@ -188,7 +188,7 @@ class Storage:
         if self.uri.startswith("s3://") and not fsspec.config.conf.get("s3"):
             from elastic_fsdp.storage.s3 import S3Backend
 
-            stall = min(max(self.deadline, 1.0), _LONGEST_STALL)
+            stall = min(max(self.deadline, 1.0), _MAX_STALL)
             return S3Backend(stall), self.uri.removeprefix("s3://")
         filesystem, root = open_filesystem(self.uri)
         return GenericBackend(filesystem), root

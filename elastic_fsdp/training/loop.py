@@ -19,7 +19,7 @@ from elastic_fsdp.training.saver import Saver
 
 Metrics = dict[str, float]
 
-SAVE_PATIENCE = 30.0
+SAVE_TIMEOUT = 30.0
 """Seconds that an upload may have run before training stops waiting for it and postpones the next save."""
 
 
@@ -56,7 +56,7 @@ def train(engine: Engine, config: Config, control: Control, saver: Saver) -> Non
         must_save = _due(step, config.keep_every) or (evaluate and config.keep_best is not None)
         scheduled = must_save or _due(step, config.checkpoint_every)
         if scheduled and votes.saving:
-            saver.wait_until_saved(None if must_save else SAVE_PATIENCE)
+            saver.wait_until_saved(None if must_save else SAVE_TIMEOUT)
             votes = _count(vote())
             if votes.saving:
                 control.send(Notice("storage is slower than checkpoint_every, so saves are being postponed"))

@@ -77,7 +77,7 @@ def test_chromium_draws_the_charts_and_shows_text_as_text(tmp_path, report, prog
 
 def test_the_page_stays_small_and_keeps_spikes(tmp_path, report, monkeypatch):
     monkeypatch.setattr(timeline, "SPANS", 50)
-    monkeypatch.setattr(page, "MOST_ROWS", 5)
+    monkeypatch.setattr(page, "MAX_ROWS", 5)
     driver = Driver(tmp_path / "run", ago=5000).resume(1).train(777).train(1, loss=1e4)
     for _ in range(20):
         driver.train(50).checkpoint()

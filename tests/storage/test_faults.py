@@ -45,7 +45,7 @@ def test_every_request_outlasts_a_passing_fault(proxy, bucket, fault):
 
 @pytest.mark.parametrize(("fault", "method"), [("stall", "PUT"), ("stalled_body", "GET")])
 def test_a_stalled_connection_is_given_up_for_a_new_one(proxy, bucket, monkeypatch, fault, method):
-    monkeypatch.setattr("elastic_fsdp.storage.storage._LONGEST_STALL", 0.5)
+    monkeypatch.setattr("elastic_fsdp.storage.storage._MAX_STALL", 0.5)
     storage, data = Storage(bucket), os.urandom(9_000_000)
     proxy.inject(fault, when=lambda request: request.method == method)
     storage.put("a", [data])

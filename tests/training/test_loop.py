@@ -92,7 +92,7 @@ def test_slow_storage_postpones_saves_and_never_queues_them(tmp_path):
                     threading.Event().wait(0.01)
                 control.settle(saved[0].directory)
 
-        loop.SAVE_PATIENCE = 0
+        loop.SAVE_TIMEOUT = 0
         return train(tmp_path, commit_lands_at_step_7, settle=False, checkpoint_every=3)
 
     for reports in run_ranks(2, job):

@@ -29,7 +29,7 @@ ITEM_SIZES = {
     **dict.fromkeys(["int64", "uint64", "float64", "complex64"], 8),
     "complex128": 16,
 }
-MOST_DIMENSIONS = 32
+MAX_DIMENSIONS = 32
 _BATCH = 1 << 15
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from elastic_fsdp.checkpoint.format import checksums, chunks, dcp_frames
 from elastic_fsdp.checkpoint.format.manifest import (
     ITEM_SIZES,
-    MOST_DIMENSIONS,
+    MAX_DIMENSIONS,
     Entry,
     Key,
     Manifest,
@@ -27,7 +27,7 @@ OBJECT_NAME = re.compile(r"[0-9]{5,10}-[0-9]{4,10}(-[0-9a-f]{8})?\.distcp")
 _ENVELOPE = re.compile(rb'\{"checksum":"([0-9a-f]{32})",')
 _VERSION = re.compile(rb'"version":\s*(\d{1,9})\b')
 # Of the values that JSON can spell in a few bytes, lists and dicts take the most memory.
-_MOST_CONTAINERS = 1 << 22
+_MAX_CONTAINERS = 1 << 22
 
 
 def encode(manifest: Manifest) -> tuple[bytes, str]:
@@ -77,7 +77,7 @@ def decode(data: bytes, where: str, expected: str | None = None) -> Manifest:
 
 
 def _too_large(data: bytes) -> bool:
-    return len(data) > LARGEST_MANIFEST or data.count(b"[") + data.count(b"{") > _MOST_CONTAINERS
+    return len(data) > LARGEST_MANIFEST or data.count(b"[") + data.count(b"{") > _MAX_CONTAINERS
 
 
 def _plain(value: Any, depth: int) -> Any:
@@ -119,7 +119,7 @@ def _manifest(document: dict[str, Any]) -> Manifest:
     room = sum(found.index_start for found in stored)
     _require(sum(entry.nbytes for entry in own.values()) <= room, "the entries are larger than the objects")
     count = sum(run[0] for entry in own.values() for run in entry.runs)
-    _require(count <= checksums.MOST_ITEMS * len(stored), "there are more chunks than the objects can hold")
+    _require(count <= checksums.MAX_ITEMS * len(stored), "there are more chunks than the objects can hold")
     entries = {key: own[ties.get(key, key)] for key in keys}
     return Manifest(_plain(document["info"], 1), entries, ties, stored, (size, checksum))
 
@@ -144,7 +144,7 @@ def _entry(key: Key, record: Any, objects: int) -> Entry:
     if shape is None:
         good, box = dtype is None, ()
     else:
-        good = dtype in ITEM_SIZES and _integers(shape) and len(shape) <= MOST_DIMENSIONS
+        good = dtype in ITEM_SIZES and _integers(shape) and len(shape) <= MAX_DIMENSIONS
         box = tuple(shape)
         good = good and min(box, default=0) >= 0 and math.prod(size or 1 for size in box) < 1 << 56
     good = good and type(runs) is list and all(_run_fits(run, box, objects) for run in runs)

@@ -9,7 +9,7 @@ import numpy as np
 
 from elastic_fsdp.checkpoint.format import boxes, chunks, dcp_frames
 from elastic_fsdp.checkpoint.format.boxes import Shape
-from elastic_fsdp.checkpoint.format.checksums import MOST_ITEMS
+from elastic_fsdp.checkpoint.format.checksums import MAX_ITEMS
 from elastic_fsdp.checkpoint.format.manifest import ITEM_SIZES, Key
 
 LARGEST_CHUNK = 32 << 20
@@ -127,7 +127,7 @@ def _bins(pieces: Iterable[Piece], target: int) -> Iterator[list[Piece]]:
         if 2 * piece.nbytes > target:
             yield [piece]
             continue
-        if size + piece.nbytes > target or len(members) == MOST_ITEMS:
+        if size + piece.nbytes > target or len(members) == MAX_ITEMS:
             yield members
             members, size = [], 0
         members.append(piece)

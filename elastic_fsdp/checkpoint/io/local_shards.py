@@ -9,7 +9,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from elastic_fsdp.checkpoint.format.boxes import Shape
-from elastic_fsdp.checkpoint.format.manifest import ITEM_SIZES, MOST_DIMENSIONS, Entry
+from elastic_fsdp.checkpoint.format.manifest import ITEM_SIZES, MAX_DIMENSIONS, Entry
 from elastic_fsdp.errors import CheckpointError
 
 
@@ -20,10 +20,10 @@ def is_dense(value: Any) -> bool:
 
 def entry_for(name: str, shape: torch.Size, dtype: torch.dtype) -> Entry:
     short = _short_name(dtype)
-    if short not in ITEM_SIZES or len(shape) > MOST_DIMENSIONS:
+    if short not in ITEM_SIZES or len(shape) > MAX_DIMENSIONS:
         raise CheckpointError(
             f"{name} is {short} {list(shape)}, which a checkpoint cannot hold; "
-            f"view it as uint8, with at most {MOST_DIMENSIONS} dimensions"
+            f"view it as uint8, with at most {MAX_DIMENSIONS} dimensions"
         )
     return Entry(tuple(shape), short)
 

@@ -18,7 +18,7 @@ from elastic_fsdp.errors import CheckpointError, StorageError
 from elastic_fsdp.storage import Storage, Writable
 from elastic_fsdp.storage.backend import Parts
 
-__all__ = ["Cancelled", "UploadCache", "Staged", "write"]
+__all__ = ["Cancelled", "Staged", "UploadCache", "write"]
 
 # Below this size an upload costs no more than the request that would replace it.
 _SMALLEST_COPY = 64 << 10

@@ -17,8 +17,8 @@ import ray
 from elastic_fsdp.cluster.messages import SnapshotId
 from elastic_fsdp.training.memory import usage
 
-_CONFIRMATION_PATIENCE = 30.0
-_SHARING_PATIENCE = 3.0
+_CONFIRMATION_TIMEOUT = 30.0
+_SHARING_TIMEOUT = 3.0
 _PARALLEL_UPLOADS = 8
 FULLEST = 0.85
 """Ray starts to kill workers at 0.95, and training needs room to breathe below that."""
@@ -48,7 +48,7 @@ class Slot:
 
     async def place(self, marker: str | None) -> Place:
         """Where this slot is. `marker` is a file that the driver wrote into a local run directory."""
-        deadline = time.monotonic() + _SHARING_PATIENCE  # NFS shows new files late
+        deadline = time.monotonic() + _SHARING_TIMEOUT  # NFS shows new files late
         while marker and not os.path.exists(marker) and time.monotonic() < deadline:
             await asyncio.sleep(0.2)
         context = ray.get_runtime_context()
@@ -76,7 +76,7 @@ class Slot:
         async with self._dropped:
             # Two snapshots at most: the confirmed one and the next.
             has_room = self._dropped.wait_for(lambda: len(self._snapshots.keys() - {snapshot}) < 2)
-            await asyncio.wait_for(has_room, _CONFIRMATION_PATIENCE)
+            await asyncio.wait_for(has_room, _CONFIRMATION_TIMEOUT)
         if snapshot <= self._decided:
             raise LookupError(f"the driver has given up snapshot {snapshot}")
         if problem := shortfall(node_bytes):

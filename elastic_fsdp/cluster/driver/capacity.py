@@ -12,7 +12,7 @@ from elastic_fsdp.text import count, duration
 
 _HOLD_TOO_FEW = (15.0, 30.0)
 _HOLD_SURPLUS = 120.0
-_PAUSE, _LONGEST_PAUSE = 5.0, 600.0
+_PAUSE, _MAX_PAUSE = 5.0, 600.0
 _REMINDER = 60.0
 _QUIET = 10.0
 
@@ -76,7 +76,7 @@ class Capacity:
         else:
             self.ask_after, self._surplus_pause = (
                 now + self._surplus_pause,
-                min(2 * self._surplus_pause, _LONGEST_PAUSE),
+                min(2 * self._surplus_pause, _MAX_PAUSE),
             )
         self._pool.release(slots)
 

@@ -21,7 +21,7 @@ from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ConfigError
 from elastic_fsdp.text import count
 
-_PROBE_PATIENCE = 60.0
+_PROBE_TIMEOUT = 60.0
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def _cluster_has_cuda(config: Config) -> bool | None:
     on_any = {NODE_LABEL: f"in({','.join(nodes)})"}
     call = ray.remote(num_cpus=0, max_calls=1, label_selector=on_any)(probe).remote()
     try:
-        return bool(ray.get(call, timeout=_PROBE_PATIENCE))
+        return bool(ray.get(call, timeout=_PROBE_TIMEOUT))
     except RayError:
         ray.cancel(call)
         return True  # those nodes are leaving, and others like them will come

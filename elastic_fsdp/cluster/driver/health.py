@@ -18,8 +18,8 @@ from elastic_fsdp.errors import TrainingFailed
 from elastic_fsdp.observe.events import EventBus
 from elastic_fsdp.text import duration
 
-_STACK_PATIENCE = 1.5
-_PLACEMENT_PATIENCE = 900.0
+_STACK_TIMEOUT = 1.5
+_PLACEMENT_TIMEOUT = 900.0
 
 
 class Health:
@@ -87,7 +87,7 @@ class Health:
         if "worker group startup timed out" not in fault.details:
             return False
         self._unplaced_since = self._unplaced_since or now
-        return now - self._unplaced_since < _PLACEMENT_PATIENCE
+        return now - self._unplaced_since < _PLACEMENT_TIMEOUT
 
     def suspect_newcomers(self, fault: Fault, generation: Generation, now: float) -> None:
         """A boot that fails with no rank to blame is laid to the nodes that it added, which a firewall may cut off."""
@@ -130,8 +130,8 @@ class Health:
         for slot, node in generation.nodes.items():
             if node == _node(generation, rank) and slot in handles:
                 with suppress(RayError):
-                    call = handles[slot].stack_of.remote(generation.workers[rank].pid, _STACK_PATIENCE)
-                    return ray.get(call, timeout=_STACK_PATIENCE + 0.5)
+                    call = handles[slot].stack_of.remote(generation.workers[rank].pid, _STACK_TIMEOUT)
+                    return ray.get(call, timeout=_STACK_TIMEOUT + 0.5)
                 break
         return ""
 

@@ -13,12 +13,12 @@ from elastic_fsdp.checkpoint.importers import open_source
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.run.log import Commit, RunLog
 from elastic_fsdp.cluster.console import Notices
-from elastic_fsdp.cluster.worker.failure_report import user_traceback
 from elastic_fsdp.config import Change, Config
 from elastic_fsdp.data.fingerprint import build_dataset, differences, fingerprint
 from elastic_fsdp.errors import CheckpointDamaged, ConfigError, DataError, ElasticError, RecipeError, ResumeMismatch
 from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.storage import Storage
+from elastic_fsdp.tracebacks import user_traceback
 from elastic_fsdp.training.exact import check_settings
 from elastic_fsdp.training.restore import check_resume
 

@@ -21,7 +21,7 @@ from elastic_fsdp.errors import CheckpointDamaged, StorageError
 from elastic_fsdp.observe.events import EventBus
 from elastic_fsdp.text import count, duration, size
 
-LAST_SAVE_PATIENCE = 900.0
+LAST_SAVE_TIMEOUT = 900.0
 """Seconds for which a save that the job cannot end without is tried again through an outage."""
 _LAST_SAVE_TRIES = 3
 
@@ -213,7 +213,7 @@ class Recovery:
         if ending:
             tries = self._last_save_failures = [*self._last_save_failures, now]
             self._retry_at = now + min(len(tries) - 1, 10.0)
-            if now - tries[0] > LAST_SAVE_PATIENCE or (len(tries) >= _LAST_SAVE_TRIES and not outcome.retryable):
+            if now - tries[0] > LAST_SAVE_TIMEOUT or (len(tries) >= _LAST_SAVE_TRIES and not outcome.retryable):
                 raise StorageError(problem)
         # A lost node first shows as a failed collective, so a save may begin with it. The copies go next.
         if not (outcome.error == HOLDER_LOST and self.unsaved and self._failures == 1):

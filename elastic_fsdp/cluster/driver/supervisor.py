@@ -21,7 +21,7 @@ from elastic_fsdp.cluster.driver.reporting import Reporter
 from elastic_fsdp.cluster.driver.slot_pool import SlotPool, draining_nodes
 from elastic_fsdp.cluster.policy import scaling
 from elastic_fsdp.cluster.policy.faults import Fault
-from elastic_fsdp.cluster.policy.rollback import MOST_ROLLBACKS, BadSteps
+from elastic_fsdp.cluster.policy.rollback import MAX_ROLLBACKS, BadSteps
 from elastic_fsdp.cluster.policy.scaling import SPARE, Phase
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import CheckpointDamaged, ElasticError, Stopped, StorageUnavailable, TrainingFailed
@@ -31,7 +31,7 @@ from elastic_fsdp.training import reports
 _TICK = 0.1
 _DRAIN_POLL = 0.5
 _LEAVING_MARGIN = 3.0
-_CHECK_PATIENCE = 30.0
+_CHECK_TIMEOUT = 30.0
 
 
 class Supervisor:
@@ -90,7 +90,7 @@ class Supervisor:
 
     def _replace_own_actors(self, error: RayError) -> None:
         """The mailbox or the launcher has died, at the hands of a newer driver or of Ray's memory monitor."""
-        self.committer.check(_CHECK_PATIENCE)
+        self.committer.check(_CHECK_TIMEOUT)
         self.now = time.monotonic()
         if verdict := self.health.verdict(self.now):
             raise verdict
@@ -196,12 +196,12 @@ class Supervisor:
             return
         self._end(generation)
         self.reporter.cause = "rollback"
-        if len(self.recovery.skip) < MOST_ROLLBACKS:
+        if len(self.recovery.skip) < MAX_ROLLBACKS:
             self.recovery.roll_back(rollback)
         else:
             self.recovery.snapshots.drop(self.pool.handles())
             self.outcome = self.outcome or TrainingFailed(
-                f"giving up after {MOST_ROLLBACKS} rollbacks: {rollback.reason}. Check the data, or go back with "
+                f"giving up after {MAX_ROLLBACKS} rollbacks: {rollback.reason}. Check the data, or go back with "
                 "`elastic-fsdp rewind` and lower the learning rate"
             )
 

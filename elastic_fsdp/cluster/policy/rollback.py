@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from elastic_fsdp.training.reports import Stepped
 
 SKIPS_IN_A_ROW = 5
-MOST_ROLLBACKS = 5
+MAX_ROLLBACKS = 5
 _HISTORY, _SHORTEST_HISTORY = 100, 20
 
 

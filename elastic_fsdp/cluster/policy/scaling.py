@@ -9,7 +9,7 @@ GATHER = 3.0
 """Seconds without a new slot before a job that is not training boots below its largest size."""
 SETTLE = 10.0
 """The same for a job that is training, so that nodes which arrive together cause one resize."""
-LONGEST_SETTLE = 600.0
+MAX_SETTLE = 600.0
 
 
 class Phase(Enum):
@@ -218,7 +218,7 @@ def _while_running(running: GenerationView, spares: list[GenerationView], view: 
         if slots := _choose(view, rules, patience=GATHER):
             yield Boot(slots)
     elif running.phase is Phase.TRAINING and not view.ends_before_a_boot:
-        slots = _choose(view, rules, patience=min(SETTLE * 2 ** min(view.flaps, 10), LONGEST_SETTLE))
+        slots = _choose(view, rules, patience=min(SETTLE * 2 ** min(view.flaps, 10), MAX_SETTLE))
         if len(slots) > size_to_beat:
             yield Boot(slots)
         elif rules.standby and not spares:

@@ -22,7 +22,7 @@ from elastic_fsdp.training.control import Control
 BEAT_SECONDS = 0.5
 _BATCH_SECONDS = 0.05
 _STACK_AFTER = {"step": 1.0, "warm-up": 60.0, "restore": 60.0, "boot": 60.0}
-_KILL_PATIENCE = 3.0
+_KILL_TIMEOUT = 3.0
 _COMPILERS = tuple(
     os.path.join("torch", *parts)
     for parts in (("_dynamo", "convert_frame.py"), ("_inductor", "compile_fx.py"), ("_inductor", "async_compile.py"))
@@ -79,7 +79,7 @@ class Link:
         """The generation has ended, or the driver has. The training thread may be deep in a collective."""
         # Ray tells the user of every worker that exits by itself, so let it do the killing if it can.
         threading.Thread(target=ray.kill, args=(self.actor,), daemon=True).start()
-        time.sleep(_KILL_PATIENCE)
+        time.sleep(_KILL_TIMEOUT)
         os._exit(1)
 
     def _beat(self) -> Beat:

@@ -33,7 +33,7 @@ from elastic_fsdp.training.loop import train
 from elastic_fsdp.training.reports import Notice
 from elastic_fsdp.training.saver import Saver
 
-_PREDECESSOR_PATIENCE = 120.0
+_PREDECESSOR_TIMEOUT = 120.0
 
 
 def run_worker(mailbox: Any, generation: int, device_type: str, threads: int, watch_preemption: bool) -> None:
@@ -144,7 +144,7 @@ class _Worker:
         index = 0 if gpu is None else device_index(gpu, os.environ)
         if self.device_type == "cpu":
             return torch.device("cpu")
-        deadline = time.monotonic() + _PREDECESSOR_PATIENCE
+        deadline = time.monotonic() + _PREDECESSOR_TIMEOUT
         for pid in go.predecessors.get(ray.get_runtime_context().get_node_id(), ()):
             while psutil.pid_exists(pid) and time.monotonic() < deadline:
                 time.sleep(0.02)

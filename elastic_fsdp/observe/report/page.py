@@ -15,8 +15,8 @@ from elastic_fsdp.observe.report.timeline import Interruption, Timeline, chart_d
 from elastic_fsdp.observe.status import Status, describe_paused
 from elastic_fsdp.text import count, duration, size
 
-MOST_ROWS = 500
-_LONGEST_MESSAGE = 4000
+MAX_ROWS = 500
+_MAX_MESSAGE = 4000
 _SOURCES = {"snapshot": "memory", "checkpoint": "a checkpoint", "new": "the start"}
 
 
@@ -149,7 +149,7 @@ def _events(events: Sequence[Event]) -> _Html | str:
         said = event.message
         if event.kind == "end":
             said = said or ": ".join(filter(None, (event.data["outcome"], str(event.data.get("error", "")))))
-        return said if len(said) <= _LONGEST_MESSAGE else f"{said[:_LONGEST_MESSAGE]}…"
+        return said if len(said) <= _MAX_MESSAGE else f"{said[:_MAX_MESSAGE]}…"
 
     # Checkpoints have their own table, and in a long run they and evaluations would crowd out all else.
     shown = [event for event in events if event.kind not in ("checkpoint", "evaluation") and text(event)]
@@ -183,11 +183,11 @@ def _settings(events: Sequence[Event]) -> _Html | str:
 def _table(title: str, columns: Iterable[str], rows: Sequence[Sequence[str]], *, unfolded: bool = False) -> _Html | str:
     if not rows:
         return ""
-    note = f"the last {MOST_ROWS} of {len(rows):,}" if len(rows) > MOST_ROWS else str(len(rows))
+    note = f"the last {MAX_ROWS} of {len(rows):,}" if len(rows) > MAX_ROWS else str(len(rows))
     table = _tag(
         "table",
         _tag("tr", *(_tag("th", column) for column in columns)),
-        *(_tag("tr", *(_tag("td", cell) for cell in row)) for row in rows[-MOST_ROWS:]),
+        *(_tag("tr", *(_tag("td", cell) for cell in row)) for row in rows[-MAX_ROWS:]),
     )
     heading = _tag("summary", _tag("h2", title, _tag("small", note)))
     return _tag("details", heading, _tag("div", table, css="scroll"), **({"open": ""} if unfolded else {}))

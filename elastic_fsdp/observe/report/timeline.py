@@ -11,7 +11,7 @@ from elastic_fsdp.observe.events import Event
 from elastic_fsdp.observe.goodput import NEW_DRIVER, ON_PURPOSE, split
 
 SPANS = 3000
-_MOST_METRICS = 12
+_MAX_METRICS = 12
 _TITLES = {"grad_norm": "Gradient norm", "lr": "Learning rate"}
 
 
@@ -128,7 +128,7 @@ def chart_data(line: Timeline, step: int) -> dict[str, Any]:
         return chart | {"points": [(round(time, 3), _short(value)) for time, value in points if value is not None]}
 
     rates = [_short((span.weight if tokens else span.samples) / max(span.seconds, 1e-9)) for span in spans]
-    others = [name for name in dict.fromkeys(names) if name != "loss"][:_MOST_METRICS]
+    others = [name for name in dict.fromkeys(names) if name != "loss"][:_MAX_METRICS]
     return {
         "drivers": line.drivers,
         "waits": line.waits,
