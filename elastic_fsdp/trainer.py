@@ -11,14 +11,17 @@ from dataclasses import dataclass
 import ray
 from ray.exceptions import RayError
 
-from elastic_fsdp.checkpoint.run.log import Commit
+from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster.actors.actor_options import evict
+from elastic_fsdp.cluster.actors.ray_launcher import RayLauncher
+from elastic_fsdp.cluster.actors.ray_slots import RaySlots
 from elastic_fsdp.cluster.console import without_ray_chatter
-from elastic_fsdp.cluster.driver.committer import Committer
-from elastic_fsdp.cluster.driver.connection import Hardware, connect, stop_on_signals
+from elastic_fsdp.cluster.driver.committer import Committer, DaemonExecutor
+from elastic_fsdp.cluster.driver.connection import connect, stop_on_signals
 from elastic_fsdp.cluster.driver.metrics import Metrics
 from elastic_fsdp.cluster.driver.preflight import Plan, preflight
 from elastic_fsdp.cluster.driver.supervisor import Supervisor
+from elastic_fsdp.cluster.interfaces import Cluster, Hardware
 from elastic_fsdp.cluster.messages import Setup
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ConfigError, Stopped, TakenOver, TrainingFailed
@@ -50,7 +53,9 @@ class ElasticTrainer:
                 raise ConfigError(
                     f"ElasticTrainer's {name} argument must be a {kind.__name__}, but is a {type(value).__name__}"
                 )
-        self.recipe, self.config, self._on_event = recipe, config, on_event
+        self.recipe = recipe
+        self.config = config
+        self._on_event = on_event
         self._stop = threading.Event()
 
     def fit(self) -> Result:
@@ -94,7 +99,9 @@ class ElasticTrainer:
             return self._drive(plan, setup, hardware, bus)
 
     def _drive(self, plan: Plan, setup: Setup, hardware: Hardware, bus: EventBus) -> Commit:
-        config, log = self.config, plan.log
+        """Claim the run, supervise it to its end, and release it."""
+        config = self.config
+        log = plan.log
         log.refresh()
         older = log.state.driver
         log.claim(config.model_dump(include={"steps", "keep", "keep_every", "keep_best"}))
@@ -106,7 +113,8 @@ class ElasticTrainer:
         events = EventWriter(log.storage, log.driver, log.summary.length)
         first_file = events.open()
         marker = os.path.join(log.storage.uri, first_file) if log.storage.is_local else None
-        curves, metrics = TensorBoardWriter(log.storage, events.name), Metrics(config, events, log.commits)
+        curves = TensorBoardWriter(log.storage, events.name)
+        metrics = Metrics(config, events, log.commits)
         for listener in (events, curves, metrics):
             bus.attach(listener)
         bus.emit(
@@ -119,11 +127,16 @@ class ElasticTrainer:
             config=plan.info["config"],
         )
 
-        committer = Committer(log, config, plan.info | {"device": hardware.device_type}, bus.warn)
-        outcome, message, patience = "failed", "", _CLOSING_TIMEOUT
+        slots = RaySlots(log.driver, config, hardware.resources, setup.environment, marker)
+        cluster = Cluster(hardware, slots, RayLauncher(log.driver, setup, hardware))
+        committer = Committer(log, config, plan.info | {"device": hardware.device_type}, bus.warn, DaemonExecutor())
+        outcome = "failed"
+        message = ""
+        timeout = _CLOSING_TIMEOUT
         try:
-            commit = Supervisor(config, setup, hardware, committer, bus, marker, self._stop).run()
-            outcome, message = "finished", f"finished step {commit.step}: {config.run}/{commit.directory}"
+            commit = Supervisor(config, cluster, committer, bus, self._stop).run()
+            outcome = "finished"
+            message = f"finished step {commit.step}: {config.run}/{commit.directory}"
             return commit
         except Stopped:
             outcome = "stopped"
@@ -132,20 +145,21 @@ class ElasticTrainer:
             outcome = "taken over"
             raise
         except KeyboardInterrupt:
-            outcome, patience = "stopped", 0.5
+            outcome = "stopped"
+            timeout = 0.5
             raise
         except RayError as error:
             raise TrainingFailed(
                 f"lost touch with Ray {_saved(committer)}; the same command resumes the run: {redact(str(error))}"
             ) from None
         finally:
-            committer.close(outcome, patience)
+            committer.close(outcome, timeout)
             step = committer.commits[-1].step if committer.commits else 0
             failure = redact(str(sys.exception()) or repr(sys.exception())) if outcome == "failed" else ""
             bus.emit("end", message, outcome=outcome, step=step, error=failure)
             metrics.close()
-            events.close(patience)
-            curves.close(min(patience, 10.0))
+            events.close(timeout)
+            curves.close(min(timeout, 10.0))
 
 
 def _saved(committer: Committer) -> str:

@@ -1,1 +1,1 @@
-"""Everything that needs Ray: slots, generations, snapshots, and the driver that decides about them."""
+"""Running the training on a changing Ray cluster: the `driver`, its `policy`, its `actors` and each `worker`."""

@@ -14,7 +14,10 @@ from elastic_fsdp.training.reports import Notice
 
 class _Tee:
     def __init__(self, stream: TextIO, send: Callable[[object], None]) -> None:
-        self._stream, self._send, self._unfinished, self._pid = stream, send, "", os.getpid()
+        self._stream = stream
+        self._send = send
+        self._unfinished = ""
+        self._pid = os.getpid()
 
     def write(self, text: str) -> int:
         # A forked loader process has no link, so what it prints reaches Ray's log files alone.

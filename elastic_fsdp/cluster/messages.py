@@ -3,24 +3,30 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from elastic_fsdp.checkpoint.run.log import Commit
+from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.errors import ElasticError
 from elastic_fsdp.training.control import Activity
 
+# These stand in the place of a rank, for the messages that no one rank sends.
+FROM_LAUNCHER = -1
+FROM_BACKEND = -2
+
+Replicas = tuple[tuple[int, ...], ...]
+"""For each rank, the slots that keep its part of a snapshot."""
+
 
 class SnapshotId(NamedTuple):
-    """Later snapshots compare greater, even where a new generation redoes steps."""
+    """Names a snapshot. Later ones compare greater, even where a new generation redoes steps."""
 
-    turn: int
+    start_index: int
     """The generation's place in the order of starting, which is not always the order of booting."""
     step: int
 
 
-FROM_LAUNCHER, FROM_BACKEND = -1, -2
-"""In the place of a rank, for the messages that no one rank sends."""
-
-Holders = tuple[tuple[int, ...], ...]
-"""For each rank, the slots that keep its part of a snapshot."""
+class Envelope(NamedTuple):
+    generation: int
+    rank: int
+    message: object
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,7 @@ class Setup:
 
 @dataclass(frozen=True)
 class Placed:
-    """Sent before the imports, so that a generation which hangs in them can be ended."""
+    """Ray has placed the workers. Sent before the imports, so that a generation which hangs in them can be ended."""
 
     placement_group: Any
 
@@ -64,10 +70,10 @@ class Restored:
 
 @dataclass(frozen=True)
 class Snapshotted:
-    """A rank's snapshot attempt has ended. `holders` are the slots that have all of it."""
+    """A rank's snapshot attempt has ended. `replicas` are the slots that have all of its part."""
 
     step: int
-    holders: tuple[int, ...]
+    replicas: tuple[int, ...]
     metrics: dict[str, float]
     blocked: float
     no_room: str | None = None
@@ -90,13 +96,13 @@ class Output:
 
 @dataclass(frozen=True)
 class Preempted:
-    """Ray Train's own drain notice: for each node, its deadline in milliseconds since 1970, or 0."""
+    """Ray Train's own drain notice, by node."""
 
-    deadlines: dict[str, int]
+    seconds_left: dict[str, float]
 
 
 @dataclass(frozen=True)
-class Beat:
+class Heartbeat:
     activity: Activity
     seconds: float
     """Time spent in the activity so far."""
@@ -115,6 +121,7 @@ class GenerationEnded:
     error: str
     failures: dict[int, str]
     """The ranks that Ray Train blames. It has ended the others by now."""
+    placement_timed_out: bool = False
 
 
 # From the driver
@@ -126,19 +133,24 @@ class FromSnapshot:
     manifest: bytes
     objects: dict[str, tuple[int, ...]]
     """For each object, the slots that have it."""
+    metrics: dict[str, float]
+    must_save: bool
+    """The step is one to keep and has no checkpoint yet, so the workers save it as soon as they have restored it."""
 
 
 @dataclass(frozen=True)
 class Go:
-    turn: int
+    """Restore `source`, or initialize the model if there is none, and train."""
+
+    start_index: int
     source: FromSnapshot | Commit | None
     slots: dict[int, Any]
     """Handles by id."""
-    seats: tuple[int, ...]
-    """Each rank's slot."""
+    slot_of_rank: tuple[int, ...]
     gpus: tuple[str | None, ...]
     """Each rank's GPU, as Ray names it."""
-    keepers: Holders | None
+    replicas: Replicas | None
+    """Where snapshots go, or None to take none."""
     predecessors: dict[str, tuple[int, ...]]
     """By node, the processes that must have gone before the GPUs are used."""
     skip: tuple[tuple[int, int], ...]
@@ -149,7 +161,7 @@ class Go:
 class HaltOrder:
     urgent: bool
     slots: dict[int, Any]
-    keepers: Holders | None
+    replicas: Replicas | None
     """Where the last snapshot goes, or None to take none."""
 
 
@@ -164,8 +176,17 @@ class SaveOrder:
 
 
 @dataclass(frozen=True)
+class UploadAgain:
+    """These ranks are to repeat their last upload."""
+
+    ranks: frozenset[int]
+
+
+@dataclass(frozen=True)
 class Settled:
+    """The driver has committed this save, or given it up."""
+
     directory: str
 
 
-Order = Go | HaltOrder | StopSnapshots | SaveOrder | Settled
+Order = Go | HaltOrder | StopSnapshots | SaveOrder | UploadAgain | Settled

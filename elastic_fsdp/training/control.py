@@ -26,18 +26,19 @@ class Control:
         self.activity = (activity, time.monotonic())
 
     def order_halt(self, *, urgent: bool) -> None:
-        self.halt, self.urgent = True, self.urgent or urgent
-        self.wake()
+        self.halt = True
+        self.urgent = self.urgent or urgent
+        self._wake()
 
     def order_save(self) -> None:
         self.saves_ordered += 1
-        self.wake()
+        self._wake()
 
     def settle(self, directory: str) -> None:
         self.settled = directory
-        self.wake()
+        self._wake()
 
-    def wake(self) -> None:
+    def _wake(self) -> None:
         with self._changed:
             self._changed.notify_all()
 

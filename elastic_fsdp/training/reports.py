@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from elastic_fsdp.errors import ElasticError
+
 
 @dataclass(frozen=True)
 class Stepped:
@@ -41,8 +43,7 @@ class Saved:
 
     directory: str
     receipt: bytes | None
-    error: str | None = None
-    retryable: bool = True
+    error: ElasticError | None = None
 
 
 @dataclass(frozen=True)

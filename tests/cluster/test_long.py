@@ -106,6 +106,28 @@ def test_training_goes_on_through_a_five_minute_outage(s3_server, bucket, monkey
             assert workload.differing(run, workload.undisturbed(job.events("step")[-1]["step"])) == []
 
 
+def test_a_kept_step_is_saved_although_its_workers_die_in_an_outage(s3_server, bucket, monkeypatch, tmp_path):
+    run = f"{bucket}/run"
+    with proxied(s3_server, monkeypatch) as proxy, cluster() as nodes:
+        nodes.add_node(cpus=2)
+        proxy.inject("reset", times=math.inf, when=lambda request: ".distcp" in request.path)
+        with Job(tmp_path, nodes.address, SLOW, run=run, workers=2, keep_every=10, snapshot_every=1, **ENDLESS) as job:
+            job.wait("step", step=13)
+            job.mark()
+            os.kill(job.workers["pids"][1], signal.SIGKILL)
+            resumed = job.wait_until_training(2)
+            assert (resumed["source"], resumed["step"]) == ("snapshot", 10)
+
+            job.until(lambda: any("tried again" in event["message"] for event in job.events("warning")), "a failure")
+            assert job.events("step")[-1]["step"] == 20
+            proxy.heal()
+            job.wait("checkpoint", step=20)
+            job.process.terminate()
+            assert job.finish() == 3
+            kept = f"{run}/{job.wait('checkpoint', step=10)['directory']}"
+            assert workload.differing(kept, workload.undisturbed(10)) == []
+
+
 def test_a_last_save_that_is_refused_fails_the_job(s3_server, bucket, monkeypatch, tmp_path):
     with proxied(s3_server, monkeypatch) as proxy, cluster() as nodes:
         nodes.add_node()

@@ -8,10 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from elastic_fsdp import Config
+from elastic_fsdp.cluster.actors.ray_launcher import first_casualty
 from elastic_fsdp.cluster.actors.slot import shortfall
-from elastic_fsdp.cluster.driver.connection import Hardware, choose_hardware, on_loopback
-from elastic_fsdp.cluster.driver.generation import assign_seats, first_casualty
-from elastic_fsdp.cluster.driver.snapshot_tracker import choose_keepers
+from elastic_fsdp.cluster.driver.connection import choose_hardware, on_loopback
+from elastic_fsdp.cluster.driver.generation import match_slots
+from elastic_fsdp.cluster.driver.snapshot_tracker import choose_replicas
+from elastic_fsdp.cluster.interfaces import Hardware
 from elastic_fsdp.cluster.worker.main import device_index
 from elastic_fsdp.errors import ConfigError
 from elastic_fsdp.training.memory import usage
@@ -20,25 +22,25 @@ from elastic_fsdp.training.memory import usage
 @given(st.lists(st.sampled_from("abcd"), min_size=1, max_size=12), st.sets(st.sampled_from("abcd")))
 def test_every_part_is_kept_on_two_nodes_that_stay(nodes, leaving):
     staying = {slot: node for slot, node in enumerate(nodes) if node not in leaving}
-    keepers = choose_keepers(range(len(nodes)), staying)
+    replicas = choose_replicas(range(len(nodes)), staying)
     if not staying:
-        assert keepers is None
+        assert replicas is None
         return
-    for seat, slots in enumerate(keepers):
+    for own, slots in enumerate(replicas):
         assert len({staying[slot] for slot in slots}) == len(slots) == min(2, len(set(staying.values())))
-        assert seat not in staying or slots[0] == seat
+        assert own not in staying or slots[0] == own
 
 
 @given(st.integers(2, 8), st.integers(1, 8))
-def test_on_equal_nodes_each_slot_keeps_exactly_one_copy(nodes, per_node):
+def test_on_equal_nodes_each_slot_keeps_exactly_one_replica(nodes, per_node):
     staying = {slot: f"node-{slot // per_node}" for slot in range(nodes * per_node)}
-    load = Counter(slot for slots in choose_keepers(list(staying), staying) for slot in slots)
+    load = Counter(slot for slots in choose_replicas(list(staying), staying) for slot in slots)
     assert set(load.values()) == {2}
 
 
 def test_workers_meet_their_slots_however_ray_orders_the_ranks():
     workers = {0: "b", 1: "a", 2: "a"}
-    assert assign_seats(workers, {7: "a", 3: "b", 5: "a"}) == (3, 5, 7)
+    assert match_slots(workers, {7: "a", 3: "b", 5: "a"}) == (3, 5, 7)
 
 
 def test_the_workers_that_ray_train_ended_are_not_blamed():

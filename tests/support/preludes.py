@@ -16,6 +16,6 @@ def fill_the_nodes():
     def leave_no_room():
         from elastic_fsdp.cluster.actors import slot
 
-        slot.FULLEST = 0.0
+        slot.MAX_MEMORY_FRACTION = 0.0
 
     ray.init(runtime_env={"worker_process_setup_hook": leave_no_room}, log_to_driver=False)

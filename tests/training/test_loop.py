@@ -10,8 +10,10 @@ import torch.distributed as dist
 from elastic_fsdp import Config
 from elastic_fsdp.checkpoint.format.manifest import assemble
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
+from elastic_fsdp.errors import StorageError
 from elastic_fsdp.storage import Storage
 from elastic_fsdp.training import loop
+from elastic_fsdp.training import saver as saver_module
 from elastic_fsdp.training.control import Control
 from elastic_fsdp.training.engine import Engine
 from elastic_fsdp.training.reports import Evaluated, Halted, Notice, Saved, Saving
@@ -46,7 +48,7 @@ def train(run, after_step=lambda step, control, reports: None, settle=True, **se
     saver.keep_snapshot = lambda staged, step, metrics, blocked: reports.append(("snapshot", step))
     loop.train(engine, config, control, saver)
     if settle:
-        saver.wait_until_saved(None)
+        control.wait_for(lambda: not saver.saving)
     return reports
 
 
@@ -92,7 +94,7 @@ def test_slow_storage_postpones_saves_and_never_queues_them(tmp_path):
                     threading.Event().wait(0.01)
                 control.settle(saved[0].directory)
 
-        loop.SAVE_TIMEOUT = 0
+        saver_module.SAVE_TIMEOUT = 0
         return train(tmp_path, commit_lands_at_step_7, settle=False, checkpoint_every=3)
 
     for reports in run_ranks(2, job):
@@ -112,7 +114,40 @@ def test_only_an_urgent_halt_interrupts_a_save(tmp_path):
 def test_a_failed_upload_is_reported_and_training_goes_on(tmp_path):
     (tmp_path / "checkpoints").write_text("a file where the directory should be")
     [reports] = run_ranks(1, train, tmp_path, checkpoint_every=4)
-    assert [(report.receipt, report.retryable) for report in reports if isinstance(report, Saved)] == [
-        (None, False)
-    ] * 2
+    failures = [(report.receipt, type(report.error)) for report in reports if isinstance(report, Saved)]
+    assert failures == [(None, StorageError)] * 2
     assert steps_of(reports, Halted) == [9]
+
+
+def test_a_failed_save_of_a_kept_step_is_uploaded_again_with_that_steps_state(tmp_path):
+    obstacle = tmp_path / "checkpoints"
+    obstacle.write_text("a file where the directory should be")
+
+    def job():
+        reports = []
+
+        def wait_for_uploads(count):
+            while sum(isinstance(report, Saved) for report in reports) < count:
+                threading.Event().wait(0.01)
+
+        control = Control(reports.append)
+        config = Config(run=tmp_path, loaders=0, steps=7, keep_every=4, snapshot_every=1, **workload.SETTINGS)
+        engine = Engine(workload.recipe(), config, "cpu", notify=print)
+        engine.initialize()
+        saver = Saver(engine, Storage(tmp_path), control, paced=False, on_cpu=True)
+        saver.keep_snapshot = lambda staged, step, metrics, blocked: reports.append(("snapshot", step))
+        loop.train(engine, config, control, saver)
+        wait_for_uploads(1)
+        obstacle.unlink()
+        saver.upload()
+        wait_for_uploads(2)
+        return reports
+
+    [reports] = run_ranks(1, job)
+    failed, saved = (report for report in reports if isinstance(report, Saved))
+    assert failed.error and failed.directory == saved.directory
+    assert steps_of(reports, "snapshot") == [1, 2, 3, 4]
+    expected = workload.undisturbed(4)
+    manifest = assemble([pickle.loads(saved.receipt)], {})
+    found = Checkpoint(Storage(tmp_path).child(saved.directory), manifest).read(expected)
+    assert all(torch.equal(found[key], expected[key]) for key in expected)

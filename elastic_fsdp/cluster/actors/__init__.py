@@ -1,1 +1,1 @@
-"""The Ray actors that a driver owns."""
+"""The Ray actors that a driver owns, and the clients through which it uses them."""

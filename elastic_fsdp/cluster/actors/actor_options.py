@@ -6,6 +6,7 @@ from typing import Any
 import ray
 import ray.util
 
+NODE_LABEL = "ray.io/node-id"
 _NAMESPACE = "elastic_fsdp"
 
 
@@ -20,11 +21,8 @@ def actor_options(driver: str, role: str, **environment: str) -> dict[str, Any]:
 
 
 def evict(driver: str) -> None:
-    """An older driver that is alive lets go by itself. One that is frozen would hold the cluster for ever."""
+    """Kill an older driver's actors. One that is alive lets go by itself, but a frozen one never would."""
     for actor in ray.util.list_named_actors(all_namespaces=True):
         if isinstance(actor, dict) and actor["namespace"] == _NAMESPACE and actor["name"].startswith(f"{driver}/"):
             with suppress(ValueError):  # it has just gone
                 ray.kill(ray.get_actor(actor["name"], _NAMESPACE))
-
-
-NODE_LABEL = "ray.io/node-id"

@@ -35,7 +35,7 @@ def _trainer_class() -> type:
 
     class Trainer(TorchTrainer):
         # Ray Train starts a detached actor for each fit, to remove its placement group. On a cluster without the
-        # dashboard that actor never ends, and nothing public turns it off. `Generation.kill` does its work.
+        # dashboard that actor never ends, and nothing public turns it off. `RayLauncher.end` does its work.
         def _create_default_callbacks(self) -> list[Any]:
             callbacks = super()._create_default_callbacks()
             return [each for each in callbacks if type(each).__name__ != "PlacementGroupCleanerCallback"]
@@ -53,7 +53,8 @@ class Launcher:
         self._mailbox = mailbox
         self._watch_preemption = watch_preemption
 
-    async def ping(self) -> None:
+    async def wait(self) -> None:
+        """Return after a while. The driver keeps one call pending, which fails as soon as this actor dies."""
         await asyncio.sleep(2)
 
     async def boot(self, generation: int, nodes: list[str], device_type: str, threads: int) -> None:
@@ -97,5 +98,7 @@ class Launcher:
                 ).fit()
         except Exception as failure:
             blamed = failure.worker_failures if isinstance(failure, WorkerGroupError) else {}
-            ended = GenerationEnded(str(failure), {rank: str(error) for rank, error in blamed.items()})
+            # Ray has no public type for this failure.
+            timed_out = "worker group startup timed out" in str(failure)
+            ended = GenerationEnded(str(failure), {rank: str(error) for rank, error in blamed.items()}, timed_out)
         self._mailbox.post.remote(generation, FROM_LAUNCHER, 0, [ended])

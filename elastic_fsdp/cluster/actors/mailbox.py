@@ -7,19 +7,16 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from elastic_fsdp.cluster.messages import Beat, Order, Setup
-
-Letter = tuple[int, int, Any]
-"""Generation, rank and message."""
+from elastic_fsdp.cluster.messages import Envelope, Heartbeat, Order, Setup
 
 
 class Mailbox:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        self._letters: list[Letter] = []
+        self._envelopes: list[Envelope] = []
         self._arrived = asyncio.Event()
-        self._beats: dict[int, dict[int, tuple[float, Beat]]] = defaultdict(dict)
-        self._posts: dict[int, dict[int, int]] = defaultdict(dict)
+        self._beats: dict[int, dict[int, tuple[float, Heartbeat]]] = defaultdict(dict)
+        self._last_post: dict[int, dict[int, int]] = defaultdict(dict)
         self._orders: dict[int, list[Order]] = defaultdict(list)
         self._ordered = asyncio.Condition()
         self._closed: set[int] = set()
@@ -28,7 +25,7 @@ class Mailbox:
         return self._setup
 
     async def post(
-        self, generation: int, rank: int, number: int, messages: list[Any], beat: Beat | None = None
+        self, generation: int, rank: int, number: int, messages: list[Any], beat: Heartbeat | None = None
     ) -> bool:
         """Take a rank's messages. False tells it that its generation has ended."""
         if generation in self._closed:
@@ -36,19 +33,21 @@ class Mailbox:
         if beat:
             self._beats[generation][rank] = (time.monotonic(), beat)
         # A call whose reply was lost is made again.
-        if messages and number > self._posts[generation].get(rank, -1):
-            self._posts[generation][rank] = number
-            self._letters += [(generation, rank, message) for message in messages]
+        if messages and number > self._last_post[generation].get(rank, -1):
+            self._last_post[generation][rank] = number
+            self._envelopes += [Envelope(generation, rank, message) for message in messages]
             self._arrived.set()
         return True
 
-    async def collect(self, timeout: float) -> tuple[list[Letter], dict[int, dict[int, Beat]]]:
-        """New letters, and every rank's last beat. Ages are taken here, so a slow driver sees no false silence."""
+    async def collect(self, timeout: float) -> tuple[list[Envelope], dict[int, dict[int, Heartbeat]]]:
+        """New messages, and each rank's last heartbeat. Its age is taken here, so a slow driver sees no silence."""
         with suppress(TimeoutError):
             await asyncio.wait_for(self._arrived.wait(), timeout)
         self._arrived.clear()
-        letters, self._letters, now = self._letters, [], time.monotonic()
-        return letters, {
+        envelopes = self._envelopes
+        self._envelopes = []
+        now = time.monotonic()
+        return envelopes, {
             generation: {rank: replace(beat, age=now - heard) for rank, (heard, beat) in beats.items()}
             for generation, beats in self._beats.items()
         }
@@ -70,5 +69,5 @@ class Mailbox:
             self._closed.add(generation)
             self._orders.pop(generation, None)
             self._beats.pop(generation, None)
-            self._posts.pop(generation, None)
+            self._last_post.pop(generation, None)
             self._ordered.notify_all()

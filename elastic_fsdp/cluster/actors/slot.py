@@ -14,22 +14,14 @@ from dataclasses import dataclass, field
 import numpy as np
 import ray
 
+from elastic_fsdp.cluster.interfaces import SlotLocation
 from elastic_fsdp.cluster.messages import SnapshotId
 from elastic_fsdp.training.memory import usage
 
 _CONFIRMATION_TIMEOUT = 30.0
 _SHARING_TIMEOUT = 3.0
 _PARALLEL_UPLOADS = 8
-FULLEST = 0.85
-"""Ray starts to kill workers at 0.95, and training needs room to breathe below that."""
-
-
-@dataclass(frozen=True)
-class Place:
-    node: str
-    host: str
-    gpu: str | None
-    sees_run: bool
+MAX_MEMORY_FRACTION = 0.85  # Ray kills workers at 0.95.
 
 
 @dataclass
@@ -46,17 +38,17 @@ class Slot:
         self._decided = SnapshotId(-1, -1)
         self._dropped = asyncio.Condition()
 
-    async def place(self, marker: str | None) -> Place:
+    async def locate(self, marker: str | None) -> SlotLocation:
         """Where this slot is. `marker` is a file that the driver wrote into a local run directory."""
         deadline = time.monotonic() + _SHARING_TIMEOUT  # NFS shows new files late
         while marker and not os.path.exists(marker) and time.monotonic() < deadline:
             await asyncio.sleep(0.2)
         context = ray.get_runtime_context()
         gpu = next(iter(context.get_accelerator_ids().get("GPU", [])), None)
-        return Place(context.get_node_id(), socket.gethostname(), gpu, not marker or os.path.exists(marker))
+        return SlotLocation(context.get_node_id(), socket.gethostname(), gpu, not marker or os.path.exists(marker))
 
-    async def ping(self, seconds: float) -> None:
-        """Stays pending for a while, so that the driver hears at once when the connection breaks."""
+    async def wait(self, seconds: float) -> None:
+        """Return after `seconds`. The driver keeps one call pending, which fails as soon as the slot dies."""
         await asyncio.sleep(seconds)
 
     async def stack_of(self, pid: int, timeout: float) -> str:
@@ -105,8 +97,8 @@ class Slot:
         return self._snapshots[snapshot][rank].receipt
 
     async def read(self, snapshot: SnapshotId, name: str, start: int, stop: int) -> np.ndarray:
-        [data] = (part.objects[name] for part in self._snapshots[snapshot].values() if name in part.objects)
-        return data[start:stop]
+        [part] = (part for part in self._snapshots[snapshot].values() if name in part.objects)
+        return part.objects[name][start:stop]
 
     async def upload(self, snapshot: SnapshotId, rank: int, uri: str, environment: dict[str, str]) -> bytes | None:
         """Write a rank's part into a checkpoint directory, and return its receipt."""
@@ -119,7 +111,7 @@ class Slot:
 def shortfall(nbytes: int) -> str | None:
     """Why `nbytes` more do not fit, or None if they do."""
     used, total = usage()
-    if used + nbytes <= FULLEST * total:
+    if used + nbytes <= MAX_MEMORY_FRACTION * total:
         return None
     return f"a node would need {nbytes / 2**30:.1f} GiB more, with {used / 2**30:.1f} of {total / 2**30:.1f} GiB in use"
 

@@ -1,1 +1,1 @@
-"""The process that calls `fit`: it observes the cluster, asks the policy, acts, and commits."""
+"""The process that calls `fit`. Start at `supervisor`, which carries out what `cluster.policy` decides."""

@@ -1,115 +1,125 @@
 """Following the cluster's nodes, telling the user about them, and pacing the requests for slots."""
 
-import random
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Set
 
-from elastic_fsdp.cluster.driver.connection import Hardware
-from elastic_fsdp.cluster.driver.slot_pool import Change, SlotPool
+from elastic_fsdp.cluster.driver.slot_pool import SlotEvent, SlotPool
+from elastic_fsdp.cluster.interfaces import Cluster, SlotCannotStart, SlotOutOfMemory
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ConfigError
 from elastic_fsdp.observe.events import EventBus
 from elastic_fsdp.text import count, duration
 
+# Seconds for which slots that are of no use are held, and for which the job then asks for none.
 _HOLD_TOO_FEW = (15.0, 30.0)
+_PAUSE_TOO_FEW = 5.0
 _HOLD_SURPLUS = 120.0
-_PAUSE, _MAX_PAUSE = 5.0, 600.0
+_PAUSE_SURPLUS = 15.0
+_MAX_PAUSE_SURPLUS = 600.0
+
+_PAUSE_UNFIT_NODE = 60.0
+_FIRST_REMINDER = 10.0  # A new job says nothing of waiting while its first slots may still be starting.
 _REMINDER = 60.0
-_QUIET = 10.0
 
 
 class Capacity:
-    def __init__(self, config: Config, hardware: Hardware, pool: SlotPool, bus: EventBus) -> None:
+    def __init__(self, config: Config, cluster: Cluster, pool: SlotPool, bus: EventBus) -> None:
         self.ask_after = 0.0
+        self.give_back_after = math.inf
         self.unusable: set[str] = set()
         """Nodes that cannot see the run's directory."""
-        self._config, self._hardware, self._pool, self._bus = config, hardware, pool, bus
-        # Not the global generator: two jobs seeded alike would give their slots back in step, for ever.
-        self._random = random.SystemRandom()
-        self._hold_too_few = self._random.uniform(*_HOLD_TOO_FEW)
-        self._surplus_pause = 3 * _PAUSE
+        self._config = config
+        self._cluster = cluster
+        self._pool = pool
+        self._bus = bus
+        self._min_workers = config.world_sizes[0]
+        self._staying_and_idle: tuple[set[int], set[int]] = (set(), set())
+        self._surplus_pause = _PAUSE_SURPLUS
         self._hosts: dict[str, str] = {}
         self._remind_at: float | None = None
 
     @property
     def too_few(self) -> bool:
-        return len(self._pool.staying) < self._config.world_sizes[0]
+        return len(self._pool.staying) < self._min_workers
 
-    @property
-    def hold(self) -> float:
-        return self._hold_too_few if self.too_few else _HOLD_SURPLUS
-
-    def poll(self, now: float, *, trained: bool) -> Iterator[Change]:
+    def poll(self, now: float, *, trained: bool) -> Iterator[SlotEvent]:
         """Yield the slots that have been lost. Until the job has `trained`, an unfit node is the user's mistake."""
-        for change in self._pool.poll(now):
-            if problem := self._unfit(change):
+        for event in self._pool.poll(now):
+            if problem := self._why_unfit(event):
                 if not trained:
                     raise ConfigError(problem)
                 self._bus.warn(problem)
-                self.ask_after = now + _REMINDER
-            if change.place is None:
+                self.ask_after = now + _PAUSE_UNFIT_NODE
+            if event.location is None:
                 continue
-            node = change.place.node
-            if not change.place.sees_run:
+            node = event.location.node
+            if not event.location.sees_run:
                 self.unusable.add(node)
-            elif change.arrived and node not in self._hosts:
-                self._hosts[node] = change.place.host
-                self._tell("joined", node, "has joined" if trained else "")
-            elif not change.arrived:
-                if node in self._hosts and not change.out_of_memory:
+            elif event.error:
+                if node in self._hosts and not isinstance(event.error, SlotOutOfMemory):
                     self._tell("lost", node, "was lost")
                     del self._hosts[node]
                 self._ask_again()
-                yield change
+                yield event
+            elif node not in self._hosts:
+                self._hosts[node] = event.location.host
+                self._tell("joined", node, "has joined" if trained else "")
 
-    def note_drains(self, deadlines_ms: Mapping[str, int], now: float) -> bool:
+    def note_drains(self, seconds_left: Mapping[str, float], now: float) -> bool:
         """True if one of our nodes has just been given notice."""
-        news = self._pool.note_drains(deadlines_ms, now)
+        news = self._pool.note_drains(seconds_left, now)
         for node, left in news.items():
-            notice = f", with {duration(max(left, 0))} of notice" if left != float("inf") else ""
+            notice = f", with {duration(max(left, 0))} of notice" if left != math.inf else ""
             self._tell("draining", node, f"is being drained{notice}")
             self._ask_again()
         return bool(news)
 
+    def note_use(self, used: Set[int], now: float) -> None:
+        """Begin the wait before a give-back anew, whenever a slot has come, gone or fallen idle."""
+        staying = set(self._pool.staying)
+        if (staying, staying - used) != self._staying_and_idle:
+            self._staying_and_idle = (staying, staying - used)
+            hold = self._cluster.random.uniform(*_HOLD_TOO_FEW) if self.too_few else _HOLD_SURPLUS
+            self.give_back_after = now + hold
+
     def give_back(self, slots: frozenset[int], now: float) -> None:
         if self.too_few:
-            self.ask_after, self._hold_too_few = now + _PAUSE, self._random.uniform(*_HOLD_TOO_FEW)
+            self.ask_after = now + _PAUSE_TOO_FEW
         else:
-            self.ask_after, self._surplus_pause = (
-                now + self._surplus_pause,
-                min(2 * self._surplus_pause, _MAX_PAUSE),
-            )
+            self.ask_after = now + self._surplus_pause
+            self._surplus_pause = min(2 * self._surplus_pause, _MAX_PAUSE_SURPLUS)
         self._pool.release(slots)
 
     def say_if_waiting(self, now: float, *, idle: bool, trained: bool) -> None:
         if not (idle and self.too_few):
             self._remind_at = None
         elif self._remind_at is None:
-            self._remind_at = now + (0 if trained else _QUIET)
+            self._remind_at = now if trained else now + _FIRST_REMINDER
         elif now >= self._remind_at:
             self._remind_at = now + _REMINDER
-            have, need = len(self._pool.staying), self._config.world_sizes[0]
-            each = ", ".join(f"{amount:g} {name}" for name, amount in self._hardware.resources.items())
-            where = "".join(f", label {name}={value}" for name, value in self._config.node_labels.items())
-            message = (
-                f"waiting for the cluster: it has room for {have} of {count(need, 'worker')} (each: {each}{where})"
-            )
-            self._bus.emit("waiting", message, have=have, need=need)
+            have = len(self._pool.staying)
+            each = ", ".join(f"{amount:g} {name}" for name, amount in self._cluster.hardware.resources.items())
+            labels = "".join(f", label {name}={value}" for name, value in self._config.node_labels.items())
+            room = f"it has room for {have} of {count(self._min_workers, 'worker')} (each: {each}{labels})"
+            self._bus.emit("waiting", f"waiting for the cluster: {room}", have=have, need=self._min_workers)
 
     def _ask_again(self) -> None:
-        """What was surplus before may be needed now."""
-        self.ask_after, self._surplus_pause = 0.0, 3 * _PAUSE
+        """End the pause after a give-back, since what was surplus before may be needed now."""
+        self.ask_after = 0.0
+        self._surplus_pause = _PAUSE_SURPLUS
 
-    def _unfit(self, change: Change) -> str | None:
-        if change.cannot_start:
-            cause = str(change.error).strip().splitlines()[-1]
+    def _why_unfit(self, event: SlotEvent) -> str | None:
+        if isinstance(event.error, SlotCannotStart):
+            cause = str(event.error).strip().splitlines()[-1]
             return (
                 f"a node cannot start elastic_fsdp ({cause}); install the same version on every node, or send it "
                 "along in the job's runtime_env"
             )
-        if change.arrived and change.place and not change.place.sees_run:
+        if event.location and not event.error and not event.location.sees_run:
             return (
-                f"node {change.place.node[:8]} ({change.place.host}) does not share the directory {self._config.run} "
-                "with the driver; give run a directory that every node mounts, or a URL such as s3://bucket/runs/a"
+                f"node {event.location.node[:8]} ({event.location.host}) does not share the directory "
+                f"{self._config.run} with the driver; give run a directory that every node mounts, or a URL such as "
+                "s3://bucket/runs/a"
             )
         return None
 

@@ -1,31 +1,33 @@
-"""The driver's writes to the run. They happen on one thread, so that slow storage never delays a recovery."""
+"""The driver's writes to the run. They happen in the background, so that slow storage never delays a recovery."""
 
 import pickle
 import queue
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Executor, Future
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from elastic_fsdp.checkpoint.format.manifest import assemble
 from elastic_fsdp.checkpoint.io.writer import publish
-from elastic_fsdp.checkpoint.run.log import Commit, RunLog
+from elastic_fsdp.checkpoint.run.log import RunLog
+from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.checkpoint.run.retention import expired
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ElasticError, StorageError, TakenOver
 from elastic_fsdp.observe.event_writer import json_safe
 
-_POLL = 1.0
+_CHECK_SECONDS = 1.0
 T = TypeVar("T")
 
 
 class Committer:
-    """Takes over a claimed log, which no other thread may use afterwards."""
+    """Takes over a claimed log, which nothing else may use afterwards. `executor` runs one job at a time, in order."""
 
-    def __init__(self, log: RunLog, config: Config, info: Mapping[str, Any], warn: Callable[[str], None]) -> None:
-        assert log.driver
-        self.driver = log.driver
+    def __init__(
+        self, log: RunLog, config: Config, info: Mapping[str, Any], warn: Callable[[str], None], executor: Executor
+    ) -> None:
         self.commits: Sequence[Commit] = log.commits
         self.ever_committed = log.state.ever_committed
         self.stop_requested = False
@@ -33,13 +35,17 @@ class Committer:
         """Why this driver may write no more."""
         self.protected: Sequence[Commit] = ()
         """Checkpoints that are being restored, or that a rollback may need."""
-        self._log, self._config, self._info, self._warn = log, config, info, warn
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
-        # A daemon rather than an executor, which would hold up the exit for as long as an outage lasts.
-        self._thread = threading.Thread(target=self._work, name="committer", daemon=True)
-        self._thread.start()
+        self._log = log
+        self._config = config
+        self._info = info
+        self._warn = warn
+        self._executor = executor
+        self._last_job: Future[Any] | None = None
+        self._next_check = 0.0
 
     def commit(self, directory: str, step: int, receipts: Sequence[bytes], metrics: dict[str, float]) -> Future[Commit]:
+        """Write the manifest and append the commit. After a failure, the same call may be made again."""
+
         def commit() -> Commit:
             info = {**self._info, "step": step, "world_size": len(receipts), "metrics": json_safe(metrics)}
             manifest = assemble([pickle.loads(receipt) for receipt in receipts], info)
@@ -70,53 +76,79 @@ class Committer:
         """Make `commit` the latest. Those after it hold nothing but skipped steps, and go."""
         self._tidy(lambda: self._log.retire(self._log.rewind(commit)))
 
+    def poll(self, now: float) -> None:
+        """Look now and then for a newer driver or a request to stop. Raises once this driver may write no more."""
+        if self.fatal:
+            raise self.fatal
+        if now >= self._next_check and (self._last_job is None or self._last_job.done()):
+            self._next_check = now + _CHECK_SECONDS
+            self._submit(self._check)
+
     def check(self, timeout: float) -> None:
         """Raise TakenOver if a newer driver has claimed the run by now."""
-        wait([self._submit(self._check)], timeout)
+        with suppress(TimeoutError):
+            self._submit(self._check).exception(timeout)
         if self.fatal:
             raise self.fatal
 
     def close(self, outcome: str, timeout: float) -> None:
         """End the claim, after the work that is queued."""
-        self._tidy(lambda: self._log.release(outcome))
-        self._jobs.put(None)
-        self._thread.join(timeout)
+        with suppress(TimeoutError):
+            self._tidy(lambda: self._log.release(outcome)).exception(timeout)
+        self._executor.shutdown(wait=False)
 
-    def _tidy(self, job: Callable[[], None]) -> None:
+    def _check(self) -> None:
+        try:
+            self._log.check()
+        except StorageError:
+            pass  # An outage is reported by the saves that it spoils.
+        except ElasticError as error:
+            self.fatal = self.fatal or error
+
+    def _tidy(self, job: Callable[[], None]) -> Future[None]:
         def tidy() -> None:
             try:
                 job()
             except StorageError as error:
                 self._warn(f"could not tidy up the run, which `elastic-fsdp gc` can do later: {error}")
 
-        self._submit(tidy)
+        return self._submit(tidy)
 
     def _submit(self, job: Callable[[], T]) -> Future[T]:
+        self._last_job = self._executor.submit(self._run, job)
+        return self._last_job
+
+    def _run(self, job: Callable[[], T]) -> T:
+        try:
+            result = job()
+        except Exception as error:
+            if isinstance(error, TakenOver) or not isinstance(error, ElasticError):
+                self.fatal = self.fatal or error
+            raise
+        self.commits = self._log.commits
+        self.stop_requested = self._log.stop_requested
+        self.ever_committed = self._log.state.ever_committed
+        return result
+
+
+class DaemonExecutor(Executor):
+    """Runs jobs in order on one thread. A ThreadPoolExecutor would hold up the exit for as long as an outage lasts."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        threading.Thread(target=self._work, name="committer", daemon=True).start()
+
+    def submit(self, job: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
         future: Future[T] = Future()
-        self._jobs.put((job, future))
+        self._jobs.put((partial(job, *arguments, **keywords), future))
         return future
 
-    def _work(self) -> None:
-        while True:
-            try:
-                item = self._jobs.get(timeout=_POLL)
-            except queue.Empty:
-                item = (self._check, Future())
-            if item is None:
-                return
-            job, future = item
-            try:
-                result = job()
-            except Exception as error:
-                if isinstance(error, TakenOver) or not isinstance(error, ElasticError) or job == self._check:
-                    self.fatal = self.fatal or error
-                future.set_exception(error)
-            else:
-                self.commits, self.stop_requested = self._log.commits, self._log.stop_requested
-                self.ever_committed = self._log.state.ever_committed
-                future.set_result(result)
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._jobs.put(None)
 
-    def _check(self) -> None:
-        # An outage is reported by the saves that it spoils.
-        with suppress(StorageError):
-            self._log.check()
+    def _work(self) -> None:
+        for job, future in iter(self._jobs.get, None):
+            try:
+                future.set_result(job())
+            except Exception as error:
+                future.set_exception(error)

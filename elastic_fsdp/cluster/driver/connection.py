@@ -1,4 +1,4 @@
-"""Joining or starting a Ray cluster, and settling what a worker runs on."""
+"""What a driver sets up around a job: its connection to Ray, the workers' hardware, and its signal handlers."""
 
 import logging
 import math
@@ -7,9 +7,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from types import FrameType
-from typing import Literal
 from unittest.mock import patch
 
 import ray
@@ -17,22 +15,12 @@ import torch
 from ray.exceptions import AuthenticationError, RayError
 
 from elastic_fsdp.cluster.actors.actor_options import NODE_LABEL
+from elastic_fsdp.cluster.interfaces import Hardware
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ConfigError
 from elastic_fsdp.text import count
 
 _PROBE_TIMEOUT = 60.0
-
-
-@dataclass(frozen=True)
-class Hardware:
-    device_type: Literal["cpu", "cuda"]
-    resources: dict[str, float]
-    """What each slot reserves."""
-
-    @property
-    def threads(self) -> int:
-        return max(1, int(self.resources["CPU"]))
 
 
 @contextmanager
@@ -62,17 +50,22 @@ def connect(config: Config, last_device: str | None, notify: Callable[[str], Non
 def choose_hardware(
     config: Config, has_cuda: bool | None, last_device: str | None, notify: Callable[[str], None]
 ) -> Hardware:
-    """`has_cuda` is None where the cluster has no GPU node now, though an autoscaler may bring one.
+    """Settle the device, and the resources of each worker.
 
-    A run that was on GPUs then waits for them, instead of going on at a crawl.
+    `has_cuda` is None where the cluster has no GPU node now, though an autoscaler may bring one. A run that was on
+    GPUs then waits for them, instead of going on at a crawl.
     """
     gpus = config.resources.get("GPU")
-    if config.device == "auto":
-        cuda = gpus != 0 and (bool(gpus) or last_device == "cuda" if has_cuda is None else has_cuda)
-        if has_cuda is False and gpus != 0:
-            notify("the cluster has GPUs, but its torch cannot use CUDA, so training is on the CPU")
-    else:
+    if config.device != "auto":
         cuda = config.device == "cuda"
+    elif gpus == 0:
+        cuda = False
+    elif has_cuda is None:
+        cuda = bool(gpus) or last_device == "cuda"
+    else:
+        cuda = has_cuda
+        if not has_cuda:
+            notify("the cluster has GPUs, but its torch cannot use CUDA, so training is on the CPU")
     if cuda and has_cuda is False:
         raise ConfigError(
             "device is cuda, but torch finds no usable GPU; check the driver and torch's build, or use cpu"
@@ -127,7 +120,8 @@ def _start_local(config: Config, hardware: Hardware) -> None:
     with on_loopback():
         ray.init("local", num_cpus=cpus, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
     # No node will ever join this cluster, so waiting would be for ever.
-    smallest, available = config.world_sizes[0], ray.cluster_resources()
+    smallest = config.world_sizes[0]
+    available = ray.cluster_resources()
     for name, amount in hardware.resources.items():
         if smallest * amount > available.get(name, 0):
             raise ConfigError(

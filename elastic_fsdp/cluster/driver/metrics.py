@@ -65,19 +65,22 @@ Sample = tuple[str, str, float]
 
 
 class Metrics:
-    """A listener. Ages grow while nothing happens, so a thread of its own sets the gauges."""
+    """A listener that publishes the gauges. Ages grow while nothing happens, so it has a thread of its own."""
 
     def __init__(self, config: Config, events: EventWriter, commits: Sequence[Commit]) -> None:
-        self._config, self._events = config, events
+        self._config = config
+        self._events = events
         self._commits = [(commit.step, commit.time) for commit in commits]
         self._last: dict[tuple[str, str], float] = {}
         self._earlier: list[Summary] | None = None
         self._gauges = {name: _gauge(name, config.run) for name in METRICS}
-        self._closing, self._publishing = threading.Event(), threading.Lock()
+        self._closing = threading.Event()
+        self._publishing = threading.Lock()
         threading.Thread(target=self._work, name="metrics", daemon=True).start()
 
     def __call__(self, event: Event) -> None:
-        data, last = event.data, self._last
+        data = event.data
+        last = self._last
         if event.kind in ("step", "evaluation"):
             for name, value in data["metrics"].items():
                 last[(_STANDARD[name], "") if name in _STANDARD else ("metric", name)] = value
@@ -93,7 +96,7 @@ class Metrics:
             self._commits = [commit for commit in self._commits if commit[0] <= data["step"]]
 
     def close(self) -> None:
-        """Call this before Ray is shut down."""
+        """Publish the last values, and stop. Call this before Ray is shut down."""
         self._publish()
         with self._publishing:
             self._closing.set()
@@ -114,7 +117,8 @@ class Metrics:
                     self._gauges[name].set(value, {LABELS[name]: label(value_of_label)} if name in LABELS else {})
 
     def _samples(self, now: Summary) -> Iterator[Sample]:
-        config, pace = self._config, now.pace
+        config = self._config
+        pace = now.pace
         saved_step, saved_at = next(reversed(self._commits), (0, now.began))
         values: dict[str, float | None] = {
             "step": now.step,

@@ -22,8 +22,8 @@ from elastic_fsdp.tracebacks import user_traceback
 from elastic_fsdp.training.exact import check_settings
 from elastic_fsdp.training.restore import check_resume
 
-_ORDER = ("seed", "shuffle")
-_NOT_WORTH_A_LINE = ("run", "allow_changes", "init_from", "init_optimizer", "trust_pickles", *_ORDER)
+_SAMPLE_ORDER = ("seed", "shuffle")
+_NOT_ANNOUNCED = ("run", "allow_changes", "init_from", "init_optimizer", "trust_pickles", *_SAMPLE_ORDER)
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def preflight(recipe: Recipe, config: Config, notify: Callable[[str], None]) -> 
 def compare(saved: Mapping[str, Any], current: Mapping[str, Any]) -> dict[Change, list[str]]:
     old, new = saved["config"], current["config"]
     return {
-        "seed": [f"{name} was {old[name]}, and is {new[name]}" for name in _ORDER if old[name] != new[name]],
+        "seed": [f"{name} was {old[name]}, and is {new[name]}" for name in _SAMPLE_ORDER if old[name] != new[name]],
         "data": differences(saved["data"], current["data"]),
     }
 
@@ -82,7 +82,7 @@ def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str
     def show(name: str, value: Any) -> str:
         return ":".join(map(str, value)) if name == "workers" and isinstance(value, list) else str(value)
 
-    names = [name for name in new if name in old and name not in _NOT_WORTH_A_LINE and old[name] != new[name]]
+    names = [name for name in new if name in old and name not in _NOT_ANNOUNCED and old[name] != new[name]]
     return [f"{name} changes from {show(name, old[name])} to {show(name, new[name])}" for name in names]
 
 
@@ -102,7 +102,7 @@ def _refuse_or_allow(
 
 
 def _newest_readable(log: RunLog) -> tuple[Commit | None, Checkpoint | None, list[tuple[Commit, str]]]:
-    """Manifests and sizes are checked here. The bytes are checked as the workers read them."""
+    """The newest commit whose manifest and sizes are right, and the damaged ones after it. Workers check the bytes."""
     if log.resume_point() is None:
         return None, None, []
     damaged: list[tuple[Commit, str]] = []

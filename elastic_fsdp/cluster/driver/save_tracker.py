@@ -1,22 +1,18 @@
 """Following each save from its first report to its commit or its failure."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
-
-import ray
-from ray.exceptions import RayError, RayTaskError
 
 from elastic_fsdp.checkpoint.run.attempts import new_directory
-from elastic_fsdp.checkpoint.run.log import Commit
+from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster.driver.committer import Committer
 from elastic_fsdp.cluster.driver.snapshot_tracker import Snapshot
-from elastic_fsdp.errors import ElasticError, StorageError
-from elastic_fsdp.storage import redact
+from elastic_fsdp.cluster.interfaces import SlotProvider
+from elastic_fsdp.config import Config
+from elastic_fsdp.errors import ElasticError
 from elastic_fsdp.training.reports import Saved, Saving
-
-HOLDER_LOST = "a slot that held the snapshot was lost"
+from elastic_fsdp.training.save_policy import is_kept
 
 
 @dataclass
@@ -27,97 +23,115 @@ class Attempt:
     metrics: dict[str, float]
     began: float
     generation: int | None
-    """None where the slots are writing their snapshot."""
+    """None where the slots are writing their snapshot, or the workers have gone."""
+    from_snapshot: bool = False
     blocked: float = 0.0
     reports: dict[int, Saved] = field(default_factory=dict)
-    uploads: dict[Any, int] = field(default_factory=dict)
     committing: Future[Commit] | None = None
+    awaits_retry: bool = False
+
+    @property
+    def uploading(self) -> bool:
+        return len(self.reports) < self.world
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SaveResult:
+    """With neither a commit nor an error, the same step or a later one was committed first."""
+
     attempt: Attempt
     commit: Commit | None = None
-    error: str | None = None
-    """With neither a commit nor an error, a later checkpoint was committed first."""
-    retryable: bool = True
+    error: ElasticError | None = None
 
 
-class Saves:
-    def __init__(self, committer: Committer) -> None:
+class SaveTracker:
+    def __init__(self, config: Config, committer: Committer, slots: SlotProvider) -> None:
         self.attempts: dict[str, Attempt] = {}
+        self._config = config
         self._committer = committer
+        self._slots = slots
 
-    def of(self, generation: int) -> list[Attempt]:
-        return [attempt for attempt in self.attempts.values() if attempt.generation == generation]
+    def of(self, generation: int) -> Attempt | None:
+        """The generation's save. It begins no other until this one is settled."""
+        return next((attempt for attempt in self.attempts.values() if attempt.generation == generation), None)
 
     def begin(self, generation: int, world: int, report: Saving, now: float) -> None:
         new = Attempt(report.directory, report.step, world, report.metrics, now - report.blocked, generation)
         attempt = self.attempts.setdefault(report.directory, new)
         attempt.blocked = max(attempt.blocked, report.blocked)
 
+    def begin_from_snapshot(self, snapshot: Snapshot, now: float) -> None:
+        step = snapshot.id.step
+        attempt = Attempt(new_directory(step), step, len(snapshot.replicas), snapshot.metrics, now, None, True)
+        self.attempts[attempt.directory] = attempt
+        for rank, slots in enumerate(snapshot.replicas):
+            self._slots.upload(slots[0], snapshot.id, rank, attempt.directory)
+
     def record(self, rank: int, report: Saved) -> None:
         if report.directory in self.attempts:
             self.attempts[report.directory].reports[rank] = report
 
-    def rescue(
-        self, snapshot: Snapshot, slots: Mapping[int, Any], run: str, environment: dict[str, str], now: float
-    ) -> None:
-        step, directory = snapshot.id.step, new_directory(snapshot.id.step)
-        attempt = self.attempts[directory] = Attempt(
-            directory, step, len(snapshot.holders), snapshot.metrics, now, None
-        )
-        for rank, holders in enumerate(snapshot.holders):
-            call = slots[holders[0]].upload.remote(snapshot.id, rank, f"{run}/{directory}", environment)
-            attempt.uploads[call] = rank
+    def retry(self, generation: int, now: float) -> frozenset[int]:
+        """Take up a generation's failed save again. Returns the ranks that must repeat their upload."""
+        attempt = self.of(generation)
+        assert attempt and attempt.awaits_retry
+        attempt.awaits_retry = False
+        attempt.began = now
+        attempt.committing = None
+        attempt.reports = {rank: report for rank, report in attempt.reports.items() if not report.error}
+        return frozenset(range(attempt.world)).difference(attempt.reports)
 
     def abandon(self, generation: int) -> bool:
-        """Give up the unfinished uploads of a generation that has ended. True if there were any."""
-        unfinished = [attempt for attempt in self.of(generation) if len(attempt.reports) < attempt.world]
-        for attempt in unfinished:
-            del self.attempts[attempt.directory]
-            self._committer.discard(attempt.directory)
-        return bool(unfinished)
+        """Give up the save of a generation that has ended, unless it needs the workers no more. True if it did."""
+        attempt = self.of(generation)
+        if attempt is None:
+            return False
+        attempt.generation = None
+        if not (attempt.uploading or attempt.awaits_retry):
+            return False
+        del self.attempts[attempt.directory]
+        self._committer.discard(attempt.directory)
+        return True
 
-    def poll(self, committed_step: int) -> Iterator[Outcome]:
+    def poll(self, committed_step: Callable[[], int]) -> Iterator[SaveResult]:
+        """Commit the saves whose uploads have ended, and yield each one that has got through or failed."""
+        for rank, report in self._slots.finished_uploads():
+            self.record(rank, report)
         for attempt in list(self.attempts.values()):
-            _collect_uploads(attempt)
-            if outcome := self._advance(attempt, committed_step):
+            result = self._advance(attempt, committed_step())
+            if result is None:
+                continue
+            if result.commit:
                 del self.attempts[attempt.directory]
-                if outcome.commit:
-                    self._committer.retire_expired()
-                else:
-                    self._committer.discard(attempt.directory)
-                yield outcome
+                self._committer.retire_expired()
+            elif result.error and result.error.retryable and self._must_not_be_lost(attempt):
+                attempt.awaits_retry = True
+            else:
+                del self.attempts[attempt.directory]
+                self._committer.discard(attempt.directory)
+            yield result
 
-    def _advance(self, attempt: Attempt, committed_step: int) -> Outcome | None:
-        if len(attempt.reports) < attempt.world:
+    def _must_not_be_lost(self, attempt: Attempt) -> bool:
+        """Whether workers hold a step to keep in their buffer. They would overwrite it once the save is settled."""
+        return attempt.generation is not None and is_kept(self._config, attempt.step)
+
+    def _advance(self, attempt: Attempt, committed_step: int) -> SaveResult | None:
+        if attempt.uploading or attempt.awaits_retry:
             return None
         if attempt.committing is None:
             reports = [attempt.reports[rank] for rank in range(attempt.world)]
-            if failed := [report for report in reports if report.receipt is None]:
-                return Outcome(attempt, error=failed[0].error, retryable=all(report.retryable for report in failed))
-            queued = [other.step for other in self.attempts.values() if other.committing]
-            if attempt.step <= max([committed_step, *queued]):
-                return Outcome(attempt)
+            if errors := [report.error for report in reports if report.error]:
+                return SaveResult(attempt, error=min(errors, key=lambda error: error.retryable))
+            if attempt.step <= committed_step:
+                return SaveResult(attempt)
+            # Commits go in one at a time, so that their steps always rise.
+            if any(other.committing and not other.awaits_retry for other in self.attempts.values()):
+                return None
             receipts = [report.receipt for report in reports if report.receipt]
             attempt.committing = self._committer.commit(attempt.directory, attempt.step, receipts, attempt.metrics)
         if not attempt.committing.done():
             return None
-        if error := attempt.committing.exception():
-            return Outcome(attempt, error=str(error), retryable=isinstance(error, ElasticError) and error.retryable)
-        return Outcome(attempt, attempt.committing.result())
-
-
-def _collect_uploads(attempt: Attempt) -> None:
-    calls = list(attempt.uploads)
-    for call in ray.wait(calls, num_returns=len(calls), timeout=0)[0] if calls else ():
         try:
-            report = Saved(attempt.directory, ray.get(call))
-        except RayError as error:
-            cause = error.cause if isinstance(error, RayTaskError) else None
-            if isinstance(cause, StorageError):
-                report = Saved(attempt.directory, None, redact(str(cause)), cause.retryable)
-            else:
-                report = Saved(attempt.directory, None, HOLDER_LOST)
-        attempt.reports[attempt.uploads.pop(call)] = report
+            return SaveResult(attempt, attempt.committing.result())
+        except ElasticError as error:
+            return SaveResult(attempt, error=error)

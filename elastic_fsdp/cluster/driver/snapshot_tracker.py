@@ -4,98 +4,92 @@ import pickle
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
-
-import ray
 
 from elastic_fsdp.checkpoint.format.manifest import assemble
-from elastic_fsdp.cluster.messages import FromSnapshot, Holders, SnapshotId, Snapshotted
+from elastic_fsdp.cluster.driver.slot_pool import SlotPool
+from elastic_fsdp.cluster.messages import FromSnapshot, Replicas, SnapshotId, Snapshotted
 
-_TIMEOUT = 10.0
 
-
-def choose_keepers(seats: Sequence[int], staying: Mapping[int, str]) -> Holders | None:
+def choose_replicas(slot_of_rank: Sequence[int], staying: Mapping[int, str]) -> Replicas | None:
     """For each rank, its own slot unless that is leaving, and the least loaded one on another node."""
     if not staying:
         return None
-    load = Counter(seat for seat in seats if seat in staying)
-    keepers = []
-    for seat in seats:
-        chosen = [seat] if seat in staying else []
+    load = Counter(own for own in slot_of_rank if own in staying)
+    replicas = []
+    for own in slot_of_rank:
+        chosen = [own] if own in staying else []
         while len(chosen) < 2:
             taken = {staying[slot] for slot in chosen}
             others = [slot for slot, node in staying.items() if node not in taken]
             if not others:
                 break
             # Among equals the next slot in the ring, which leaves one over for the last rank too.
-            chosen.append(min(others, key=lambda slot: (load[slot], slot < seat, slot)))
+            chosen.append(min(others, key=lambda slot: (load[slot], slot < own, slot)))
             load[chosen[-1]] += 1
-        keepers.append(tuple(chosen))
-    return tuple(keepers)
+        replicas.append(tuple(chosen))
+    return tuple(replicas)
 
 
 @dataclass(frozen=True)
 class Snapshot:
     id: SnapshotId
-    holders: Holders
+    replicas: Replicas
     metrics: dict[str, float]
     blocked: float
 
     def within(self, slots: Collection[int]) -> "Snapshot | None":
-        """This snapshot with only `slots` left, or None if that leaves a rank's part without a holder."""
-        holders = tuple(tuple(slot for slot in part if slot in slots) for part in self.holders)
-        return replace(self, holders=holders) if all(holders) else None
+        """This snapshot with only `slots` left, or None if that leaves a rank's part with no replica."""
+        replicas = tuple(tuple(slot for slot in part if slot in slots) for part in self.replicas)
+        return replace(self, replicas=replicas) if all(replicas) else None
 
 
-class Snapshots:
-    def __init__(self) -> None:
+class SnapshotTracker:
+    def __init__(self, pool: SlotPool) -> None:
         self.confirmed: Snapshot | None = None
         """The newest snapshot that every rank has finished, and that is still whole."""
+        self._pool = pool
         self._parts: dict[SnapshotId, dict[int, Snapshotted]] = {}
         self._decided = SnapshotId(-1, -1)
 
-    def record(self, turn: int, world: int, rank: int, part: Snapshotted, slots: Mapping[int, Any]) -> bool:
-        """Take in a rank's report. True if it confirms a new snapshot."""
-        id_ = SnapshotId(turn, part.step)
+    def record(self, id_: SnapshotId, world: int, rank: int, part: Snapshotted) -> Snapshot | None:
+        """Take in a rank's report. Returns the snapshot if this report confirms it."""
         if id_ <= self._decided:
-            return False
+            return None
         parts = self._parts.setdefault(id_, {})
         parts[rank] = part
-        # One rank's failure decides the matter: it may not even try again, and the others must not wait for it.
-        if part.holders and len(parts) < world:
-            return False
         whole = None
-        if part.holders:
-            holders = tuple(parts[rank].holders for rank in range(world))
-            whole = Snapshot(id_, holders, parts[0].metrics, max(p.blocked for p in parts.values())).within(slots)
+        # One rank's failure decides the matter: it may not even try again, and the others must not wait for it.
+        if part.replicas:
+            if len(parts) < world:
+                return None
+            replicas = tuple(parts[rank].replicas for rank in range(world))
+            blocked = max(each.blocked for each in parts.values())
+            whole = Snapshot(id_, replicas, parts[0].metrics, blocked).within(self._pool.slots)
         self.confirmed = whole or self.confirmed
-        self.decide(id_, slots)
-        return whole is not None
+        self.free_up_to(id_)
+        return whole
 
-    def decide(self, decided: SnapshotId, slots: Mapping[int, Any]) -> None:
-        """Free every snapshot up to `decided` but the confirmed one."""
-        self._decided = max(self._decided, decided)
-        self._parts = {id_: parts for id_, parts in self._parts.items() if id_ > self._decided}
-        for slot in slots.values():
-            slot.retain.remote([self.confirmed.id] if self.confirmed else [], self._decided)
+    def free_up_to(self, id_: SnapshotId) -> None:
+        """Free every snapshot up to `id_` but the confirmed one."""
+        self._decided = max(self._decided, id_)
+        self._parts = {later: parts for later, parts in self._parts.items() if later > self._decided}
+        self._pool.provider.retain([self.confirmed.id] if self.confirmed else [], self._decided)
 
-    def drop(self, slots: Mapping[int, Any]) -> None:
+    def drop(self) -> None:
         self.confirmed = None
-        self.decide(self._decided, slots)
+        self.free_up_to(self._decided)
 
-    def keep_only(self, slots: Mapping[int, Any]) -> None:
-        """Other slots have gone."""
+    def forget_lost_replicas(self) -> None:
         if self.confirmed:
-            self.confirmed = self.confirmed.within(slots)
+            self.confirmed = self.confirmed.within(self._pool.slots)
             if self.confirmed is None:
-                self.drop(slots)
+                self.drop()
 
-
-def describe(snapshot: Snapshot, slots: Mapping[int, Any]) -> FromSnapshot:
-    """Build the manifest by which workers read a snapshot. Raises RayError if a holder has just been lost."""
-    calls = [slots[holders[0]].receipt.remote(snapshot.id, rank) for rank, holders in enumerate(snapshot.holders)]
-    receipts = [pickle.loads(receipt) for receipt in ray.get(calls, timeout=_TIMEOUT)]
-    manifest = assemble(receipts, {"step": snapshot.id.step, "world_size": len(receipts)})
-    parts = zip(receipts, snapshot.holders, strict=True)
-    objects = {name: holders for receipt, holders in parts for name in receipt.objects}
-    return FromSnapshot(snapshot.id, pickle.dumps(manifest), objects)
+    def describe(self, snapshot: Snapshot, *, must_save: bool) -> FromSnapshot:
+        """Build the manifest by which workers read a snapshot. Raises as `SlotProvider.receipts` does."""
+        pickled = self._pool.provider.receipts(snapshot.id, [slots[0] for slots in snapshot.replicas])
+        receipts = [pickle.loads(receipt) for receipt in pickled]
+        manifest = assemble(receipts, {"step": snapshot.id.step, "world_size": len(receipts)})
+        parts = zip(receipts, snapshot.replicas, strict=True)
+        objects = {name: slots for receipt, slots in parts for name in receipt.objects}
+        return FromSnapshot(snapshot.id, pickle.dumps(manifest), objects, snapshot.metrics, must_save)

@@ -1,18 +1,19 @@
 """When to give up, and which nodes to leave out: pure functions of the faults so far."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-TRIES = 3
-MEMORY = 1800.0
-"""Seconds for which a fault counts against its node."""
+MAX_TRIES = 3
+SUSPECT_SECONDS = 1800.0  # How long a fault counts against its node.
+# A lost node first shows as a dead or hung worker, or as a failed collective. So such a fault is judged only once the
+# slots have answered this long after it, and is forgotten if one is lost within the longer time.
 VERDICT_DELAY = 5.0
-"""A lost node first shows as a dead worker or a failed collective, so those are judged only after this long."""
+_LOSS_EXPLAINS = 60.0
 
 Kind = Literal["exception", "hang", "crash", "collective"]
-_MOST_TELLING_FIRST: tuple[Kind, ...] = ("exception", "hang", "crash", "collective")
+_ROOT_CAUSE_ORDER: tuple[Kind, ...] = ("exception", "hang", "crash", "collective")
 
 
 @dataclass(frozen=True)
@@ -34,24 +35,27 @@ def without_lost_node(faults: Sequence[Fault], slot: int, now: float) -> list[Fa
     return [
         fault
         for fault in faults
-        if fault.kind == "exception" or slot not in fault.slots or now - fault.time > 12 * VERDICT_DELAY
+        if fault.kind == "exception" or slot not in fault.slots or now - fault.time > _LOSS_EXPLAINS
     ]
 
 
-def reason_to_give_up(faults: Sequence[Fault], progress: int, now: float) -> Fault | None:
-    """The root cause, once TRIES faults have struck with no new step between them."""
-    stuck = [fault for fault in faults if fault.progress == progress and _is_judged(fault, now)]
-    if len(stuck) < TRIES:
+def awaited_slots(fault: Fault, last_heard: Mapping[int, float]) -> set[int]:
+    """The slots that must yet show whether their nodes are alive, before `fault` can be judged."""
+    if fault.kind == "exception":
+        return set()
+    return {slot for slot in fault.slots if slot in last_heard and last_heard[slot] < fault.time + VERDICT_DELAY}
+
+
+def reason_to_give_up(faults: Sequence[Fault], progress: int, last_heard: Mapping[int, float]) -> Fault | None:
+    """The root cause, once MAX_TRIES faults have struck with no new step between them."""
+    stuck = [fault for fault in faults if fault.progress == progress and not awaited_slots(fault, last_heard)]
+    if len(stuck) < MAX_TRIES:
         return None
-    return min(reversed(stuck), key=lambda fault: _MOST_TELLING_FIRST.index(fault.kind))
+    return min(reversed(stuck), key=lambda fault: _ROOT_CAUSE_ORDER.index(fault.kind))
 
 
 def suspect_nodes(faults: Sequence[Fault], now: float) -> frozenset[str]:
-    """Nodes with TRIES recent faults, or with so many at one step that the last try should go without them."""
-    recent = [(fault.node, fault.progress) for fault in faults if fault.node and now - fault.time < MEMORY]
-    often = {node for node, count in Counter(node for node, _ in recent).items() if count >= TRIES}
-    return frozenset(often | {node for (node, _), count in Counter(recent).items() if count >= TRIES - 1})
-
-
-def _is_judged(fault: Fault, now: float) -> bool:
-    return fault.kind == "exception" or now - fault.time >= VERDICT_DELAY
+    """Nodes with MAX_TRIES recent faults, or with so many at one step that the last try should go without them."""
+    recent = [(fault.node, fault.progress) for fault in faults if fault.node and now - fault.time < SUSPECT_SECONDS]
+    often = {node for node, count in Counter(node for node, _ in recent).items() if count >= MAX_TRIES}
+    return frozenset(often | {node for (node, _), count in Counter(recent).items() if count >= MAX_TRIES - 1})

@@ -5,16 +5,16 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from elastic_fsdp.cluster.messages import Beat
+from elastic_fsdp.cluster.messages import Heartbeat
 
+TRAINING_FOLDER = "elastic_fsdp/training/"
 SHORTEST_LIMIT = 20.0
 LAUNCH_LIMIT = 600.0
 STARTING_LIMIT = 1800.0
 _FACTOR = 10
 _STEPS_REMEMBERED = 500
 _STARTING = ("boot", "restore", "warm-up")
-_NATIVE_CALL = 120.0
-"""Loading and compiling may hold the interpreter's lock, and with it the heartbeat, for about this long."""
+_MAX_NATIVE_CALL = 120.0  # Loading and compiling may hold the GIL, and so the heartbeat, for this long.
 _MAY_FALL_SILENT = (*_STARTING, "compile")
 
 
@@ -25,7 +25,8 @@ class HangLimit:
         self._fixed = fixed
         self._steps: deque[float] = deque(maxlen=_STEPS_REMEMBERED)
         self._first_step = 0.0
-        self._floor, self._steps_since_relaxed = SHORTEST_LIMIT, 0
+        self._floor = SHORTEST_LIMIT
+        self._steps_since_relaxed = 0
         self.starting = STARTING_LIMIT
         """Seconds that a boot, a restore or a first step may take."""
         self.launching = LAUNCH_LIMIT
@@ -38,24 +39,28 @@ class HangLimit:
 
     def observe(self, seconds: float, *, first: bool) -> None:
         if first:
-            self._first_step, self.starting = seconds, max(self.starting, _FACTOR * seconds)
+            self._first_step = seconds
+            self.starting = max(self.starting, _FACTOR * seconds)
             return
         self._steps.append(seconds)
         self._steps_since_relaxed += 1
         if self._steps_since_relaxed == _STEPS_REMEMBERED:
-            self._floor, self.starting = SHORTEST_LIMIT, max(STARTING_LIMIT, _FACTOR * self._first_step)
+            self._floor = SHORTEST_LIMIT
+            self.starting = max(STARTING_LIMIT, _FACTOR * self._first_step)
 
     def observe_launch(self, seconds: float) -> None:
         self._slowest_launch = max(self._slowest_launch, seconds)
-        self.launching = min(max(_NATIVE_CALL, _FACTOR * self._slowest_launch), LAUNCH_LIMIT)
+        self.launching = min(max(_MAX_NATIVE_CALL, _FACTOR * self._slowest_launch), LAUNCH_LIMIT)
 
     def relax_launch(self) -> None:
-        """A new node may be far slower to import than the earlier ones were."""
+        """Allow the next launch the longest time: a new node may be far slower than the earlier ones were."""
         self.launching = LAUNCH_LIMIT
 
     def relax(self) -> None:
-        """A step was cut short that might only have been slow, so give the next try twice as long."""
-        self._floor, self.starting, self._steps_since_relaxed = 2 * self.seconds, 2 * self.starting, 0
+        """Give the next try twice as long, since the step that was cut short might only have been slow."""
+        self._floor = 2 * self.seconds
+        self.starting *= 2
+        self._steps_since_relaxed = 0
 
 
 @dataclass(frozen=True)
@@ -65,26 +70,26 @@ class Hang:
     """The ranks have stopped answering altogether."""
 
 
-def find_hang(beats: Mapping[int, Beat], limit: float, starting: float = STARTING_LIMIT) -> Hang | None:
-    """Steps and starts have a limit. Anything else may take as long as it likes while its heartbeat goes on."""
-    silent = [
-        rank
-        for rank, beat in beats.items()
-        if beat.age > (max(limit, _NATIVE_CALL) if beat.activity in _MAY_FALL_SILENT else max(limit, 2.0))
-    ]
+def find_hang(beats: Mapping[int, Heartbeat], limit: float, starting: float = STARTING_LIMIT) -> Hang | None:
+    """The ranks that are frozen or stuck. Only steps and starts have a limit while the heartbeat goes on."""
+    silent = [rank for rank, beat in beats.items() if beat.age > max(limit, _allowed_silence(beat))]
     if silent:
         return Hang(tuple(sorted(silent)), frozen=True)
     # A step is held up legitimately while another rank compiles, or stages its shards.
-    patience = {"step": limit, "evaluate": limit, "idle": limit, "save": limit + _NATIVE_CALL, "ready": 0.0}
-    patience |= dict.fromkeys(_STARTING, max(limit, starting))
+    allowed = {"step": limit, "evaluate": limit, "idle": limit, "save": limit + _MAX_NATIVE_CALL, "ready": 0.0}
+    allowed |= dict.fromkeys(_STARTING, max(limit, starting))
     working = {rank: beat for rank, beat in beats.items() if beat.activity in ("step", *_STARTING)}
     # A rank that has just frozen shows less time than the limit here, and is named above a moment later.
-    if working and all(beat.seconds > patience.get(beat.activity, math.inf) for beat in beats.values()):
+    if working and all(beat.seconds > allowed.get(beat.activity, math.inf) for beat in beats.values()):
         ranks = [rank for rank, beat in working.items() if not _waits_for_others(beat.stack)]
         return Hang(tuple(sorted(ranks or working)), frozen=False)
     return None
 
 
+def _allowed_silence(beat: Heartbeat) -> float:
+    return _MAX_NATIVE_CALL if beat.activity in _MAY_FALL_SILENT else 2.0
+
+
 def _waits_for_others(stack: str) -> bool:
     innermost = stack.rpartition('File "')[2].partition('"')[0]
-    return any(place in innermost for place in ("torch/distributed/", "torch/autograd/", "elastic_fsdp/training/"))
+    return any(place in innermost for place in ("torch/distributed/", "torch/autograd/", TRAINING_FOLDER))

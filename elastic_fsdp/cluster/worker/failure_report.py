@@ -15,9 +15,10 @@ _LOST_PEER = re.compile(r"gloo/transport|Connection (closed|reset) by peer|NCCL 
 
 def describe_exception(error: BaseException) -> Failed:
     summary = redact(f"{type(error).__name__}: {error}".strip().partition("\n")[0])
+    # The driver could not unpickle a user's own subclass.
+    if isinstance(error, ElasticError) and type(error).__module__ == ElasticError.__module__:
+        redacted = type(error)(redact(str(error)))
+        redacted.retryable = error.retryable
+        return Failed("exception", summary, user_traceback(error), redacted)
     lost_peer = isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)))
-    ours = type(error)(redact(str(error))) if type(error).__module__ == ElasticError.__module__ else None
-    if isinstance(ours, ElasticError) and isinstance(error, ElasticError):
-        ours.retryable = error.retryable
-        return Failed("exception", summary, user_traceback(error), ours)
     return Failed("collective" if lost_peer else "exception", summary, user_traceback(error))

@@ -16,10 +16,11 @@ import psutil
 import ray
 from ray.exceptions import ActorUnavailableError, RayError
 
-from elastic_fsdp.cluster.messages import Beat, Order
+from elastic_fsdp.cluster.messages import Heartbeat, Order
+from elastic_fsdp.cluster.policy.hangs import TRAINING_FOLDER
 from elastic_fsdp.training.control import Control
 
-BEAT_SECONDS = 0.5
+_HEARTBEAT_SECONDS = 0.5
 _BATCH_SECONDS = 0.05
 _STACK_AFTER = {"step": 1.0, "warm-up": 60.0, "restore": 60.0, "boot": 60.0}
 _KILL_TIMEOUT = 3.0
@@ -33,7 +34,9 @@ class Link:
     """Build it on the training thread, whose stack it reports."""
 
     def __init__(self, mailbox: Any, generation: int, rank: int) -> None:
-        self._mailbox, self._generation, self._rank = mailbox, generation, rank
+        self._mailbox = mailbox
+        self._generation = generation
+        self._rank = rank
         self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._training_thread = threading.get_ident()
         self.actor = ray.get_runtime_context().current_actor
@@ -48,10 +51,10 @@ class Link:
         for number in itertools.count():
             messages = []
             with suppress(queue.Empty):
-                messages.append(self._outbox.get(timeout=BEAT_SECONDS))
+                messages.append(self._outbox.get(timeout=_HEARTBEAT_SECONDS))
                 while True:
                     messages.append(self._outbox.get_nowait())
-            self._call(self._mailbox.post, self._rank, number, messages, self._beat())
+            self._call(self._mailbox.post, self._rank, number, messages, self._heartbeat())
             if self.control.activity[0] == "step":
                 time.sleep(_BATCH_SECONDS)  # quick steps share one call
 
@@ -67,7 +70,7 @@ class Link:
             try:
                 answer = ray.get(method.remote(self._generation, *arguments))
             except ActorUnavailableError:
-                time.sleep(BEAT_SECONDS)
+                time.sleep(_HEARTBEAT_SECONDS)
                 continue
             except RayError:
                 answer = None
@@ -76,21 +79,28 @@ class Link:
             return answer
 
     def _leave(self) -> NoReturn:
-        """The generation has ended, or the driver has. The training thread may be deep in a collective."""
+        """End this process, since its generation or the driver has ended. Training may be deep in a collective."""
         # Ray tells the user of every worker that exits by itself, so let it do the killing if it can.
         threading.Thread(target=ray.kill, args=(self.actor,), daemon=True).start()
         time.sleep(_KILL_TIMEOUT)
         os._exit(1)
 
-    def _beat(self) -> Beat:
-        current = activity, since = self.control.activity
-        seconds, stack = time.monotonic() - since, ""
+    def _heartbeat(self) -> Heartbeat:
+        current = self.control.activity
+        activity, since = current
+        seconds = time.monotonic() - since
+        stack = ""
         if seconds > _STACK_AFTER.get(activity, math.inf):
-            # Documented, for all its underscore, and the only way to see another thread's stack.
-            frame = sys._current_frames().get(self._training_thread)
-            frames = traceback.format_stack(frame) if frame else []
-            stack = "".join(itertools.dropwhile(lambda text: "training/engine.py" not in text, frames))
+            stack = self._training_stack()
             compiling = activity in ("step", "warm-up") and any(compiler in stack for compiler in _COMPILERS)
             if compiling and self.control.activity is current:
-                self.control.enter(activity := "compile")
-        return Beat(activity, seconds, self.memory(), stack)
+                activity = "compile"
+                self.control.enter(activity)
+        return Heartbeat(activity, seconds, self.memory(), stack)
+
+    def _training_stack(self) -> str:
+        """The training thread's stack, without the frames of Ray and of the worker's entry."""
+        # Documented, for all its underscore, and the only way to see another thread's stack.
+        frame = sys._current_frames().get(self._training_thread)
+        frames = traceback.format_stack(frame) if frame else []
+        return "".join(itertools.dropwhile(lambda text: TRAINING_FOLDER not in text, frames))

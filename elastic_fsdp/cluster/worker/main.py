@@ -1,6 +1,7 @@
 """The life of one worker: boot, report ready, wait for the word, restore, train, and wait to be ended."""
 
 import gc
+import math
 import os
 import pickle
 import queue
@@ -37,10 +38,9 @@ _PREDECESSOR_TIMEOUT = 120.0
 
 
 def run_worker(mailbox: Any, generation: int, device_type: str, threads: int, watch_preemption: bool) -> None:
-    """Never returns: the driver ends a generation, and the link ends this process if the driver has gone."""
-    context, runtime = ray.train.get_context(), ray.get_runtime_context()
-    link = Link(mailbox, generation, context.get_world_rank())
-    link.control.send(messages.CheckIn(runtime.get_node_id(), os.getpid(), link.actor))
+    """Run one rank. Never returns: the driver ends this process, or the link does once the driver has gone."""
+    link = Link(mailbox, generation, ray.train.get_context().get_world_rank())
+    link.control.send(messages.CheckIn(ray.get_runtime_context().get_node_id(), os.getpid(), link.actor))
     try:
         setup = ray.get(mailbox.setup.remote())
         os.environ.update(setup.environment)
@@ -78,11 +78,14 @@ def device_index(gpu: str, environment: Mapping[str, str]) -> int:
 class _Worker:
     def __init__(self, link: Link, job: bytes, device_type: str) -> None:
         context = ray.train.get_context()
-        self.link, self.control, self.device_type = link, link.control, device_type
-        self.rank, self.local_world = dist.get_rank(), context.get_local_world_size()
+        self.link = link
+        self.control = link.control
+        self.device_type = device_type
+        self.rank = dist.get_rank()
+        self.local_world = context.get_local_world_size()
         self.go: queue.SimpleQueue[messages.Go] = queue.SimpleQueue()
-        self.keepers: dict[int, Any] = {}
-        self.turn = 0
+        self.replicas: dict[int, Any] = {}
+        self.start_index = 0
 
         recipe, self.config = _unpack(job)
         self.engine = Engine(
@@ -106,7 +109,7 @@ class _Worker:
         self.control.enter("ready")
         self.control.send(messages.Ready())
         go = self.go.get()
-        self.turn = go.turn
+        self.start_index = go.start_index
 
         self.control.enter("restore")
         self.engine.activate(self._take_device(go))
@@ -115,6 +118,10 @@ class _Worker:
             self.engine.loader.seek(self.engine.step, self.engine.loader.position.skip(start, stop))
         self.control.send(messages.Restored(self.engine.step))
 
+        if isinstance(go.source, messages.FromSnapshot) and go.source.must_save:
+            self.control.enter("save")
+            self.saver.metrics = go.source.metrics
+            self.saver.begin(save=True, snapshot=False)
         train(self.engine, self.config, self.control, self.saver)
         while True:
             self.saver.save_when_told()
@@ -125,8 +132,8 @@ class _Worker:
 
     def _obey(self, order: messages.Order) -> None:
         if isinstance(order, messages.Go | messages.HaltOrder):
-            self.keepers = {id_: order.slots[id_] for id_ in order.keepers[self.rank]} if order.keepers else {}
-            self.saver.keep_snapshot = self._keep_snapshot if self.keepers else None
+            self.replicas = {id_: order.slots[id_] for id_ in order.replicas[self.rank]} if order.replicas else {}
+            self.saver.keep_snapshot = self._keep_snapshot if self.replicas else None
         match order:
             case messages.Go():
                 self.go.put(order)
@@ -136,6 +143,8 @@ class _Worker:
                 self.saver.keep_snapshot = None
             case messages.SaveOrder():
                 self.control.order_save()
+            case messages.UploadAgain() if self.rank in order.ranks:
+                self.saver.upload()
             case messages.Settled():
                 self.control.settle(order.directory)
 
@@ -158,19 +167,20 @@ class _Worker:
         if go.source is None:
             self.engine.initialize()
         elif isinstance(go.source, messages.FromSnapshot):
-            store = SlotReader(go.source, go.slots, go.seats[self.rank])
+            store = SlotReader(go.source, go.slots, go.slot_of_rank[self.rank])
             self.engine.restore(Checkpoint(store, pickle.loads(go.source.manifest)))
         else:
             self.engine.restore(Checkpoint.open(self.storage.child(go.source.directory), go.source.checksum))
 
     def _keep_snapshot(self, staged: Staged, step: int, metrics: dict[str, float], blocked: float) -> None:
-        snapshot = messages.SnapshotId(self.turn, step)
+        snapshot = messages.SnapshotId(self.start_index, step)
         try:
-            holders, no_room = (send_snapshot(staged, snapshot, self.rank, self.keepers, self.local_world), None)
+            replicas = send_snapshot(staged, snapshot, self.rank, self.replicas, self.local_world)
         except NoRoom as error:
-            holders, no_room = (), str(error)
             self.saver.keep_snapshot = None
-        self.control.send(messages.Snapshotted(step, holders, metrics, blocked, no_room))
+            self.control.send(messages.Snapshotted(step, (), metrics, blocked, no_room=str(error)))
+        else:
+            self.control.send(messages.Snapshotted(step, replicas, metrics, blocked))
 
 
 def _unpack(job: bytes) -> tuple[Recipe, Config]:
@@ -187,6 +197,6 @@ def _watch_preemption(link: Link) -> None:
     # The call is a barrier, so every rank keeps making it.
     while True:
         if notice := ray.train.get_preemption_info():
-            deadline = notice.deadline_ms or 0
-            link.control.send(messages.Preempted(dict.fromkeys(notice.preempted_node_ids, deadline)))
+            seconds_left = notice.deadline_ms / 1000 - time.time() if notice.deadline_ms else math.inf
+            link.control.send(messages.Preempted(dict.fromkeys(notice.preempted_node_ids, seconds_left)))
         time.sleep(1)

@@ -30,8 +30,8 @@ def send_snapshot(
     staged: Staged, snapshot: SnapshotId, rank: int, slots: dict[int, Any], local_world: int
 ) -> tuple[int, ...]:
     """Write a rank's part to `slots`, and return those that have all of it."""
-    # Every slot on a node is about to take its own rank's part and, on average, one copy.
     store = _SlotWriter(slots, snapshot, rank)
+    # Every slot on a node is about to take its own rank's part and, on average, one replica.
     for problem in store.call("begin", staged.nbytes * local_world * len(slots)):
         if problem:
             raise NoRoom(problem)
@@ -41,7 +41,9 @@ def send_snapshot(
 
 class _SlotWriter:
     def __init__(self, slots: dict[int, Any], snapshot: SnapshotId, rank: int) -> None:
-        self.slots, self._snapshot, self._rank = dict(slots), snapshot, rank
+        self.slots = dict(slots)
+        self._snapshot = snapshot
+        self._rank = rank
         self._in_flight = threading.Semaphore(_IN_FLIGHT)
 
     def call(self, method: str, *arguments: Any) -> list[Any]:
@@ -58,7 +60,8 @@ class _SlotWriter:
 
     def put(self, name: str, parts: Sequence[bytes | memoryview]) -> None:
         views = [memoryview(part).cast("B") for part in parts]
-        size, start = sum(map(len, views)), 0
+        size = sum(map(len, views))
+        start = 0
         for group in _pieces(views):
             with self._in_flight:
                 piece = np.frombuffer(group[0] if len(group) == 1 else b"".join(group), np.uint8)
@@ -67,12 +70,15 @@ class _SlotWriter:
 
 
 def _pieces(views: list[memoryview]) -> Iterator[list[memoryview]]:
+    """Regroup the bytes of `views` into lists of `_PIECE` bytes each."""
     group: list[memoryview] = []
     room = _PIECE
     for view in views:
         while len(view) > room:
             yield [*group, view[:room]]
-            view, group, room = view[room:], [], _PIECE
+            view = view[room:]
+            group = []
+            room = _PIECE
         group.append(view)
         room -= len(view)
     yield group
@@ -82,7 +88,9 @@ class SlotReader:
     """Reads each object from the first slot that answers, the rank's own slot before the others."""
 
     def __init__(self, source: FromSnapshot, slots: dict[int, Any], own: int) -> None:
-        self._source, self._slots, self._own = source, dict(slots), own
+        self._source = source
+        self._slots = dict(slots)
+        self._own = own
         self._in_flight = threading.Semaphore(_IN_FLIGHT)
 
     def read_into(self, name: str, start: int, out: memoryview) -> None:

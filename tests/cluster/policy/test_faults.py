@@ -1,4 +1,11 @@
-from elastic_fsdp.cluster.policy.faults import MEMORY, Fault, reason_to_give_up, suspect_nodes, without_lost_node
+from elastic_fsdp.cluster.policy.faults import (
+    SUSPECT_SECONDS,
+    Fault,
+    awaited_slots,
+    reason_to_give_up,
+    suspect_nodes,
+    without_lost_node,
+)
 
 
 def fault(kind="crash", progress=10, time=0, node=None):
@@ -6,19 +13,20 @@ def fault(kind="crash", progress=10, time=0, node=None):
 
 
 def test_faults_between_which_the_run_advances_never_end_it():
-    assert reason_to_give_up([fault(progress=step) for step in range(100)], 99, now=100) is None
+    assert reason_to_give_up([fault(progress=step) for step in range(100)], 99, {}) is None
 
 
 def test_three_tries_without_progress_end_with_the_most_telling_cause():
     faults = [fault("collective"), fault("exception"), fault("collective")]
-    assert reason_to_give_up(faults[:2], 10, now=100) is None
-    assert reason_to_give_up(faults, 10, now=100).kind == "exception"
+    assert reason_to_give_up(faults[:2], 10, {}) is None
+    assert reason_to_give_up(faults, 10, {}).kind == "exception"
 
 
-def test_a_crash_is_not_judged_until_a_lost_node_could_have_shown():
+def test_a_crash_is_not_judged_until_a_lost_node_would_have_shown():
     faults = [fault(time=0), fault(time=100), fault(time=200)]
-    assert reason_to_give_up(faults, 10, now=201) is None
-    assert reason_to_give_up(faults, 10, now=210) == faults[-1]
+    assert awaited_slots(faults[-1], {1: 225, 2: 201}) == {2}
+    assert reason_to_give_up(faults, 10, {1: 225, 2: 201}) is None
+    assert reason_to_give_up(faults, 10, {1: 210, 2: 210}) == faults[-1]
     assert without_lost_node(faults, 2, now=203) == faults[:2]
     assert without_lost_node(faults, 7, now=203) == faults
 
@@ -27,7 +35,7 @@ def test_a_node_with_repeated_faults_is_suspect_for_a_while():
     faults = [fault(progress=step, node="bad") for step in (1, 2, 3)] + [fault(node="unlucky")]
     assert suspect_nodes(faults[1:], now=1) == set()
     assert suspect_nodes(faults, now=1) == {"bad"}
-    assert suspect_nodes(faults, now=MEMORY + 1) == set()
+    assert suspect_nodes(faults, now=SUSPECT_SECONDS + 1) == set()
 
 
 def test_the_last_try_goes_without_the_node_that_spoiled_the_others():

@@ -1,6 +1,6 @@
 import pytest
 
-from elastic_fsdp.cluster.messages import Beat
+from elastic_fsdp.cluster.messages import Heartbeat
 from elastic_fsdp.cluster.policy.hangs import SHORTEST_LIMIT, Hang, HangLimit, find_hang
 
 IN_COLLECTIVE = '  File "/app/train.py", line 3, in loss\n  File "/lib/torch/distributed/distributed_c10d.py", line 9\n'
@@ -8,7 +8,7 @@ IN_USER_CODE = '  File "/lib/torch/distributed/fsdp/state.py", line 9\n  File "/
 
 
 def beat(activity, seconds, stack=IN_COLLECTIVE, age=0.2):
-    return Beat(activity, seconds, 0, stack, age)
+    return Heartbeat(activity, seconds, 0, stack, age)
 
 
 def test_the_time_for_a_launch_is_learned_and_given_in_full_after_a_miss():

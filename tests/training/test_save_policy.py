@@ -1,0 +1,49 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from elastic_fsdp import Config
+from elastic_fsdp.training.save_policy import Plan, Votes, agree, is_kept, plan_after_step
+
+CONFIG = Config(run="r", steps=100, checkpoint_every=4, keep_every=10, snapshot_every=3)
+SAVING = Votes(saving=True)
+
+
+def test_an_order_needs_every_rank_and_a_save_in_flight_only_one():
+    assert agree([2, 3, 2, 1, 0], world=3) == Votes(save_ordered=True, saving=True)
+
+
+def test_saves_and_snapshots_follow_their_schedules():
+    plans = {step: plan_after_step(CONFIG, step, step - 1, Votes()) for step in range(1, 13)}
+    assert [step for step, plan in plans.items() if plan.save] == [4, 8, 10, 12]
+    assert [step for step, plan in plans.items() if plan.snapshot] == [3, 6, 9, 12]
+
+
+def test_a_save_behind_a_slow_one_waits_and_is_then_postponed_to_the_first_free_step():
+    assert plan_after_step(CONFIG, 8, 4, SAVING) == Plan(wait=True)
+    assert plan_after_step(CONFIG, 8, 4, SAVING._replace(save_overdue=True)) == Plan(postponed=True)
+    assert plan_after_step(CONFIG, 11, 4, Votes()) == Plan(save=True)
+
+
+def test_an_urgent_halt_cancels_a_save_unless_its_step_is_one_to_keep():
+    urgent = SAVING._replace(halt=True)
+    assert plan_after_step(CONFIG, 11, 8, urgent) == Plan(cancel_save=True, snapshot=True, halt=True)
+    assert plan_after_step(CONFIG, 11, 10, urgent) == Plan(halt=True)
+
+
+def test_keep_best_keeps_the_steps_that_are_evaluated():
+    config = Config(run="r", steps=100, eval_every=7)
+    assert not is_kept(config, 14)
+    assert is_kept(config.model_copy(update={"keep_best": "loss"}), 14)
+
+
+@given(st.integers(0, 30), st.integers(1, 30), st.builds(Votes, *[st.booleans()] * len(Votes._fields)))
+def test_no_plan_passes_a_kept_step_or_overwrites_the_buffer_of_a_save(last_save, steps_since, votes):
+    step = last_save + steps_since
+    plan = plan_after_step(CONFIG, step, last_save, votes)
+    assert plan.halt == votes.halt
+    if is_kept(CONFIG, step):
+        assert plan.save or plan.wait or plan.halt
+    if votes.saving:
+        assert not plan.save
+        assert plan.snapshot == plan.cancel_save
+        assert not (plan.cancel_save and is_kept(CONFIG, last_save))
