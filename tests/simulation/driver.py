@@ -1,0 +1,80 @@
+"""One job: the real supervisor and committer, set up as `ElasticTrainer` does, on the simulated cluster."""
+
+import threading
+
+from elastic_fsdp.checkpoint.run.log import RunLog
+from elastic_fsdp.cluster.driver.committer import Committer
+from elastic_fsdp.cluster.driver.supervisor import Supervisor
+from elastic_fsdp.cluster.interfaces import Cluster, Hardware
+from elastic_fsdp.errors import ElasticError
+from elastic_fsdp.observe.events import EventBus
+from tests.simulation.slots import SimulatedSlots
+from tests.simulation.storage import SimulatedExecutor, SimulatedStorage
+from tests.simulation.timeline import Process
+from tests.simulation.workers import SimulatedLauncher
+
+LATEST_TICK = 3.0
+
+
+class Driver:
+    def __init__(self, world, config):
+        """Claims the run, or raises StorageUnavailable."""
+        self.world = world
+        self.config = config
+        self.frozen = False
+        self.fenced_at = None
+        self.stop = threading.Event()
+        log = RunLog(SimulatedStorage(world.store, on_append=lambda: world.invariants.appending(self)))
+        log.claim(config.model_dump(include={"steps", "keep", "keep_every", "keep_best"}))
+
+        self.claim = log.driver
+        self.slots = SimulatedSlots(world)
+        self.launcher = SimulatedLauncher(world, config, self.slots)
+        self._executor = SimulatedExecutor(world, self)
+        bus = EventBus(lambda event: world.hear(self, event))
+        self._committer = Committer(log, config, {}, bus.warn, self._executor)
+        hardware = Hardware(world.script.device, {"CPU": 1.0})
+        cluster = Cluster(hardware, self.slots, self.launcher, lambda: world.now, world.random)
+        self.supervisor = Supervisor(config, cluster, self._committer, bus, self.stop)
+        self.process = Process(world.timeline, self._run())
+
+    def lose_actors(self):
+        self.launcher.die()
+        for slot in self.slots.slots.values():
+            slot.die(self.world.now)
+
+    def die(self):
+        self.lose_actors()
+        self.process.done = self._executor.process.done = True
+
+    def freeze(self, seconds):
+        self.frozen = True
+        self.world.timeline.after(seconds, self._thaw)
+
+    def _thaw(self):
+        self.frozen = False
+        self.fenced_at = self.world.now  # It could not know any sooner.
+        self.process.wake()
+        self._executor.process.wake()
+
+    def _run(self):
+        busy_ticks = 0
+        while True:
+            yield lambda: not self.frozen
+            try:
+                outcome = self.supervisor.tick()
+            except ElasticError as error:
+                outcome = error
+            if outcome:
+                break
+            self.world.invariants.check(self)
+            busy_ticks = 0 if self.launcher.waited or self.slots.blocked else busy_ticks + 1
+            assert busy_ticks < 30, "the policy does not come to rest"
+            # Ticks come later than real ones mostly do, which saves time and varies what each of them sees.
+            pause = 0.01 if busy_ticks else self.world.random.choice((0.1, 1.0, 2.0, LATEST_TICK))
+            yield self.slots.blocked + pause
+            self.slots.blocked = 0.0
+        self.launcher.die()
+        self.supervisor.close()
+        self._committer.close("ended", timeout=60)
+        self.world.driver_ended(self, outcome)
