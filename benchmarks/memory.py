@@ -83,7 +83,7 @@ def measure(blocks, weights=None, resume=None, save_to=None):
         assert low == high == number if weights or resume else low < 0 < high, "wrong values were loaded"
     if save_to:
         # One optimizer step makes the state. A forward pass would only add to the machine's memory.
-        (optimizer,) = engine._schedule.optimizers
+        (optimizer,) = engine._optimizers.optimizers
         for parameter in engine.model.parameters():
             parameter.grad = torch.ones_like(parameter)
             optimizer.step()

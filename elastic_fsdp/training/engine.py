@@ -35,11 +35,11 @@ from elastic_fsdp.training.extras import build_extras, extras_state, read_extras
 from elastic_fsdp.training.model import meta_init
 from elastic_fsdp.training.model.buffers import Buffers
 from elastic_fsdp.training.model.factory import NeedsCuda, build_model, call_factory, without_cuda
-from elastic_fsdp.training.model.sharding import Built, shard, shrink
+from elastic_fsdp.training.model.sharding import PreparedModel, shard, shrink
 from elastic_fsdp.training.model.warm_start import describe_export, load_sources
-from elastic_fsdp.training.optim.container import Schedule
+from elastic_fsdp.training.optim.container import Optimizers
 from elastic_fsdp.training.optim.probe import build_optimizers, try_sharded
-from elastic_fsdp.training.step import Stepper, StepResult
+from elastic_fsdp.training.step import StepRunner, StepResult
 
 VERSION = 1
 """Of the entries that only the engine reads: schedules, extras and the position in the data."""
@@ -62,7 +62,7 @@ class Engine:
         """Steps completed."""
         self._recipe, self._config, self._notify = recipe, config, notify
         self._node = {"local_rank": local_rank, "local_world": local_world}
-        self._dealing: dict[str, Any] = {
+        self._loader_args: dict[str, Any] = {
             "collate": recipe.collate,
             "seed": config.seed,
             "micro_batch": config.micro_batch,
@@ -70,12 +70,12 @@ class Engine:
             "world": dist.get_world_size(),
         }
         self._extras: dict[str, Any] | None = None
-        self._built: Built | None = None
+        self._prepared: PreparedModel | None = None
         self._active = False
         # The loader forks, so it comes while the process is still small.
         data = build_dataset(recipe.data, config.seed, "data")
         self.loader = Loader(
-            data, shuffle=config.shuffle, global_batch=config.global_batch, processes=config.loaders, **self._dealing
+            data, shuffle=config.shuffle, global_batch=config.global_batch, processes=config.loaders, **self._loader_args
         )
         try:
             if recipe.eval_data is not None:
@@ -85,7 +85,7 @@ class Engine:
                 self.activate(torch.device("cpu"))
             else:
                 with suppress(NeedsCuda), without_cuda():
-                    self._built = self._build()
+                    self._prepared = self._build()
         except BaseException:
             self.close()
             raise
@@ -101,7 +101,7 @@ class Engine:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         recipe, config = self._recipe, self._config
-        built, self._built = self._built or self._build(), None
+        built, self._prepared = self._prepared or self._build(), None
         self.model, self._device = built.model, device
         self._export = describe_export(self.model)
         self._sharded = shard(built, recipe, config, device, self._notify)
@@ -112,15 +112,15 @@ class Engine:
             seed_all(config.seed, 0, 0, "optimizer")
             return build_optimizers(recipe, self.model, self._named)
 
-        spares = optimizers()
-        self._fields = [try_sharded(spare) for spare in spares]
-        self.exact = exact.decide_exact(config, self._sharded, spares, optimizers, self._notify)
+        trials = optimizers()
+        self._fields = [try_sharded(trial) for trial in trials]
+        self.exact = exact.decide_exact(config, self._sharded, trials, optimizers, self._notify)
         """Whether the weights are bit-identical at every world size."""
-        del spares
+        del trials
         # Built last, so that a recipe that keeps a reference to its optimizer has the real one.
-        self._schedule = Schedule(optimizers(), recipe.scheduler, self._named)
-        self._stepper = Stepper(
-            self._sharded, self._buffers, self._schedule, recipe.loss, config, device, ordered=self.exact
+        self._optimizers = Optimizers(optimizers(), recipe.scheduler, self._named)
+        self._runner = StepRunner(
+            self._sharded, self._buffers, self._optimizers, recipe.loss, config, device, ordered=self.exact
         )
         with torch.no_grad():
             for parameter in {(p.shape, p.dtype): p for p in self._named.values()}.values():
@@ -131,9 +131,9 @@ class Engine:
     def initialize(self) -> None:
         """Start a new run."""
         state = model_state(self.model)
-        optimizers = dict(zip(self._schedule.optimizers, self._fields, strict=True))
+        optimizers = dict(zip(self._optimizers.optimizers, self._fields, strict=True))
         loaded = load_sources(self.model, state, self._named, optimizers, self._config, self._notify)
-        self._fill_blanks([state[name] for name in loaded])
+        self._fill_uninitialized([state[name] for name in loaded])
         if loaded:
             finish_model(self.model, state)
         self.step = 0
@@ -160,55 +160,55 @@ class Engine:
                     f"the model differs from the checkpoint's: {listing(changes, separator='; ')}. Put the model "
                     "back, start a new run with init_from, or pass --allow-changes model to load what fits"
                 )
-            self._schedule.check(stored, allowed="hyperparameters" in allowed)
+            self._optimizers.check(stored, allowed="hyperparameters" in allowed)
             self.loader.seek(step, position)  # It fetches while the weights load.
 
             fitting = [name for name, value in state.items() if _fits(("model", name), value, stored)]
-            buffers = self._buffers.transient.items()
-            transient: dict[Key, Any] = {("buffers", n): b for n, b in buffers if _fits(("buffers", n), b, stored)}
+            buffers = self._buffers.non_persistent.items()
+            non_persistent: dict[Key, Any] = {("buffers", n): b for n, b in buffers if _fits(("buffers", n), b, stored)}
             state.update(read_model(state, stored, fitting))
-            stored.read_into(transient)
+            stored.read_into(non_persistent)
             unchanged = set(self._named) - (set(state) - set(fitting))
-            optimizers = self._schedule.read(stored, unchanged)
+            optimizers = self._optimizers.read(stored, unchanged)
             home = next(iter(self._named.values())).device
             extras = read_extras(stored, self._sharded.mesh, self._device, home)
 
         # From here on, the user's code runs, on all ranks together.
-        filled = [*(state[name] for name in fitting), *transient.values()]
+        filled = [*(state[name] for name in fitting), *non_persistent.values()]
         if changes:
             self._notify(f"the model has changed, and only what fits was loaded: {listing(changes, separator='; ')}")
-        self._fill_blanks(filled)
+        self._fill_uninitialized(filled)
         finish_model(self.model, state)
         self.step = step
-        self._schedule.reset()
+        self._optimizers.reset()
         self._restore_extras(extras, small["frozen",])
-        self._schedule.apply(optimizers, step, allowed="hyperparameters" in allowed, notify=self._notify)
+        self._optimizers.apply(optimizers, step, allowed="hyperparameters" in allowed, notify=self._notify)
         if self.exact and (notice := exact.changed_conditions(record["conditions"], self._conditions())):
             self._notify(notice)
 
     def train_step(self, poll: Callable[[], Sequence[int]], before_update: Callable[[], None]) -> StepResult:
         """Run one step. What `poll` returns comes back in the result's `votes`, summed over the ranks."""
-        result = self._stepper.train(self.step, self.loader.next_step(), poll, before_update)
+        result = self._runner.train(self.step, self.loader.next_step(), poll, before_update)
         self.step += 1
         if self._extras:
-            with self._sharded.root.lending_parameters():
+            with self._sharded.root.unshard_on_call():
                 for extra in self._extras.values():
                     if hasattr(extra, "after_step"):
                         extra.after_step(self.step)
         return result
 
     def evaluate(self) -> dict[str, float]:
-        return self._stepper.evaluate(eval_batches(self._eval_data, **self._dealing))
+        return self._runner.evaluate(eval_batches(self._eval_data, **self._loader_args))
 
     def state(self) -> dict[Key, Any]:
         """Everything that a checkpoint holds, as live tensors. It is collective if the recipe has extras."""
         state: dict[Key, Any] = {("model", name): value for name, value in model_state(self.model).items()}
-        state |= {("buffers", name): buffer for name, buffer in self._buffers.transient.items()}
+        state |= {("buffers", name): buffer for name, buffer in self._buffers.non_persistent.items()}
         if self._device.type == "cuda":
             # The next forward pass changes buffers while a side stream may still be copying the state.
             copies = {id(buffer): buffer.clone() for buffer in self._buffers.live}
             state = {key: copies.get(id(value), value) for key, value in state.items()}
-        state |= self._schedule.state() | extras_state(self._extras or {})
+        state |= self._optimizers.state() | extras_state(self._extras or {})
         state["step",] = self.step
         position = self.loader.position.to_state()
         state["engine",] = {"version": VERSION, "position": position, "conditions": self._conditions()}
@@ -219,7 +219,7 @@ class Engine:
     def close(self) -> None:
         self.loader.close()
 
-    def _build(self) -> Built:
+    def _build(self) -> PreparedModel:
         config = self._config
         return build_model(self._recipe, config.seed, lambda m: shrink(m, config), notify=self._notify, **self._node)
 
@@ -230,11 +230,11 @@ class Engine:
             raise RecipeError(f"the model's state_dict() leaves out {listing(lost)}, so their training would be lost")
         return state
 
-    def _fill_blanks(self, filled: list[Any]) -> None:
+    def _fill_uninitialized(self, filled: list[Any]) -> None:
         # A state_dict hook may have shown a copy of a tensor, which gets its values when the copy is loaded.
-        blank = self._sharded.blank - {id(value) for value in filled}
+        uninitialized = self._sharded.uninitialized - {id(value) for value in filled}
         recipe, seed = self._recipe, self._config.seed
-        meta_init.initialize(self.model, blank, lambda: call_factory(recipe, seed), seed, self._device)
+        meta_init.initialize(self.model, uninitialized, lambda: call_factory(recipe, seed), seed, self._device)
 
     def _build_extras(self) -> dict[str, Any]:
         # Only now do the weights have the values that an extra may copy.
@@ -252,7 +252,7 @@ class Engine:
                     "--allow-changes model to drop their state"
                 )
             self._notify(f"dropped the state of the extras {listing(gone)}")
-        self._schedule.apply_frozen(frozen, self._notify)
+        self._optimizers.apply_frozen(frozen, self._notify)
         for name, extra in extras.items():
             if name in saved:
                 extra.load_state_dict(saved[name])

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ConfigError
-from elastic_fsdp.training.model.sharding import Sharded
+from elastic_fsdp.training.model.sharding import ShardedModel
 from elastic_fsdp.training.optim.probe import is_elementwise
 
 
@@ -34,9 +34,9 @@ def choose_kernels(config: Config, device_type: str) -> None:
 
 def decide_exact(
     config: Config,
-    sharded: Sharded,
+    sharded: ShardedModel,
     optimizers: list[Optimizer],
-    spares: Callable[[], list[Optimizer]],
+    trials: Callable[[], list[Optimizer]],
     notify: Callable[[str], None],
 ) -> bool:
     """Refuse where `exact` was asked for and cannot hold; say so where it was only the default."""
@@ -50,7 +50,7 @@ def decide_exact(
         obstacle = "compile picks kernels by the shapes that a worker has seen, unless exact is set"
     else:
         for index, optimizer in enumerate(optimizers):
-            if not is_elementwise(functools.partial(lambda i: spares()[i], index)):
+            if not is_elementwise(functools.partial(lambda i: trials()[i], index)):
                 fused = any(group.get("fused") for group in optimizer.param_groups)
                 obstacle = f"the result of {type(optimizer).__name__} depends on where the parameters are cut"
                 obstacle += " (try it without fused=True)" if fused else ""

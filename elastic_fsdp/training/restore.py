@@ -9,7 +9,7 @@ from elastic_fsdp.checkpoint.state import Stored, differences, model_state
 from elastic_fsdp.config import Config
 from elastic_fsdp.distributed.seeding import seeded
 from elastic_fsdp.recipe import Recipe
-from elastic_fsdp.training.model.factory import NeedsCuda, TooLarge, at_most, call_factory, without_cuda
+from elastic_fsdp.training.model.factory import NeedsCuda, TooLarge, parameter_limit, call_factory, without_cuda
 
 _DRIVER_BYTES = 256 * 2**20
 
@@ -19,7 +19,7 @@ def check_resume(recipe: Recipe, config: Config, checkpoint: Checkpoint) -> list
     try:
         with seeded(config.seed, 0, 0, "model"), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            with without_cuda(), at_most(_DRIVER_BYTES), torch.device("meta"):
+            with without_cuda(), parameter_limit(_DRIVER_BYTES), torch.device("meta"):
                 state = model_state(call_factory(recipe, config.seed))
     except (Exception, NeedsCuda, TooLarge):
         return []

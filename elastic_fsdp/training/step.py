@@ -16,11 +16,11 @@ from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.training.batches import to_device
 from elastic_fsdp.training.model.buffers import Buffers
-from elastic_fsdp.training.model.order_check import Lockstep
-from elastic_fsdp.training.model.sharding import Sharded
-from elastic_fsdp.training.optim.container import Schedule
-from elastic_fsdp.training.optim.gradients import BINS, Reducer, settle_dtypes
-from elastic_fsdp.training.step_metrics import Outcome, Tally
+from elastic_fsdp.training.model.order_check import OrderCheck
+from elastic_fsdp.training.model.sharding import ShardedModel
+from elastic_fsdp.training.optim.container import Optimizers
+from elastic_fsdp.training.optim.gradients import BINS, GradientReducer, init_gradient_dtypes
+from elastic_fsdp.training.step_metrics import LossOutput, StepMetrics
 
 
 @dataclass(frozen=True)
@@ -36,23 +36,23 @@ class StepResult:
     votes: tuple[int, ...]
 
 
-class Stepper:
+class StepRunner:
     def __init__(
         self,
-        sharded: Sharded,
+        sharded: ShardedModel,
         buffers: Buffers,
-        schedule: Schedule,
+        optimizers: Optimizers,
         loss: Callable[[Any, Any], Any],
         config: Config,
         device: torch.device,
         *,
         ordered: bool,
     ) -> None:
-        self._sharded, self._buffers, self._schedule, self._loss = sharded, buffers, schedule, loss
+        self._sharded, self._buffers, self._optimizers, self._loss = sharded, buffers, optimizers, loss
         self._config, self._device = config, device
-        self._reducer = Reducer(sharded, ordered=ordered)
-        self._lockstep = Lockstep(sharded, device, compiled=config.compile)
-        self._tally = Tally(device)
+        self._reducer = GradientReducer(sharded, ordered=ordered)
+        self._order_check = OrderCheck(sharded, device, compiled=config.compile)
+        self._metrics = StepMetrics(device)
         self._settled = False
 
     def train(
@@ -82,9 +82,9 @@ class Stepper:
         if buffers.live:
             squares = torch.cat([squares, squares.new_zeros(1) if changed is None else changed.double().view(1)])
         votes = poll()
-        totals = self._tally.sum(batches.count, [*votes, *reducer.used], squares)
+        totals = self._metrics.sum(batches.count, [*votes, *reducer.used], squares)
         norm = reducer.norm(totals.device[:BINS]) / totals.weight if totals.weight > 0 else math.nan
-        metrics = {**totals.means, "grad_norm": norm, "lr": self._schedule.learning_rate()}
+        metrics = {**totals.means, "grad_norm": norm, "lr": self._optimizers.learning_rate()}
         skipped = not (math.isfinite(norm) and math.isfinite(metrics["loss"]) and math.isfinite(totals.weight))
 
         before_update()
@@ -97,11 +97,11 @@ class Stepper:
             if shards := reducer.shards():
                 torch._foreach_mul_(shards, factor)  # Documented, despite the underscore.
             del shards
-            self._schedule.update()
+            self._optimizers.update()
             if any(totals.device[BINS:]):
                 buffers.share_changes()
         reducer.clear()
-        self._schedule.advance(updated=not skipped)
+        self._optimizers.advance(updated=not skipped)
         summed = tuple(int(vote) for vote in totals.host[: len(votes)])
         return StepResult(metrics, batches.samples, totals.weight, sum(waits), skipped, summed)
 
@@ -121,11 +121,11 @@ class Stepper:
                 if module.training != training:
                     module.train(training)
         reshard(root)
-        return self._tally.sum(batches.count).means
+        return self._metrics.sum(batches.count).means
 
     def _begin(self) -> None:
         if not self._settled:
-            settle_dtypes(self._sharded)
+            init_gradient_dtypes(self._sharded)
             self._settled = True
         self._buffers.remember()
 
@@ -133,14 +133,14 @@ class Stepper:
         batch, root = to_device(micro.batch, self._device), self._sharded.root
 
         def run() -> torch.Tensor:
-            outcome = Outcome.of(self._loss(root.model, batch), micro.size)
+            output = LossOutput.of(self._loss(root.model, batch), micro.size)
             if micro.index is not None:
-                self._tally.add(micro.index, outcome)
-            return outcome.total
+                self._metrics.add(micro.index, output)
+            return output.total
 
         # A filler repeats the last micro-batch, down to its random choices.
         seed_all(self._config.seed, step, count - 1 if micro.index is None else micro.index, purpose)
-        with self._lockstep.forward(purpose):
+        with self._order_check.forward(purpose):
             total: torch.Tensor = root(run)
         return total
 

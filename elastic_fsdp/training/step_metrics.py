@@ -21,7 +21,7 @@ _RESERVED = ("loss", "grad_norm", "lr")
 
 
 @dataclass(frozen=True)
-class Outcome:
+class LossOutput:
     """What the recipe's loss returned for one micro-batch."""
 
     total: Tensor
@@ -29,7 +29,7 @@ class Outcome:
     metrics: Mapping[str, Number]
 
     @classmethod
-    def of(cls, result: Any, size: int) -> "Outcome":
+    def of(cls, result: Any, size: int) -> "LossOutput":
         if isinstance(result, Tensor):
             result = (_scalar(result, "loss").float() * size if result.itemsize < 4 else result * size, size)
         if not isinstance(result, tuple | list) or len(result) not in (2, 3) or not isinstance(result[0], Tensor):
@@ -59,15 +59,15 @@ class Totals:
     device: list[float]
 
 
-class Tally:
+class StepMetrics:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._names: list[str] = []
         """The metrics that any rank has seen. All ranks agree on this list."""
         self._rows: dict[int, dict[str | None, Number]] = {}
 
-    def add(self, index: int, outcome: Outcome) -> None:
-        row: dict[Any, Number] = {None: outcome.weight, "loss": outcome.total, **outcome.metrics}
+    def add(self, index: int, output: LossOutput) -> None:
+        row: dict[Any, Number] = {None: output.weight, "loss": output.total, **output.metrics}
         # A copy, since a model may hand out a buffer that it goes on changing.
         self._rows[index] = {
             name: (value.item() if value.is_cpu else value.detach().to(torch.float64, copy=True))

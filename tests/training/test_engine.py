@@ -128,7 +128,7 @@ def prepare_for_cuda():
 
     early = Engine(recipe(model=lambda: model("cpu")), config(), "cuda", notify=print)
     late = Engine(recipe(model=lambda: model("cuda")), config(), "cuda", notify=print)
-    return calls, early._built.shards["stem.weight"].shape, late._built, torch.cuda.is_initialized()
+    return calls, early._prepared.shards["stem.weight"].shape, late._prepared, torch.cuda.is_initialized()
 
 
 def test_before_it_has_its_gpu_an_engine_keeps_only_its_rows_and_leaves_cuda_alone():

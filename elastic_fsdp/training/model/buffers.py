@@ -21,7 +21,7 @@ class Buffers:
         places = places_of(model, nn.Module.named_buffers)
         found = {name: getattr(*where[0]) for name, where in places.items()}
         found = {name: buffer for name, buffer in found.items() if not isinstance(buffer, DTensor)}
-        self.transient = {clean(name): buffer for name, buffer in found.items() if id(buffer) not in saved}
+        self.non_persistent = {clean(name): buffer for name, buffer in found.items() if id(buffer) not in saved}
         """The non-persistent buffers. One that the model replaces is a cache, and its successor is left alone."""
         self.live: list[Tensor] = [buffer for buffer in found.values() if buffer.numel()]
         self._persistent = [

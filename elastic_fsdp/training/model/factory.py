@@ -60,7 +60,7 @@ def build_model(
     limit = min(all_gather_object(available_memory() // (2 * local_world) if local_world > 1 else math.inf))
     built: list[T] = []
     with raise_on_all_ranks(), suppress(TooLarge):
-        with at_most(limit):
+        with parameter_limit(limit):
             model = [call_factory(recipe, seed)]
         built.append(shrink(model.pop()))
     if all(all_gather_object(bool(built))):
@@ -87,7 +87,7 @@ def available_memory() -> int:
 
 
 @contextmanager
-def at_most(limit: float) -> Iterator[None]:
+def parameter_limit(limit: float) -> Iterator[None]:
     """Raise `TooLarge` once modules have registered more than `limit` bytes of parameters in host memory."""
     sizes: dict[tuple[int, str], int] = {}
     total = 0

@@ -34,12 +34,12 @@ _CONSTRUCTORS = {
 
 
 def initialize(
-    model: nn.Module, blank: Collection[int], factory: Callable[[], nn.Module], seed: int, device: torch.device
+    model: nn.Module, uninitialized: Collection[int], factory: Callable[[], nn.Module], seed: int, device: torch.device
 ) -> None:
-    """Fill the parameters and buffers whose ids are in `blank`. It is collective."""
-    if not blank:
+    """Fill the parameters and buffers whose ids are in `uninitialized`. It is collective."""
+    if not uninitialized:
         return
-    left = _run_init_methods(model, blank, seed, device)
+    left = _run_init_methods(model, uninitialized, seed, device)
     if left:
         left = _take_from_constructors(left, factory)
     if left:
@@ -114,14 +114,14 @@ class _Pager(TorchDispatchMode):
 
 
 @torch.no_grad()
-def _run_init_methods(model: nn.Module, blank: Collection[int], seed: int, device: torch.device) -> dict[str, Tensor]:
+def _run_init_methods(model: nn.Module, uninitialized: Collection[int], seed: int, device: torch.device) -> dict[str, Tensor]:
     """Returns the tensors that are still without values."""
     places = places_of(model, nn.Module.named_parameters) | places_of(model, nn.Module.named_buffers)
     real = {name: getattr(*where[0]) for name, where in places.items()}
-    methods = list(_init_methods(model, "", None, blank))
+    methods = list(_init_methods(model, "", None, uninitialized))
     pager, pages, stand_ins = _Pager(), {}, {}
     for name, tensor in real.items():
-        if id(tensor) in blank and tensor.numel():
+        if id(tensor) in uninitialized and tensor.numel():
             pages[name] = pager.add(tensor, device)
             stand_in = pages[name].whole
         else:  # It has its values already, so whatever is done to it must come to nothing.
@@ -152,10 +152,10 @@ def _run_init_methods(model: nn.Module, blank: Collection[int], seed: int, devic
 
 
 def _init_methods(
-    module: nn.Module, path: str, inherited: Any, blank: Collection[int], top: bool = True
+    module: nn.Module, path: str, inherited: Any, uninitialized: Collection[int], top: bool = True
 ) -> Iterator[tuple[str, Callable[[], object]]]:
     """The methods in the order in which constructors would have run them, each with a name to seed it by."""
-    if not any(id(tensor) in blank for tensor in (*module.parameters(), *module.buffers())):
+    if not any(id(tensor) in uninitialized for tensor in (*module.parameters(), *module.buffers())):
         return
     # Looking at the class avoids wrappers that forward attributes to the module inside them.
     kind = type(module)
@@ -164,7 +164,7 @@ def _init_methods(
     whole = top and _takes(module, "init_weights") and not hasattr(kind, "initialize_weights")
     for name, child in module.named_children():
         wrapper = name in WRAPPERS
-        yield from _init_methods(child, path if wrapper else f"{path}.{name}", per_module, blank, top and not whole)
+        yield from _init_methods(child, path if wrapper else f"{path}.{name}", per_module, uninitialized, top and not whole)
     for name in ("reset_parameters", "_reset_parameters"):
         if _takes(module, name):
             yield f"{path}/{name}", getattr(module, name)

@@ -12,20 +12,20 @@ import torch.distributed as dist
 
 from elastic_fsdp.distributed.fqn import cleaner
 from elastic_fsdp.errors import RecipeError
-from elastic_fsdp.training.model.sharding import Sharded
+from elastic_fsdp.training.model.sharding import ShardedModel
 
-PATIENCE = 10.0
+TIMEOUT = 10.0
 """Seconds that a rank waits for the others to leave the usual order at the place where it did."""
 _END = -1
 
 
-class Lockstep:
+class OrderCheck:
     """The ranks compare notes before each unit in the first pass, and after that only if the order changes."""
 
-    def __init__(self, sharded: Sharded, device: torch.device, *, compiled: bool) -> None:
+    def __init__(self, sharded: ShardedModel, device: torch.device, *, compiled: bool) -> None:
         model = sharded.root.model
         clean, self._device = cleaner(model), device
-        self._patience = PATIENCE * (60 if compiled else 1)
+        self._timeout = TIMEOUT * (60 if compiled else 1)
         self._usual: dict[str, list[int] | None] = {}
         """For training and for evaluation, the order of units. None once it has varied."""
         self._mode: str | None = None
@@ -73,9 +73,9 @@ class Lockstep:
         work = dist.all_gather(units, torch.tensor([unit], device="cpu"), self._group, async_op=True)
         began = time.monotonic()
         try:
-            work.wait() if expected is None else work.wait(timedelta(seconds=self._patience))
+            work.wait() if expected is None else work.wait(timedelta(seconds=self._timeout))
         except RuntimeError:
-            if expected is None or time.monotonic() - began < self._patience * 0.99:
+            if expected is None or time.monotonic() - began < self._timeout * 0.99:
                 raise  # A rank has gone.
             raise self._refusal(f"rank {dist.get_rank()}", unit, "others", expected) from None
         for rank, other in enumerate(units):

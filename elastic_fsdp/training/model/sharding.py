@@ -43,7 +43,7 @@ class Root(nn.Module):
         return run()
 
     @contextmanager
-    def lending_parameters(self) -> Iterator[None]:
+    def unshard_on_call(self) -> Iterator[None]:
         """Let code outside `forward` call the model, some of whose parameters this unit holds."""
         assert isinstance(self, FSDPModule)
         with (
@@ -55,7 +55,7 @@ class Root(nn.Module):
 
 
 @dataclass(frozen=True)
-class Built:
+class PreparedModel:
     """A model whose parameters are on the meta device, unless the recipe sharded it."""
 
     model: nn.Module
@@ -64,16 +64,16 @@ class Built:
 
 
 @dataclass(frozen=True)
-class Sharded:
+class ShardedModel:
     root: Root
     mesh: DeviceMesh
     units: dict[nn.Module, dict[str, Place]]
     """Each FSDP unit, with the names and places of the parameters that it gathers."""
-    blank: frozenset[int]
+    uninitialized: frozenset[int]
     """The ids of the parameters and buffers that have memory, but no values from the factory."""
 
 
-def shrink(model: nn.Module, config: Config) -> Built:
+def shrink(model: nn.Module, config: Config) -> PreparedModel:
     """Keep only this rank's rows, so that neither the host nor later the GPU holds a whole model for it."""
     check_model(model)
     if not model.training:
@@ -90,10 +90,10 @@ def shrink(model: nn.Module, config: Config) -> Built:
             vars(outline).update(vars(whole))
             for place in places:
                 setattr(*place, outline)
-    return Built(model, shards)
+    return PreparedModel(model, shards)
 
 
-def shard(built: Built, recipe: Recipe, config: Config, device: torch.device, notify: Callable[[str], None]) -> Sharded:
+def shard(built: PreparedModel, recipe: Recipe, config: Config, device: torch.device, notify: Callable[[str], None]) -> ShardedModel:
     model, root = built.model, Root(built.model)
     # Optimizers often sort parameters by marks that the model left on them, which FSDP drops.
     marks = {name: dict(vars(p)) for name, p in model.named_parameters() if type(p) is nn.Parameter}
@@ -130,10 +130,10 @@ def shard(built: Built, recipe: Recipe, config: Config, device: torch.device, no
         # The batch itself is not cast, so that targets keep their precision.
         for module in {model, *(module for module, _ in units[root].values())}:
             module.register_forward_pre_hook(_cast_inputs, with_kwargs=True)
-    blank = _give_memory(root, built.shards, device, torch.device("cpu") if config.cpu_offload else device)
+    uninitialized = _give_memory(root, built.shards, device, torch.device("cpu") if config.cpu_offload else device)
     for name, parameter in model.named_parameters():
         vars(parameter).update({k: v for k, v in marks.get(name, {}).items() if k not in vars(parameter)})
-    return Sharded(root, mesh, units, blank)
+    return ShardedModel(root, mesh, units, uninitialized)
 
 
 def places_of(model: nn.Module, members: Callable[..., Iterator[tuple[str, Tensor]]]) -> dict[str, list[Place]]:
@@ -247,7 +247,7 @@ def _give_memory(root: Root, shards: dict[str, Tensor], device: torch.device, ho
     model = root.model
     places = places_of(model, nn.Module.named_buffers)
     buffers = {name: getattr(*where[0]) for name, where in places.items()}
-    blank: list[Tensor] = []
+    uninitialized: list[Tensor] = []
     if any(parameter.is_meta for parameter in model.parameters()):
         shards |= {name: local(p) for name, p in model.named_parameters() if not p.is_meta}
         root.to_empty(device=home)
@@ -255,11 +255,11 @@ def _give_memory(root: Root, shards: dict[str, Tensor], device: torch.device, ho
             if name in shards:
                 local(parameter).copy_(shards.pop(name))
             else:
-                blank.append(parameter)
+                uninitialized.append(parameter)
     for name, buffer in buffers.items():
         moved = torch.zeros_like(buffer, device=device) if buffer.is_meta else buffer.to(device)
         if buffer.is_meta:
-            blank.append(moved)
+            uninitialized.append(moved)
         for place in places[name]:
             setattr(*place, moved)
-    return frozenset(map(id, blank))
+    return frozenset(map(id, uninitialized))

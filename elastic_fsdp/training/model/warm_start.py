@@ -28,7 +28,7 @@ from elastic_fsdp.errors import CheckpointError
 from elastic_fsdp.text import listing
 
 Notify = Callable[[str], None]
-Optimizers = Mapping[Optimizer, set[str]]
+StateFields = Mapping[Optimizer, set[str]]
 """Each optimizer, with the names of the state that it keeps for a parameter."""
 
 
@@ -36,7 +36,7 @@ def load_sources(
     model: nn.Module,
     state: dict[str, Any],
     named: Mapping[str, Tensor],
-    optimizers: Optimizers,
+    optimizers: StateFields,
     config: Config,
     notify: Notify,
 ) -> set[str]:
@@ -147,7 +147,7 @@ def _refuse_renamed(source: Source, missing: Mapping[str, Any], unexpected: Mapp
         )
 
 
-def _load_optimizers(source: Source, optimizers: Optimizers, named: Mapping[str, Tensor], notify: Notify) -> None:
+def _load_optimizers(source: Source, optimizers: StateFields, named: Mapping[str, Tensor], notify: Notify) -> None:
     stored = Stored(source.entries, source.read_into, source.read)
     count = len({key[1] for key in stored.entries if key[0] == "optimizer"})
     if count != len(optimizers):

@@ -31,7 +31,7 @@ Notify = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Saved:
+class LoadedOptimizer:
     """One optimizer as it was read, with the verdict on what the recipe has changed since."""
 
     state: dict[Tensor, dict[str, Any]]
@@ -40,7 +40,7 @@ class Saved:
     changes: Changes
 
 
-class Schedule:
+class Optimizers:
     """Beside the live values, it saves what the recipe declared, to tell a changed recipe from a schedule at work."""
 
     def __init__(
@@ -99,10 +99,10 @@ class Schedule:
                 f"back, or pass {FLAG} to go on with the new one and whatever state fits it"
             )
 
-    def read(self, stored: Stored, fitting: Collection[str]) -> list[Saved | None]:
+    def read(self, stored: Stored, fitting: Collection[str]) -> list[LoadedOptimizer | None]:
         """Read the state of the `fitting` parameters. The present state is dropped first, to make room."""
         named = {name: parameter for name, parameter in self.named.items() if name in fitting}
-        saved: list[Saved | None] = []
+        saved: list[LoadedOptimizer | None] = []
         for index, optimizer in enumerate(self.optimizers):
             # Some optimizers make their state in the constructor, and cannot do without it.
             made = self._made_state[index]
@@ -116,7 +116,7 @@ class Schedule:
             if changes.same_optimizer:
                 replicated = {tuple(field) for field in record["replicated"]}
                 state = read_optimizer(optimizer, index, named, stored, replicated)
-            saved.append(Saved(state, groups, record, changes))
+            saved.append(LoadedOptimizer(state, groups, record, changes))
         return saved
 
     def reset(self) -> None:
@@ -129,7 +129,7 @@ class Schedule:
                 scheduler.load_state_dict(copy.deepcopy(fresh["schedule"]))
         self._declared = list(self._fresh)
 
-    def apply(self, saved: list[Saved | None], step: int, *, allowed: bool, notify: Notify) -> None:
+    def apply(self, saved: list[LoadedOptimizer | None], step: int, *, allowed: bool, notify: Notify) -> None:
         for index, each in enumerate(saved):
             if each is None:
                 _step_quietly(self._schedulers[index], step)
@@ -149,7 +149,7 @@ class Schedule:
             if names:
                 notify(f"the recipe now {verb} {listing(sorted(names))}; their optimizer state is kept")
 
-    def _apply(self, index: int, saved: Saved, step: int, allowed: bool) -> None:
+    def _apply(self, index: int, saved: LoadedOptimizer, step: int, allowed: bool) -> None:
         optimizer, scheduler, changes = self.optimizers[index], self._schedulers[index], saved.changes
         optimizer.state.update(saved.state)
         if changes.same_optimizer:

@@ -13,17 +13,17 @@ from torch.distributed.tensor import DTensor, Shard
 
 from elastic_fsdp.distributed.dtensor import local
 from elastic_fsdp.errors import RecipeError
-from elastic_fsdp.training.model.sharding import Place, Sharded
+from elastic_fsdp.training.model.sharding import Place, ShardedModel
 
 BINS = 256
 """The squared norm travels as one sum for each exponent of a float32."""
 _ELEMENTS_AT_ONCE = {"cpu": 2**17, "cuda": 2**24}
 
 
-class Reducer:
+class GradientReducer:
     """Owns the gradients of one step."""
 
-    def __init__(self, sharded: Sharded, *, ordered: bool) -> None:
+    def __init__(self, sharded: ShardedModel, *, ordered: bool) -> None:
         self.parameters: list[DTensor] = []
         self.used: list[int] = []
         """For each parameter, whether a real micro-batch on this rank gave it a gradient."""
@@ -32,7 +32,7 @@ class Reducer:
         """The number of ranks with a real micro-batch in this round. They are the first ones."""
         self._ordered = ordered
         self._mesh = sharded.mesh
-        self._sums: list[_OrderedSum] = []
+        self._sums: list[_OrderedReduceScatter] = []
         self._watched: dict[int, Tensor] = {}
         self._stand_ins: dict[int, Tensor] = {}
         self._native = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
@@ -47,7 +47,7 @@ class Reducer:
             if self._native:
                 unit.set_reduce_scatter_unused_params(True, recurse=False)
             if ordered and places:
-                self._sums.append(_OrderedSum(self, [self.parameters[number] for number in numbers]))
+                self._sums.append(_OrderedReduceScatter(self, [self.parameters[number] for number in numbers]))
                 unit.set_custom_reduce_scatter(self._sums[-1])  # type: ignore[arg-type]
             watch = functools.partial(self._watch, numbers)
             unit.register_forward_pre_hook(torch.compiler.disable(watch))
@@ -128,10 +128,10 @@ class Reducer:
             whole.requires_grad_(trained)
 
 
-class _OrderedSum:
+class _OrderedReduceScatter:
     """One unit's reduce-scatter. It adds the micro-batches to a running total one by one, as one worker does."""
 
-    def __init__(self, reducer: Reducer, parameters: list[DTensor]) -> None:
+    def __init__(self, reducer: GradientReducer, parameters: list[DTensor]) -> None:
         self.total: Tensor | None = None
         self._reducer, self._parameters = reducer, parameters
 
@@ -186,7 +186,7 @@ def _row_norms(parameter: DTensor) -> list[Tensor]:
     return [torch.linalg.vector_norm(piece, dim=1, dtype=torch.float64) for piece in pieces]
 
 
-def settle_dtypes(sharded: Sharded) -> None:
+def init_gradient_dtypes(sharded: ShardedModel) -> None:
     """Let FSDP see each frozen unit as trainable once. It fixes a unit's gradient type at its first forward pass."""
     frozen: list[nn.Parameter] = []
     for places in sharded.units.values():

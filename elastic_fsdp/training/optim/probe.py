@@ -1,4 +1,4 @@
-"""Builds the optimizers, and tries out spare ones first, so that none fails in the middle of a run."""
+"""Builds the optimizers, and tries out trial ones first, so that none fails in the middle of a run."""
 
 import warnings
 from collections import defaultdict
@@ -31,13 +31,13 @@ def build_optimizers(recipe: Recipe, model: nn.Module, named: Mapping[str, Tenso
     return optimizers
 
 
-def try_sharded(spare: Optimizer) -> set[str]:
-    """Step a spare optimizer on a few real shards, and put them back. Returns the names of the state that it keeps.
+def try_sharded(trial: Optimizer) -> set[str]:
+    """Step a trial optimizer on a few real shards, and put them back. Returns the names of the state that it keeps.
 
     This also fills DTensor's dispatch caches, which would otherwise lengthen the first step.
     """
-    kind, budget = type(spare).__name__, _TRIAL_ELEMENTS
-    for group in spare.param_groups:
+    kind, budget = type(trial).__name__, _TRIAL_ELEMENTS
+    for group in trial.param_groups:
         shapes = {(p.shape, p.dtype): p for p in group["params"] if p.requires_grad}
         group["params"], dimensions = [], set()
         for parameter in sorted(shapes.values(), key=lambda p: p.numel()):
@@ -45,15 +45,15 @@ def try_sharded(spare: Optimizer) -> set[str]:
                 group["params"].append(parameter)
                 dimensions.add(parameter.dim())
                 budget -= parameter.numel()
-    tried = [parameter for group in spare.param_groups for parameter in group["params"]]
+    tried = [parameter for group in trial.param_groups for parameter in group["params"]]
     values = [local(parameter).clone() for parameter in tried]
     try:
         for parameter in tried:
             parameter.grad = torch.ones_like(parameter)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            spare.step()
-            spare.step()
+            trial.step()
+            trial.step()
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
@@ -68,16 +68,16 @@ def try_sharded(spare: Optimizer) -> set[str]:
                 local(parameter).copy_(value)
                 parameter.grad = None
     for parameter in tried:
-        for field, value in spare.state.get(parameter, {}).items():
+        for field, value in trial.state.get(parameter, {}).items():
             if not _can_reshard(value, parameter):
                 raise RecipeError(
                     f"{kind} keeps its state {field!r} in a form that cannot move to another world size. Use an "
                     "optimizer whose state is shaped like the parameters, or is the same on all workers"
                 )
-    return {field for parameter in tried for field in spare.state.get(parameter, {})}
+    return {field for parameter in tried for field in trial.state.get(parameter, {})}
 
 
-def is_elementwise(spare: Callable[[], Optimizer]) -> bool:
+def is_elementwise(trial: Callable[[], Optimizer]) -> bool:
     """Whether an optimizer gives the same bits for a matrix and for its rows one by one.
 
     That rules out norms over a whole tensor, noise, and vector kernels that round a short tail differently.
@@ -85,13 +85,13 @@ def is_elementwise(spare: Callable[[], Optimizer]) -> bool:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            whole, rows = _rehearse(spare(), 24), _rehearse(spare(), 1)
+            whole, rows = _trial_steps(trial(), 24), _trial_steps(trial(), 1)
     except Exception:
         return False
     return all(torch.equal(a, b) for a, b in zip(whole, rows, strict=True))
 
 
-def _rehearse(optimizer: Optimizer, height: int) -> list[Tensor]:
+def _trial_steps(optimizer: Optimizer, height: int) -> list[Tensor]:
     generator = torch.Generator().manual_seed(0)
     kinds: dict[Any, dict[str, Any]] = {}
     for group in optimizer.param_groups:

@@ -197,7 +197,7 @@ def test_units_may_vary_if_all_ranks_agree_and_branches_inside_a_unit_are_free(r
 
 def test_a_rank_that_strays_late_and_alone_is_refused_rather_than_left_hanging():
     def train():
-        order_check.PATIENCE = 0.5
+        order_check.TIMEOUT = 0.5
         engine = Engine(routed(lambda ids: 18 in ids), config(**IN_ORDER), "cpu", notify=print)
         engine.initialize()
         for _ in range(3):
