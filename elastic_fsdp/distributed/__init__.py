@@ -1,1 +1,1 @@
-"""Ranks, collectives, sharded tensors and seeds: what training and checkpoints share."""
+"""Ranks and groups, collectives, sharded tensors, parameter names, seeds and a node's memory."""

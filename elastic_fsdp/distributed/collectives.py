@@ -1,4 +1,4 @@
-"""Failures that all ranks must share."""
+"""Sharing values and errors among all ranks."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,14 +6,15 @@ from typing import Any
 
 import torch.distributed as dist
 
+from elastic_fsdp.distributed.mesh import world_size
 from elastic_fsdp.errors import ElasticError
 
 
 def all_gather_object(value: Any) -> list[Any]:
     """Every rank's value, in rank order."""
-    if not dist.is_initialized() or dist.get_world_size() == 1:
+    if world_size() == 1:
         return [value]
-    values = [None] * dist.get_world_size()
+    values = [None] * world_size()
     dist.all_gather_object(values, value)
     return values
 
@@ -29,4 +30,6 @@ def raise_on_all_ranks() -> Iterator[None]:
     if errors := [each for each in all_gather_object(error) if each is not None]:
         # An outage on one rank says nothing about the data, so a lasting error from another goes first.
         chosen = min(errors, key=lambda each: each.retryable)
-        raise error if error is not None and (type(error), error.args) == (type(chosen), chosen.args) else chosen
+        if error is not None and type(error) is type(chosen) and error.args == chosen.args:
+            raise error  # Unlike the gathered copy, it has a traceback.
+        raise chosen

@@ -1,5 +1,6 @@
 """Reading and filling tensors in the same way whether or not they are sharded."""
 
+import math
 from typing import cast
 
 import torch
@@ -23,28 +24,24 @@ def gathered(tensor: Tensor) -> Tensor:
     return cast(DTensor, tensor.to(tensor.device_mesh.device_type)).full_tensor()
 
 
-def part_for(target: Tensor, whole: Tensor) -> Tensor:
-    """The part of `whole` that this rank holds of `target`."""
-    if not isinstance(target, DTensor):
-        return whole
-    mesh = target.device_mesh
-    if any(type(placement) not in (Shard, Replicate) for placement in target.placements):
-        return distribute_tensor(whole, mesh, target.placements, src_data_rank=None).to_local()
-    for axis, placement in enumerate(target.placements):
-        if isinstance(placement, Shard):
-            whole = chunk(whole, mesh.size(axis), mesh.get_local_rank(axis), placement.dim)
-    return whole
-
-
 def chunk(whole: Tensor, count: int, index: int, dim: int = 0) -> Tensor:
     """One of `count` pieces, cut as FSDP cuts them: the last ones may be short or empty."""
     length = whole.size(dim)
-    size = -(-length // count)
+    size = math.ceil(length / count)
     start = min(length, size * index)
     return whole.narrow(dim, start, min(size, length - start))
 
 
+@torch.no_grad()
 def fill(target: Tensor, whole: Tensor) -> None:
-    """Copy this rank's part of `whole` into `target`."""
-    with torch.no_grad():
-        local(target).copy_(part_for(target, whole))
+    """Copy this rank's part of `whole` into `target`, with no communication."""
+    part = whole
+    if isinstance(target, DTensor):
+        mesh = target.device_mesh
+        if any(type(placement) not in (Shard, Replicate) for placement in target.placements):
+            part = distribute_tensor(whole, mesh, target.placements, src_data_rank=None).to_local()
+        else:  # A view of `whole`, where distribute_tensor would first move all of it to the device.
+            for axis, placement in enumerate(target.placements):
+                if isinstance(placement, Shard):
+                    part = chunk(part, mesh.size(axis), mesh.get_local_rank(axis), placement.dim)
+    local(target).copy_(part)

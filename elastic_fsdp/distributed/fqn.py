@@ -1,6 +1,5 @@
 """Fully qualified names of parameters that do not depend on how a model is wrapped."""
 
-import re
 from collections.abc import Callable
 
 from torch import nn
@@ -11,11 +10,13 @@ from elastic_fsdp.errors import RecipeError
 
 # The attributes under which torch.compile and checkpoint_wrapper hold the module that they wrap.
 WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+# Other tools' checkpoints may also have those of the older FSDP and of Lightning Fabric.
+_FOREIGN_WRAPPERS = (*WRAPPERS, "_fsdp_wrapped_module", "_forward_module")
 
 
 def cleaner(model: nn.Module) -> Callable[[str], str]:
     """A function from a name within `model` to the name that it would have without wrappers."""
-    replicated = set()
+    ddp_paths = set()
     for path, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, FullyShardedDataParallel):
             raise RecipeError(
@@ -25,11 +26,12 @@ def cleaner(model: nn.Module) -> Callable[[str], str]:
                 "Checkpoints of the wrapped model load through init_from."
             )
         if isinstance(module, DistributedDataParallel):
-            replicated.add(tuple(part for part in path.split(".") if part and part not in WRAPPERS))
+            ddp_paths.add(tuple(part for part in path.split(".") if part and part not in WRAPPERS))
 
     def clean(name: str) -> str:
         parts = tuple(part for part in name.split(".") if part not in WRAPPERS)
-        return ".".join(p for i, p in enumerate(parts) if p != "module" or parts[:i] not in replicated)
+        # DDP holds its model under "module", which anywhere else is an ordinary name.
+        return ".".join(part for i, part in enumerate(parts) if part != "module" or parts[:i] not in ddp_paths)
 
     return clean
 
@@ -48,9 +50,7 @@ def reshard(model: nn.Module) -> None:
             module.reshard()
 
 
-_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\.")
-
-
 def unwrapped(name: str) -> str:
-    """`name` without what torch.compile, FSDP, activation checkpointing and Fabric put into it."""
-    return _WRAPPERS.sub("", name)
+    """`name` without any known wrapper, for where there is no model to give to `cleaner`."""
+    *path, last = name.split(".")
+    return ".".join([*(part for part in path if part not in _FOREIGN_WRAPPERS), last])

@@ -21,14 +21,14 @@ def seed_all(seed: int, step: int, index: int, purpose: str) -> None:
 @contextmanager
 def seeded(seed: int, step: int, index: int, purpose: str) -> Iterator[None]:
     """Seed the host's global generators for the length of a block, then put them back as they were."""
-    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    torch_state, numpy_state, python_state = torch.get_rng_state(), np.random.get_state(), random.getstate()
     _seed_host(seed, step, index, purpose)
     try:
         yield
     finally:
-        torch.set_rng_state(states[0])
-        np.random.set_state(states[1])
-        random.setstate(states[2])
+        torch.set_rng_state(torch_state)
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
 
 
 def _seed_host(seed: int, step: int, index: int, purpose: str) -> int:

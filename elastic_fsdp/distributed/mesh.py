@@ -1,0 +1,56 @@
+"""The one owner of ranks, process groups and device meshes.
+
+Every rank is a data-parallel rank. Code that deals out or counts micro-batches still asks for the data-parallel rank,
+so that another kind of parallelism can be added here. Nothing is cached, so a process may change its group.
+"""
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+
+
+def global_rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def data_parallel_group() -> dist.ProcessGroup | None:
+    """The ranks among which a step's micro-batches are divided."""
+    return dist.group.WORLD
+
+
+def data_parallel_rank() -> int:
+    return dist.get_rank(data_parallel_group())
+
+
+def data_parallel_size() -> int:
+    return dist.get_world_size(data_parallel_group())
+
+
+def side_group(device_type: str) -> dist.ProcessGroup | None:
+    """A group for CPU tensors, which works while other ranks wait in FSDP's all-gather. It is collective."""
+    # Beside NCCL, the default group's gloo backend is free.
+    return dist.new_group(backend="gloo") if device_type == "cpu" else dist.group.WORLD
+
+
+def build_mesh(device_type: str, shard_size: int | None) -> DeviceMesh:
+    """The mesh that shards over each `shard_size` ranks in a row, or over all of them. It is collective."""
+    size = data_parallel_size()
+    if shard_size is None or shard_size == size:
+        return init_device_mesh(device_type, (size,), mesh_dim_names=("shard",))
+    return init_device_mesh(device_type, (size // shard_size, shard_size), mesh_dim_names=("replicate", "shard"))
+
+
+def own_shard(shard_size: int | None) -> tuple[int, int]:
+    """The number of shards under `build_mesh`, and the index of this rank's. It needs no device."""
+    count = shard_size or data_parallel_size()
+    return count, data_parallel_rank() % count
+
+
+def is_first_replica(tensor: DTensor) -> bool:
+    """Whether this rank is the first of those that hold the same part of `tensor`."""
+    axes = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=True)
+    return all(isinstance(placement, Shard) or index == 0 for placement, index in axes)

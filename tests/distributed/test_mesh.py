@@ -1,0 +1,26 @@
+"""Ranks and meshes, on real gloo processes."""
+
+import torch
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+from elastic_fsdp.distributed import mesh
+from elastic_fsdp.distributed.dtensor import chunk
+from tests.support.ranks import run_ranks
+
+
+def test_a_process_with_no_group_is_the_only_rank():
+    assert (mesh.global_rank(), mesh.world_size()) == (0, 1)
+
+
+def first_replicas():
+    whole, first = torch.arange(5.0), []
+    for shard_size in (None, 4, 2):
+        built = mesh.build_mesh("cpu", shard_size)
+        tensor = distribute_tensor(whole, built, [*[Replicate()] * (built.ndim - 1), Shard(0)])
+        assert torch.equal(tensor.to_local(), chunk(whole, *mesh.own_shard(shard_size)))
+        first.append(mesh.is_first_replica(tensor))
+    return first
+
+
+def test_a_rank_knows_its_rows_before_the_mesh_is_built_and_each_row_has_one_first_replica():
+    assert run_ranks(4, first_replicas) == [[True, True, True]] * 2 + [[True, True, False]] * 2
