@@ -1,1 +1,4 @@
-"""Sharding, one step, and the loop. Nothing is imported here, so that `reports` needs no torch."""
+"""What one rank does: `loop` drives an `engine`, which builds `model` and `optim`, restores them, and runs each `step`.
+
+Nothing is imported here, so that `reports` and `control` need no torch.
+"""

@@ -7,25 +7,28 @@ import torch
 import xxhash
 from torch import Tensor, nn
 from torch.distributed import tensor as dtensor
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from elastic_fsdp.checkpoint.format.values import map_items
 from elastic_fsdp.checkpoint.state import Key, Stored
 from elastic_fsdp.distributed.collectives import all_gather_object
+from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.text import listing
+from elastic_fsdp.training.model.sharding import ShardedModel
 
-_MARK = "__tensor_entry__"
-"""In an extra's stored state, a dict with this key stands for a tensor that has an entry of its own."""
-_SMALL = 1024
+# An extra's state is stored as an "outline", in which a dict with this key stands for a tensor with its own entry.
+_REFERENCE = "__tensor_entry__"
+_MAX_INLINE_ELEMENTS = 1024  # A larger tensor gets its own entry.
 
 
-def build_extras(factory: Callable[[Any], Mapping[str, Any]] | None, model: nn.Module) -> dict[str, Any]:
+def build_extras(factory: Callable[[Any], Mapping[str, Any]] | None, model: nn.Module, seed: int) -> dict[str, Any]:
+    """Run `Recipe.extras`. Call it only once the weights have the values that an extra may copy."""
+    seed_all(seed, 0, 0, "extras")
     try:
         extras = factory(model) if factory else {}
     except AssertionError as error:
-        if "deepcopy" not in str(error):
+        if "deepcopy" not in str(error):  # FSDP's refusal has no type of its own.
             raise
         raise RecipeError(
             "Recipe.extras copies the model, which FSDP does not allow. Copy its tensors instead: "
@@ -51,7 +54,7 @@ def extras_state(extras: Mapping[str, Any]) -> dict[Key, Any]:
         if hasattr(extra, "state_dict"):
             live = extra.state_dict()
             digests.update(_digests(live, name))
-            state["extras", name, "outline"] = _take_tensors(live, name, state)
+            state["extras", name, "outline"] = _outline(live, name, state)
     if digests:
         everyone = all_gather_object(digests)
         paths = {path for theirs in everyone for path in theirs}
@@ -64,22 +67,24 @@ def extras_state(extras: Mapping[str, Any]) -> dict[Key, Any]:
     return state
 
 
-def read_extras(stored: Stored, mesh: DeviceMesh, device: torch.device, home: torch.device) -> dict[str, Any]:
-    """Each stored extra's state, with its DTensors sharded over `mesh` and kept on `home`, like the parameters."""
+def read_extras(stored: Stored, sharded: ShardedModel) -> dict[str, Any]:
+    """Each stored extra's state, with its DTensors on the mesh and the device of the parameters."""
+    mesh = sharded.mesh
+    shard_device = next(iter(sharded.parameters.values())).device
     outlines = stored.read([key for key in stored.entries if key[0] == "extras" and key[2] == "outline"])
     targets: dict[Key, Tensor] = {}
 
     def rebuild(value: Any, name: str) -> Any:
-        if not isinstance(value, dict) or _MARK not in value:
+        if not isinstance(value, dict) or _REFERENCE not in value:
             return map_items(value, lambda item: rebuild(item, name))
-        key = ("extras", name, "tensors", value[_MARK])
+        key = ("extras", name, "tensors", value[_REFERENCE])
         shape, dtype = stored.entries[key] or ((), torch.float32)
         if value["sharded"] is False:
-            targets[key] = torch.empty(shape, dtype=dtype, device="cpu" if value["host"] else device)
+            targets[key] = torch.empty(shape, dtype=dtype, device="cpu" if value["host"] else sharded.device)
         else:
             last = Replicate() if value["sharded"] is None else Shard(value["sharded"])
             placements = [*[Replicate()] * (mesh.ndim - 1), last]
-            targets[key] = dtensor.empty(shape, dtype=dtype, device_mesh=mesh, placements=placements).to(home)
+            targets[key] = dtensor.empty(shape, dtype=dtype, device_mesh=mesh, placements=placements).to(shard_device)
         return targets[key]
 
     states = {str(key[1]): rebuild(outline, str(key[1])) for key, outline in outlines.items()}
@@ -87,16 +92,16 @@ def read_extras(stored: Stored, mesh: DeviceMesh, device: torch.device, home: to
     return states
 
 
-def _take_tensors(live: Any, name: str, state: dict[Key, Any]) -> Any:
-    """`live` with marks in place of its DTensors and large tensors, which go into `state`."""
+def _outline(live: Any, name: str, state: dict[Key, Any]) -> Any:
+    """`live` with references in place of its DTensors and large tensors, which go into `state`."""
     first = len(state)
 
     def take(value: Any) -> Any:
         # What stays in the outline comes back on the CPU.
-        own_entry = isinstance(value, Tensor) and (value.numel() > _SMALL or not value.is_cpu)
+        own_entry = isinstance(value, Tensor) and (value.numel() > _MAX_INLINE_ELEMENTS or not value.is_cpu)
         if not (own_entry or isinstance(value, DTensor)):
             return map_items(value, take)
-        sharded: int | bool | None = False
+        sharded: int | bool | None = False  # For a DTensor, the sharded dimension, or None if it is replicated.
         if isinstance(value, DTensor):
             if any(placement.is_partial() for placement in value.placements):
                 raise RecipeError(f"the extra {name!r} holds a DTensor that is not reduced yet; call full_tensor()")
@@ -104,12 +109,13 @@ def _take_tensors(live: Any, name: str, state: dict[Key, Any]) -> Any:
         number = len(state) - first
         # A second object, so that a reference to a parameter is not taken for a tie within the model.
         state["extras", name, "tensors", number] = value.detach()
-        return {_MARK: number, "sharded": sharded, "host": value.is_cpu}
+        return {_REFERENCE: number, "sharded": sharded, "host": value.is_cpu}
 
     return take(live)
 
 
 def _digests(value: Any, path: str) -> Iterator[tuple[str, int]]:
+    """The path and hash of each part of `value` that must be the same on all ranks."""
     if isinstance(value, Mapping) and value:
         for key, item in value.items():
             yield from _digests(item, f"{path}.{key}")

@@ -1,26 +1,125 @@
-"""Checks that the driver can make before any worker starts."""
+"""Resuming from a checkpoint or a snapshot, and the check that the driver makes before any worker starts."""
 
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
-from elastic_fsdp.checkpoint.state import Stored, differences, model_state
+from elastic_fsdp.checkpoint.state import (
+    Key,
+    Stored,
+    differences,
+    finish_model,
+    is_extra_state,
+    layout_of,
+    model_state,
+    read_model,
+)
 from elastic_fsdp.config import Config
+from elastic_fsdp.data.loader import Loader
+from elastic_fsdp.data.order import Position
+from elastic_fsdp.distributed.collectives import raise_on_all_ranks
 from elastic_fsdp.distributed.seeding import seeded
+from elastic_fsdp.errors import CheckpointError, ResumeMismatch
 from elastic_fsdp.recipe import Recipe
-from elastic_fsdp.training.model.factory import NeedsCuda, TooLarge, parameter_limit, call_factory, without_cuda
+from elastic_fsdp.text import listing
+from elastic_fsdp.training.extras import read_extras
+from elastic_fsdp.training.model import factory, meta_init
+from elastic_fsdp.training.model.buffers import Buffers
+from elastic_fsdp.training.model.sharding import ShardedModel
+from elastic_fsdp.training.optim.container import Notify, Optimizers
 
-_DRIVER_BYTES = 256 * 2**20
+STATE_VERSION = 1  # Of the entries that only training reads: schedules, extras and the position in the data.
+_MAX_DRIVER_BYTES = 256 * 2**20  # Of parameters that a factory puts in host memory despite the meta device.
 
 
 def check_resume(recipe: Recipe, config: Config, checkpoint: Checkpoint) -> list[str]:
     """How the recipe's model differs from the checkpoint's. Empty also where only a worker can build the model."""
     try:
-        with seeded(config.seed, 0, 0, "model"), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            with without_cuda(), parameter_limit(_DRIVER_BYTES), torch.device("meta"):
-                state = model_state(call_factory(recipe, config.seed))
-    except (Exception, NeedsCuda, TooLarge):
+        with (
+            seeded(config.seed, 0, 0, "model"),
+            warnings.catch_warnings(action="ignore"),
+            factory.without_cuda(),
+            factory.parameter_limit(_MAX_DRIVER_BYTES),
+            torch.device("meta"),
+        ):
+            state = model_state(factory.call_factory(recipe, config.seed))
+    except (Exception, factory.NeedsCuda, factory.TooLarge):
         return []
     return differences(state, Stored.of(checkpoint))
+
+
+def restore(
+    checkpoint: Checkpoint,
+    recipe: Recipe,
+    config: Config,
+    sharded: ShardedModel,
+    buffers: Buffers,
+    optimizers: Optimizers,
+    loader: Loader,
+    build_extras: Callable[[], dict[str, Any]],
+    notify: Notify,
+) -> tuple[int, dict[str, Any]]:
+    """Load all of a rank's state. Returns the step, and the `exact.conditions` of the save. It is collective."""
+    stored = Stored.of(checkpoint)
+    state = model_state(sharded.model)
+    allow_model = "model" in config.allow_changes
+    allow_hyperparameters = "hyperparameters" in config.allow_changes
+    # Reading may fail on one rank alone, so it makes no collective.
+    with raise_on_all_ranks():
+        if ("engine",) not in stored.entries:
+            raise CheckpointError("this checkpoint was not saved by a run; start from it with init_from")
+        header = stored.read([("engine",), ("step",), ("frozen",)])
+        record, step = header["engine",], header["step",]
+        if record["version"] > STATE_VERSION:
+            raise CheckpointError(f"the training state has version {record['version']}; upgrade elastic-fsdp")
+        position = Position.from_state(record["position"])
+        changes = listing(differences(state, stored), separator="; ")
+        if changes and not allow_model:
+            raise ResumeMismatch(
+                f"the model differs from the checkpoint's: {changes}. Put the model back, start a new run with "
+                "init_from, or pass --allow-changes model to load what fits"
+            )
+        optimizers.check(stored, allowed=allow_hyperparameters)
+        loader.seek(step, position)  # It fetches while the weights load.
+
+        fitting = [name for name, value in state.items() if _fits(("model", name), value, stored)]
+        state.update(read_model(state, stored, fitting))
+        non_persistent = {key: buffer for key, buffer in buffers.non_persistent.items() if _fits(key, buffer, stored)}
+        stored.read_into(non_persistent)
+        misfits = state.keys() - fitting
+        loaded_optimizers = optimizers.read(stored, sharded.parameters.keys() - misfits)
+        loaded_extras = read_extras(stored, sharded)
+
+    # From here on, the user's code runs, on all ranks together.
+    if changes:
+        notify(f"the model has changed, and only what fits was loaded: {changes}")
+    meta_init.initialize(sharded, [*(state[name] for name in fitting), *non_persistent.values()], recipe, config.seed)
+    finish_model(sharded.model, state)
+    optimizers.reset()
+    extras = {name: extra for name, extra in build_extras().items() if hasattr(extra, "state_dict")}
+    _drop_extras([name for name in loaded_extras if name not in extras], allow_model, notify)
+    optimizers.load_frozen(header["frozen",], notify)
+    for name, extra in extras.items():
+        if name in loaded_extras:
+            extra.load_state_dict(loaded_extras[name])
+        else:
+            notify(f"the extra {name!r} is not in the checkpoint, so it starts afresh")
+    optimizers.load(loaded_optimizers, step, allowed=allow_hyperparameters, notify=notify)
+    return step, record["conditions"]
+
+
+def _drop_extras(names: list[str], allowed: bool, notify: Notify) -> None:
+    if names and not allowed:
+        raise ResumeMismatch(
+            f"the checkpoint has extras that the recipe lacks: {listing(names)}. Put them back, or pass "
+            "--allow-changes model to drop their state"
+        )
+    if names:
+        notify(f"dropped the state of the extras {listing(names)}")
+
+
+def _fits(key: Key, value: Any, stored: Stored) -> bool:
+    return key in stored.entries and (stored.entries[key] == layout_of(value) or is_extra_state(str(key[1])))

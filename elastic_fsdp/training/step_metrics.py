@@ -1,8 +1,9 @@
 """The numbers of a step, summed over the ranks in one all-reduce.
 
-Each micro-batch has a row of its own, which the other ranks leave at zero, so the sums are the same at any world size.
+Each micro-batch has cells of its own, which the other ranks leave at zero, so the sums are the same at any world size.
 """
 
+import itertools
 import math
 import numbers
 from collections.abc import Mapping, Sequence
@@ -14,10 +15,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from elastic_fsdp.distributed.collectives import all_gather_object
+from elastic_fsdp.distributed.mesh import data_parallel_group
 from elastic_fsdp.errors import RecipeError
 
 Number = Tensor | float
 _RESERVED = ("loss", "grad_norm", "lr")
+_WEIGHT = None  # The weight's key among the metrics, any of which may be named "weight".
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,10 @@ class LossOutput:
 
     @classmethod
     def of(cls, result: Any, size: int) -> "LossOutput":
+        """Check the `result` of a micro-batch of `size` samples. A bare tensor is their mean."""
         if isinstance(result, Tensor):
-            result = (_scalar(result, "loss").float() * size if result.itemsize < 4 else result * size, size)
+            mean = _scalar(result, "loss").float() if result.itemsize < 4 else result
+            result = (mean * size, size)
         if not isinstance(result, tuple | list) or len(result) not in (2, 3) or not isinstance(result[0], Tensor):
             hint = "; for a transformers model, return its .loss" if hasattr(result, "loss") else ""
             raise RecipeError(
@@ -53,8 +58,7 @@ class LossOutput:
 @dataclass(frozen=True)
 class Totals:
     weight: float
-    means: dict[str, float]
-    """The loss and the recipe's metrics, divided by the weight."""
+    means: dict[str, float]  # The loss and the recipe's metrics, divided by the weight.
     host: list[float]
     device: list[float]
 
@@ -62,66 +66,48 @@ class Totals:
 class StepMetrics:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._names: list[str] = []
-        """The metrics that any rank has seen. All ranks agree on this list."""
-        self._rows: dict[int, dict[str | None, Number]] = {}
+        self._names: list[str] = []  # The metrics that any rank has ever seen. All ranks agree on this list.
+        self._rows: dict[int, dict[Any, Number]] = {}  # This rank's micro-batches, by their index in the step.
 
     def add(self, index: int, output: LossOutput) -> None:
-        row: dict[Any, Number] = {None: output.weight, "loss": output.total, **output.metrics}
-        # A copy, since a model may hand out a buffer that it goes on changing.
-        self._rows[index] = {
-            name: (value.item() if value.is_cpu else value.detach().to(torch.float64, copy=True))
-            if isinstance(value, Tensor)
-            else value
-            for name, value in row.items()
-        }
+        row: dict[Any, Number] = {_WEIGHT: output.weight, "loss": output.total, **output.metrics}
+        for name, value in row.items():
+            if isinstance(value, Tensor):  # A copy, since a model may hand out a buffer that it goes on changing.
+                row[name] = value.item() if value.is_cpu else value.detach().to(torch.float64, copy=True)
+        self._rows[index] = row
 
-    def sum(self, count: int, host: Sequence[float] = (), device: Tensor | None = None) -> Totals:
+    def all_reduce(self, count: int, host: Sequence[float] = (), device: Tensor | None = None) -> Totals:
         """Sum `count` micro-batches, and with them other numbers that lie on the host and on the device."""
-        rows, self._rows = self._rows, {}
-        seen = {name for row in rows.values() for name in row if name not in (None, "loss")}
+        rows = [self._rows.get(index, {}) for index in range(count)]
+        self._rows = {}
+        seen = {name for row in rows for name in row} - {_WEIGHT, "loss"}
         while True:
-            columns = [None, "loss", *self._names]
-            flags = [float(not seen <= set(columns)), *(float(name in seen) for name in self._names)]
-            head = [*host, *flags]
-            summed = self._all_reduce(head, rows, count, columns, device)
-            unknown, *present = summed[len(host) : len(head)]
-            if not unknown:
+            flags = [not seen <= set(self._names), *(name in seen for name in self._names)]
+            columns = [[row.get(name, 0.0) for row in rows] for name in (_WEIGHT, "loss", *self._names)]
+            host_sums, flag_sums, weights, losses, *metrics, device_sums = self._sum([host, flags, *columns], device)
+            new_names, *present = flag_sums
+            if not new_names:
                 break
-            self._names = sorted({name for names in all_gather_object(seen) for name in names} | set(self._names))
+            # A rank has a metric with no column yet. Agree on the names, and sum again.
+            self._names = sorted(set(self._names).union(*all_gather_object(seen)))
 
-        end = len(head) + count * len(columns)
-        weight, *sums = (_sum(summed[len(head) + i : end : len(columns)]) for i in range(len(columns)))
-        means = {
-            name: total / weight if weight else math.nan
-            for name, total, shown in zip(["loss", *self._names], sums, [1, *present], strict=True)
-            if shown
-        }
-        return Totals(weight, means, summed[: len(host)], summed[end:])
+        weight = _exact_sum(weights)
+        shown = {"loss": losses} | dict(itertools.compress(zip(self._names, metrics, strict=True), present))
+        means = {name: _exact_sum(column) / weight if weight else math.nan for name, column in shown.items()}
+        return Totals(weight, means, host_sums, device_sums)
 
-    def _all_reduce(
-        self,
-        head: list[float],
-        rows: dict[int, dict[str | None, Number]],
-        count: int,
-        columns: list[str | None],
-        tail: Tensor | None,
-    ) -> list[float]:
-        values = head + [0.0] * (count * len(columns))
-        pending: dict[int, Tensor] = {}
-        for index, row in rows.items():
-            for place, name in enumerate(columns, start=len(head) + index * len(columns)):
-                if isinstance(value := row.get(name, 0.0), Tensor):
-                    pending[place] = value
-                else:
-                    values[place] = value
-        vector = self._upload(values, torch.float64)
-        if pending:
-            vector.index_copy_(0, self._upload(list(pending), torch.int64), torch.stack(list(pending.values())))
+    def _sum(self, parts: list[Sequence[Number]], tail: Tensor | None) -> list[list[float]]:
+        """Each of `parts`, and then `tail`, summed over the ranks element by element."""
+        values = [value for part in parts for value in part]
+        tensors = {place: value for place, value in enumerate(values) if isinstance(value, Tensor)}
+        vector = self._upload([0.0 if isinstance(value, Tensor) else value for value in values], torch.float64)
+        if tensors:
+            vector.index_copy_(0, self._upload(list(tensors), torch.int64), torch.stack(list(tensors.values())))
         if tail is not None:
             vector = torch.cat([vector, tail])
-        dist.all_reduce(vector)
-        return vector.tolist()  # The step's only wait for the device.
+        dist.all_reduce(vector, group=data_parallel_group())
+        summed = iter(vector.tolist())  # The step's only wait for the device.
+        return [*(list(itertools.islice(summed, len(part))) for part in parts), list(summed)]
 
     def _upload(self, values: Sequence[float], dtype: torch.dtype) -> Tensor:
         host = torch.tensor(values, dtype=dtype, device="cpu")
@@ -137,7 +123,7 @@ def _scalar(value: Any, what: str) -> Any:
     raise RecipeError(f"the {what} that Recipe.loss returns must be one number, but is {found}; reduce it first")
 
 
-def _sum(values: list[float]) -> float:
+def _exact_sum(values: list[float]) -> float:
     try:
         return math.fsum(values)
     except (ValueError, OverflowError):  # Infinities of both signs, or a sum beyond float64.

@@ -13,8 +13,8 @@ from elastic_fsdp.cluster.driver.connection import Hardware, choose_hardware, on
 from elastic_fsdp.cluster.driver.generation import assign_seats, first_casualty
 from elastic_fsdp.cluster.driver.snapshot_tracker import choose_keepers
 from elastic_fsdp.cluster.worker.main import device_index
+from elastic_fsdp.distributed.memory import usage
 from elastic_fsdp.errors import ConfigError
-from elastic_fsdp.training.memory import usage
 
 
 @given(st.lists(st.sampled_from("abcd"), min_size=1, max_size=12), st.sets(st.sampled_from("abcd")))

@@ -15,7 +15,7 @@ import numpy as np
 import ray
 
 from elastic_fsdp.cluster.messages import SnapshotId
-from elastic_fsdp.training.memory import usage
+from elastic_fsdp.distributed.memory import usage
 
 _CONFIRMATION_TIMEOUT = 30.0
 _SHARING_TIMEOUT = 3.0

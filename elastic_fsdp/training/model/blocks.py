@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 
 from elastic_fsdp.distributed.fqn import cleaner
 from elastic_fsdp.errors import RecipeError
@@ -42,12 +41,12 @@ def find_blocks(model: nn.Module, recipe: Recipe) -> list[nn.Module]:
         for block in blocks:
             if not isinstance(block, nn.Module) or block not in paths:
                 raise RecipeError(f"Recipe.blocks must list modules of the model, but lists a {type(block).__name__}")
-            if not _runs(block):
+            if not _has_forward(block):
                 raise RecipeError(
                     f"Recipe.blocks lists {paths[block]}, a {type(block).__name__} that has no forward pass; "
                     "list its children instead"
                 )
-    blocks = [block for block in dict.fromkeys(blocks) if block is not model and any(map(id, block.parameters()))]
+    blocks = [block for block in dict.fromkeys(blocks) if block is not model and list(block.parameters())]
     return sorted(blocks, key=lambda block: -paths[block].count("."))
 
 
@@ -56,18 +55,15 @@ def self_contained(model: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]
     uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
     places = Counter(module for _, module in model.named_modules(remove_duplicate=False))
 
-    def alone(block: nn.Module) -> bool:
+    def shares_nothing(block: nn.Module) -> bool:
         inside = Counter(id(p) for _, p in block.named_parameters(remove_duplicate=False))
         return all(uses[parameter] == count * places[block] for parameter, count in inside.items())
 
-    return [block for block in blocks if alone(block)]
-
-
-def is_sharded(model: nn.Module) -> bool:
-    return any(isinstance(module, FSDPModule) for module in model.modules())
+    return [block for block in blocks if shares_nothing(block)]
 
 
 def _default_blocks(model: nn.Module) -> Iterator[nn.Module]:
+    """The blocks that the model declares, or else the members of its outermost ModuleLists."""
     # transformers declares its blocks in this attribute, which accelerate and others read too.
     classes = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
 
@@ -77,7 +73,7 @@ def _default_blocks(model: nn.Module) -> Iterator[nn.Module]:
     if any(map(declared, model.modules())):
         return _outermost(model, declared)
     lists = _outermost(model, lambda module: isinstance(module, nn.ModuleList))
-    return (block for modules in lists for block in _outermost(modules, _runs))
+    return (block for modules in lists for block in _outermost(modules, _has_forward))
 
 
 def _outermost(module: nn.Module, wanted: Callable[[nn.Module], bool]) -> Iterator[nn.Module]:
@@ -88,5 +84,5 @@ def _outermost(module: nn.Module, wanted: Callable[[nn.Module], bool]) -> Iterat
             yield from _outermost(child, wanted)
 
 
-def _runs(module: nn.Module) -> bool:
+def _has_forward(module: nn.Module) -> bool:
     return getattr(module.forward, "__func__", None) is not nn.Module.forward

@@ -4,6 +4,7 @@ Every micro-batch starts from the buffers that its step started with, and only t
 micro-batch makes are kept. So fillers, evaluation and skipped steps leave no trace.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -11,65 +12,69 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from elastic_fsdp.checkpoint.state import Key
 from elastic_fsdp.distributed.fqn import cleaner
-from elastic_fsdp.training.model.sharding import places_of
+from elastic_fsdp.distributed.mesh import data_parallel_group
+from elastic_fsdp.training.model.sharding import Place, find_tensors
 
 
 class Buffers:
-    def __init__(self, model: nn.Module, state: dict[str, Any]) -> None:
-        clean, saved = cleaner(model), {id(value) for value in state.values()}
-        places = places_of(model, nn.Module.named_buffers)
-        found = {name: getattr(*where[0]) for name, where in places.items()}
-        found = {name: buffer for name, buffer in found.items() if not isinstance(buffer, DTensor)}
-        self.non_persistent = {clean(name): buffer for name, buffer in found.items() if id(buffer) not in saved}
-        """The non-persistent buffers. One that the model replaces is a cache, and its successor is left alone."""
-        self.live: list[Tensor] = [buffer for buffer in found.values() if buffer.numel()]
-        self._persistent = [
-            (place, buffer) for name, buffer in found.items() if id(buffer) in saved for place in places[name]
-        ]
-        # An expanded view cannot be written to, by the model or by us.
-        self.live = [b for b in self.live if b.layout == torch.strided and not _overlaps(b)]
-        sizes = [-(-buffer.nbytes // 16) * 16 for buffer in self.live]
-        device = self.live[0].device if self.live else "cpu"
-        self._flat = [torch.zeros(sum(sizes), dtype=torch.uint8, device=device) for _ in range(2)]
-        self._before, self._after = (
-            [
-                piece[: buffer.nbytes].view(buffer.dtype).view(buffer.shape)
-                for piece, buffer in zip(flat.split(sizes), self.live, strict=True)
-            ]
-            if self.live
-            else []
-            for flat in self._flat
-        )
+    def __init__(self, model: nn.Module, state: dict[str, Any], device: torch.device) -> None:
+        self.live: list[Tensor] = []  # The buffers that a forward pass can write to.
+        self.non_persistent: dict[Key, Tensor] = {}  # One that the model replaces is a cache, and is left alone.
+        self._persistent: list[tuple[Place, Tensor]] = []
+        clean = cleaner(model)
+        saved = {id(value) for value in state.values()}
+        for name, (buffer, places) in find_tensors(model, nn.Module.named_buffers).items():
+            if isinstance(buffer, DTensor):
+                continue
+            if id(buffer) in saved:
+                self._persistent += [(place, buffer) for place in places]
+            else:
+                self.non_persistent["buffers", clean(name)] = buffer
+            if buffer.numel() and buffer.layout == torch.strided and not _is_expanded(buffer):
+                self.live.append(buffer)
+        self._flat_before, self._before = _flat_like(self.live, device)
+        self._flat_after, self._after = _flat_like(self.live, device)
+        # Whether `keep_changes` found any in this step. It lies on the device, and is empty if there are no buffers.
+        self.changed = torch.zeros(1 if self.live else 0, dtype=torch.float64, device=device)
 
     def remember(self) -> None:
         self._copy(self._before, self.live)
+        self.changed.zero_()
 
     def put_back(self) -> None:
         self._copy(self.live, self._before)
 
-    def keep_changes(self) -> Tensor | None:
-        """Call after the first micro-batch. Returns whether it changed anything, without waiting for the device."""
-        if not self.live:
-            return None
-        self._copy(self._after, self.live)
-        before, after = (flat.view(torch.int64) for flat in self._flat)
-        return (before != after).any()
+    def keep_changes(self) -> None:
+        """Call after the step's first micro-batch. It does not wait for the device."""
+        if self.live:
+            self._copy(self._after, self.live)
+            self.changed.copy_((self._flat_before.view(torch.int64) != self._flat_after.view(torch.int64)).any())
 
     def share_changes(self) -> None:
-        dist.broadcast(self._flat[1], src=0)
+        """Give every rank the changes that `keep_changes` kept on the first."""
+        dist.broadcast(self._flat_after, group=data_parallel_group(), group_src=0)
         self._copy(self.live, self._after)
 
     @torch.no_grad()
     def _copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
         for (module, name), buffer in self._persistent:
-            # `self.mean = ...` is an update like any other.
-            if (new := getattr(module, name)) is not buffer and new is not None and new.shape == buffer.shape:
-                buffer.copy_(new)
+            current = getattr(module, name)  # `self.mean = ...` is an update like any other.
+            if current is not buffer and current is not None and current.shape == buffer.shape:
+                buffer.copy_(current)
                 setattr(module, name, buffer)
         if targets:
             torch._foreach_copy_(targets, sources)  # Documented, despite the underscore.
 
 
-def _overlaps(tensor: Tensor) -> bool:
+def _flat_like(buffers: list[Tensor], device: torch.device) -> tuple[Tensor, list[Tensor]]:
+    """One block of bytes, and a view of it in the shape of each buffer."""
+    sizes = [math.ceil(buffer.nbytes / 16) * 16 for buffer in buffers]  # Aligned for every dtype.
+    flat = torch.zeros(sum(sizes), dtype=torch.uint8, device=device)
+    pieces = zip(flat.split(sizes), buffers, strict=True)
+    return flat, [piece[: buffer.nbytes].view(buffer.dtype).view(buffer.shape) for piece, buffer in pieces]
+
+
+def _is_expanded(tensor: Tensor) -> bool:
     return any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

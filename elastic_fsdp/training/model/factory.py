@@ -3,8 +3,8 @@
 import gc
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, TypeVar
+from contextlib import contextmanager, suppress
+from typing import Any, cast
 from unittest.mock import patch
 
 import torch
@@ -14,13 +14,13 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode  # Its documented home, despite the underscore.
 
+from elastic_fsdp.config import Config
 from elastic_fsdp.distributed.collectives import all_gather_object, raise_on_all_ranks
+from elastic_fsdp.distributed.memory import usage
 from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.recipe import Recipe
-from elastic_fsdp.training.memory import usage
-
-T = TypeVar("T")
+from elastic_fsdp.training.model.sharding import PreparedModel, prepare
 
 
 # These two pass through the user's code, which must not be able to catch them by accident.
@@ -33,6 +33,7 @@ class NeedsCuda(BaseException):
 
 
 def call_factory(recipe: Recipe, seed: int) -> nn.Module:
+    """The recipe's model, built under `seed`, without DDP."""
     seed_all(seed, 0, 0, "model")
     # This is torch.manual_seed, less the seeds that it would queue for GPUs that are not ours.
     torch.default_generator.manual_seed(seed)
@@ -47,24 +48,19 @@ def call_factory(recipe: Recipe, seed: int) -> nn.Module:
 
 
 def build_model(
-    recipe: Recipe,
-    seed: int,
-    shrink: Callable[[nn.Module], T],
-    *,
-    local_rank: int,
-    local_world: int,
-    notify: Callable[[str], None],
-) -> T:
-    """Build the model on every rank and `shrink` it to the rank's share, taking turns if memory is short."""
-    # A factory that loads a file holds the weights twice. One limit for all ranks stops all at the same line.
-    limit = min(all_gather_object(available_memory() // (2 * local_world) if local_world > 1 else math.inf))
-    built: list[T] = []
+    recipe: Recipe, config: Config, local_rank: int, local_world: int, notify: Callable[[str], None]
+) -> PreparedModel:
+    """Build the model on every rank and keep only the rank's rows, taking turns if memory is short."""
+    # A factory that loads a file holds the weights twice.
+    share = available_memory() // (2 * local_world) if local_world > 1 else math.inf
+    limit = min(all_gather_object(share))  # One limit stops all ranks at the same line of the factory.
+    prepared = None
     with raise_on_all_ranks(), suppress(TooLarge):
         with parameter_limit(limit):
-            model = [call_factory(recipe, seed)]
-        built.append(shrink(model.pop()))
-    if all(all_gather_object(bool(built))):
-        return built[0]
+            model = call_factory(recipe, config.seed)
+        prepared = prepare(model, config)
+    if all(all_gather_object(prepared is not None)):
+        return cast(PreparedModel, prepared)
 
     gc.collect()  # The half-built model may be held by cycles.
     notify(
@@ -73,11 +69,11 @@ def build_model(
     )
     for turn in range(max(all_gather_object(local_world))):
         with raise_on_all_ranks():
-            if turn == local_rank and not built:
+            if turn == local_rank and prepared is None:
                 with _no_collectives():
-                    model = [call_factory(recipe, seed)]
-                built.append(shrink(model.pop()))
-    return built[0]
+                    model = call_factory(recipe, config.seed)
+                prepared = prepare(model, config)
+    return cast(PreparedModel, prepared)
 
 
 def available_memory() -> int:
@@ -95,7 +91,7 @@ def parameter_limit(limit: float) -> Iterator[None]:
     def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         nonlocal total
         size = parameter.nbytes if type(parameter) is nn.Parameter and parameter.is_cpu else 0
-        total += size - sizes.get((id(module), name), 0)
+        total += size - sizes.get((id(module), name), 0)  # It may replace an earlier one.
         sizes[id(module), name] = size
         if total > limit:
             raise TooLarge
@@ -125,6 +121,7 @@ class _RefuseCollectives(TorchDispatchMode):
 
 @contextmanager
 def _no_collectives() -> Iterator[None]:
+    """Raise a RecipeError instead of waiting for other ranks."""
     errors: list[RecipeError] = []
 
     def refuse(what: str) -> None:
@@ -138,18 +135,18 @@ def _no_collectives() -> Iterator[None]:
         )
         raise errors[0]
 
-    with ExitStack() as stack:
-        stack.enter_context(_RefuseCollectives(refuse))
-        # Making a group waits for the other ranks too, and no dispatcher sees that.
-        helper = "torch.distributed.distributed_c10d._new_process_group_helper"
-        stack.enter_context(patch(helper, lambda *args, **kwargs: refuse("new_group")))
-        stack.enter_context(patch.object(dist, "monitored_barrier", lambda *a, **k: refuse("monitored_barrier")))
+    with (
+        _RefuseCollectives(refuse),
+        # These two wait for the other ranks too, and no dispatcher sees that.
+        patch("torch.distributed.distributed_c10d._new_process_group_helper", lambda *_, **__: refuse("new_group")),
+        patch.object(dist, "monitored_barrier", lambda *_, **__: refuse("monitored_barrier")),
+    ):
         try:
             yield
         except Exception:
             if not errors:
                 raise
-    if errors:  # Whatever the factory made of it on the way out.
+    if errors:  # The factory may have caught it, or turned it into another error.
         raise errors[0]
 
 

@@ -4,9 +4,10 @@ The modules' own init methods run on whole stand-in tensors, so their results do
 A stand-in has memory only while it is in use; in between, each rank keeps its own rows in the real shard.
 """
 
+import functools
 import inspect
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,12 +21,16 @@ from elastic_fsdp.distributed.dtensor import fill, gathered
 from elastic_fsdp.distributed.fqn import WRAPPERS, cleaner
 from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.errors import RecipeError
+from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.text import listing
-from elastic_fsdp.training.batches import map_tensors
-from elastic_fsdp.training.model.sharding import places_of
+from elastic_fsdp.training.batches import tensors_in
+from elastic_fsdp.training.model.factory import call_factory
+from elastic_fsdp.training.model.sharding import ShardedModel, find_tensors
 
-_RESIDENT_BYTES = 32 * 2**20
-_REBUILT_BYTES = 128 * 2**20
+InitMethods = Iterator[tuple[str, Callable[[], object]]]  # Each with the label that seeds it, which must never change.
+
+_RESIDENT_BYTES = 32 * 2**20  # Idle stand-ins lose their memory beyond this.
+_REBUILT_BYTES = 128 * 2**20  # The most that the parameters taken from constructors may hold.
 _CONSTRUCTORS = {
     *(torch.arange, torch.as_tensor, torch.empty, torch.eye, torch.full, torch.linspace, torch.logspace),
     *(torch.ones, torch.rand, torch.randint, torch.randn, torch.randperm, torch.tensor, torch.zeros),
@@ -33,150 +38,133 @@ _CONSTRUCTORS = {
 }
 
 
-def initialize(
-    model: nn.Module, uninitialized: Collection[int], factory: Callable[[], nn.Module], seed: int, device: torch.device
-) -> None:
-    """Fill the parameters and buffers whose ids are in `uninitialized`. It is collective."""
+def initialize(sharded: ShardedModel, loaded: Iterable[Any], recipe: Recipe, seed: int) -> None:
+    """Fill the tensors that the factory left without values, except the `loaded` ones. It is collective."""
+    # A state_dict hook may have shown a copy of a tensor, which gets its values when the copy is loaded.
+    uninitialized = sharded.uninitialized - {id(value) for value in loaded}
     if not uninitialized:
         return
-    left = _run_init_methods(model, uninitialized, seed, device)
+    left = _run_init_methods(sharded.model, uninitialized, seed, sharded.device)
     if left:
-        left = _take_from_constructors(left, factory)
+        left = _take_from_constructors(left, recipe, seed)
     if left:
+        names = map(cleaner(sharded.model), left)
         raise RecipeError(
-            f"the model is on the meta device, and nothing gives values to {listing(map(cleaner(model), left))}. "
+            f"the model is on the meta device, and nothing gives values to {listing(names)}. "
             "Set them in a reset_parameters() method of their module, or load them through init_from"
         )
 
 
 @dataclass
 class _Page:
-    target: Tensor
-    whole: Tensor
+    target: Tensor  # The model's own tensor, sharded or not.
+    whole: Tensor  # Its stand-in, which starts as NaN.
+    storage: torch.UntypedStorage  # The stand-in's. Holding it keeps its id.
     written: bool = False
-    complete: bool = False
+    complete: bool = False  # No NaN is left.
 
 
 class _Pager(TorchDispatchMode):
     """Gives a stand-in memory when an operation touches it, and takes it from those that have lain idle longest."""
 
-    def __init__(self) -> None:
+    def __init__(self, pages: Iterable[_Page]) -> None:
         super().__init__()
-        self._pages: dict[int, tuple[torch.UntypedStorage, _Page]] = {}
-        self._resident: dict[int, _Page] = {}
+        self._pages = {id(page.storage): page for page in pages}
+        self._resident: dict[int, _Page] = {}  # The least recently used comes first.
         self._bytes = 0
 
-    def add(self, target: Tensor, device: torch.device) -> _Page:
-        page = _Page(target, torch.empty(target.shape, dtype=target.dtype, device=device))
-        storage = page.whole.untyped_storage()
-        self._pages[id(storage)] = storage, page  # Holding the storage keeps its identity.
-        return page
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        needed: dict[int, _Page] = {}
-
-        def note(tensor: Tensor) -> Tensor:
-            if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided:
-                key = id(tensor.untyped_storage())
-                needed.update({key: self._pages[key][1]} if key in self._pages else {})
-            return tensor
-
-        map_tensors((args, kwargs), note)
-        if needed:
-            self._bring_in(needed)
+        plain = [tensor for tensor in tensors_in((args, kwargs)) if type(tensor) in (Tensor, nn.Parameter)]
+        keys = [id(tensor.untyped_storage()) for tensor in plain if tensor.layout == torch.strided]
+        self._bring_in({key: self._pages[key] for key in keys if key in self._pages})
         return func(*args, **(kwargs or {}))
 
-    def evict(self, keep: Collection[int] = (), room: int = -1) -> None:
-        while self._bytes > room and (key := next((k for k in self._resident if k not in keep), None)) is not None:
+    def evict(self, keep: Collection[int] = (), max_bytes: int = 0) -> None:
+        """Copy stand-ins into their targets and free them, until at most `max_bytes` are resident."""
+        for key in [key for key in self._resident if key not in keep]:
+            if self._bytes <= max_bytes:
+                break
             page = self._resident.pop(key)
             self._bytes -= page.whole.nbytes
             page.written = True
             # A NaN in any element makes the maximum NaN, with no temporary of the tensor's size.
             page.complete = not (page.whole.is_floating_point() and math.isnan(page.whole.max()))
             fill(page.target, page.whole)
-            page.whole.untyped_storage().resize_(0)
+            page.storage.resize_(0)
 
     def _bring_in(self, needed: dict[int, _Page]) -> None:
-        absent = {key: page for key, page in needed.items() if key not in self._resident}
+        absent = [page for key, page in needed.items() if key not in self._resident]
         if absent:
-            self.evict(needed, _RESIDENT_BYTES - sum(page.whole.nbytes for page in absent.values()))
+            self.evict(needed, _RESIDENT_BYTES - sum(page.whole.nbytes for page in absent))
         for key, page in needed.items():
             self._resident.pop(key, None)
             self._resident[key] = page
-        for page in absent.values():
-            whole, target = page.whole, page.target
-            whole.untyped_storage().resize_(whole.nbytes)
-            self._bytes += whole.nbytes
-            if not page.written:
-                whole.fill_(math.nan if whole.is_floating_point() else 0)
+        for page in absent:
+            page.storage.resize_(page.whole.nbytes)
+            self._bytes += page.whole.nbytes
+            if page.written:
+                page.whole.copy_(gathered(page.target))
             else:
-                whole.copy_(gathered(target))
+                page.whole.fill_(math.nan if page.whole.is_floating_point() else 0)
 
 
 @torch.no_grad()
-def _run_init_methods(model: nn.Module, uninitialized: Collection[int], seed: int, device: torch.device) -> dict[str, Tensor]:
-    """Returns the tensors that are still without values."""
-    places = places_of(model, nn.Module.named_parameters) | places_of(model, nn.Module.named_buffers)
-    real = {name: getattr(*where[0]) for name, where in places.items()}
-    methods = list(_init_methods(model, "", None, uninitialized))
-    pager, pages, stand_ins = _Pager(), {}, {}
-    for name, tensor in real.items():
-        if id(tensor) in uninitialized and tensor.numel():
-            pages[name] = pager.add(tensor, device)
-            stand_in = pages[name].whole
-        else:  # It has its values already, so whatever is done to it must come to nothing.
-            stand_in = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-        stand_ins[name] = (
-            nn.Parameter(stand_in, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else stand_in.detach()
-        )
-        stand_in.untyped_storage().resize_(0)
-        for place in places[name]:
-            setattr(*place, stand_ins[name])
+def _run_init_methods(model: nn.Module, wanted: Collection[int], seed: int, device: torch.device) -> dict[str, Tensor]:
+    """Initialize the tensors whose ids are `wanted`. Returns those that are still without values."""
+    tensors = find_tensors(model, nn.Module.named_parameters) | find_tensors(model, nn.Module.named_buffers)
+    methods = list(_init_methods(model, "", None, wanted))
+    pages = {}
+    for name, placed in tensors.items():
+        real = placed.tensor
+        paged = id(real) in wanted and real.numel() > 0
+        # Any other tensor has its values already, so whatever is done to it must come to nothing.
+        whole = torch.empty(real.shape, dtype=real.dtype, device=device if paged else "meta")
+        if paged:
+            pages[name] = _Page(real, whole, whole.untyped_storage())
+        placed.replace(nn.Parameter(whole, real.requires_grad) if isinstance(real, nn.Parameter) else whole.detach())
+        whole.untyped_storage().resize_(0)
     try:
-        with pager:
+        with _Pager(pages.values()) as pager:
             for label, method in methods:
                 seed_all(seed, 0, 0, f"initial values of {label}")
                 method()
         pager.evict()
         for name, page in pages.items():
             # A method may assign a new tensor instead of writing to the old one.
-            now = getattr(*places[name][0])
-            if now is not None and not now.is_meta and now.untyped_storage() is not page.whole.untyped_storage():
-                fill(page.target, now)
+            current = getattr(*tensors[name].places[0])
+            if current is not None and not current.is_meta and current.untyped_storage() is not page.storage:
+                fill(page.target, current)
                 page.complete = True
     finally:
-        for name, tensor in real.items():
-            for place in places[name]:
-                setattr(*place, tensor)
+        for placed in tensors.values():
+            placed.replace(placed.tensor)
     return {name: page.target for name, page in pages.items() if not page.complete}
 
 
-def _init_methods(
-    module: nn.Module, path: str, inherited: Any, uninitialized: Collection[int], top: bool = True
-) -> Iterator[tuple[str, Callable[[], object]]]:
-    """The methods in the order in which constructors would have run them, each with a name to seed it by."""
-    if not any(id(tensor) in uninitialized for tensor in (*module.parameters(), *module.buffers())):
+def _init_methods(module: Any, path: str, inherited: Any, wanted: Collection[int], top: bool = True) -> InitMethods:
+    """The methods in the order in which constructors would have run them. Only the `top` init_weights is run."""
+    if not any(id(tensor) in wanted for tensor in (*module.parameters(), *module.buffers())):
         return
     # Looking at the class avoids wrappers that forward attributes to the module inside them.
     kind = type(module)
-    per_module: Any = module._init_weights if _takes(module, "_init_weights", module) else inherited
+    per_module = module._init_weights if _has_method(module, "_init_weights", module) else inherited
     # In transformers, init_weights only applies _init_weights.
-    whole = top and _takes(module, "init_weights") and not hasattr(kind, "initialize_weights")
+    inits_all = top and _has_method(module, "init_weights") and not hasattr(kind, "initialize_weights")
     for name, child in module.named_children():
-        wrapper = name in WRAPPERS
-        yield from _init_methods(child, path if wrapper else f"{path}.{name}", per_module, uninitialized, top and not whole)
+        child_path = path if name in WRAPPERS else f"{path}.{name}"
+        yield from _init_methods(child, child_path, per_module, wanted, top and not inits_all)
     for name in ("reset_parameters", "_reset_parameters"):
-        if _takes(module, name):
+        if _has_method(module, name):
             yield f"{path}/{name}", getattr(module, name)
     if per_module:
-        yield f"{path}/_init_weights", lambda: per_module(module)
-    if whole:
-        yield f"{path}/init_weights", module.init_weights  # type: ignore[misc]
+        yield f"{path}/_init_weights", functools.partial(per_module, module)
+    if inits_all:
+        yield f"{path}/init_weights", module.init_weights
     if hasattr(kind, "peft_config") or "peft_config" in vars(module):
         yield from _adapter_methods(module, path)
 
 
-def _adapter_methods(model: Any, prefix: str) -> Iterator[tuple[str, Callable[[], object]]]:
+def _adapter_methods(model: Any, prefix: str) -> InitMethods:
     """peft's adapters must start as no change at all, which their layers' own methods know nothing of."""
     for adapter, config in model.peft_config.items():
         how = getattr(config, "init_lora_weights", None)
@@ -187,10 +175,11 @@ def _adapter_methods(model: Any, prefix: str) -> Iterator[tuple[str, Callable[[]
             )
         for path, layer in model.named_modules():
             if hasattr(type(layer), "reset_lora_parameters"):
-                yield f"{prefix}.{path}/{adapter}", lambda m=layer, a=adapter, h=how: m.reset_lora_parameters(a, h)  # type: ignore[misc]
+                yield f"{prefix}.{path}/{adapter}", functools.partial(layer.reset_lora_parameters, adapter, how)
 
 
-def _takes(module: nn.Module, name: str, *args: Any) -> bool:
+def _has_method(module: nn.Module, name: str, *args: Any) -> bool:
+    """Whether the module's class has this method, and it can be called with `args`."""
     if not callable(getattr(type(module), name, None)):
         return False
     try:
@@ -200,7 +189,7 @@ def _takes(module: nn.Module, name: str, *args: Any) -> bool:
     return True
 
 
-class _OnTheHost(TorchFunctionMode):
+class _ConstructOnCpu(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _CONSTRUCTORS:
@@ -208,9 +197,10 @@ class _OnTheHost(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _take_from_constructors(wanted: dict[str, Tensor], factory: Callable[[], nn.Module]) -> dict[str, Tensor]:
-    """Some tensors, such as rotary tables, are computed only in `__init__`. Build those once more, for real."""
-    attributes, budget = {name.rpartition(".")[2] for name in wanted}, _REBUILT_BYTES
+def _take_from_constructors(wanted: dict[str, Tensor], recipe: Recipe, seed: int) -> dict[str, Tensor]:
+    """Build the model again for tensors that only `__init__` computes, such as rotary tables. Returns the rest."""
+    attributes = {name.rpartition(".")[2] for name in wanted}
+    budget = _REBUILT_BYTES
 
     def keep_small(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         nonlocal budget
@@ -222,11 +212,11 @@ def _take_from_constructors(wanted: dict[str, Tensor], factory: Callable[[], nn.
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     try:
-        with register_module_parameter_registration_hook(keep_small), _OnTheHost():
-            twin = factory()
+        with register_module_parameter_registration_hook(keep_small), _ConstructOnCpu():
+            rebuilt = call_factory(recipe, seed)
     except Exception:
         return wanted
-    found = dict(twin.named_parameters()) | dict(twin.named_buffers())
+    found = dict(rebuilt.named_parameters()) | dict(rebuilt.named_buffers())
     left = {}
     for name, target in wanted.items():
         value = found.get(name)

@@ -11,43 +11,40 @@ import torch
 import torch.distributed as dist
 
 from elastic_fsdp.distributed.fqn import cleaner
+from elastic_fsdp.distributed.mesh import global_rank, side_group, world_size
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.training.model.sharding import ShardedModel
 
-TIMEOUT = 10.0
-"""Seconds that a rank waits for the others to leave the usual order at the place where it did."""
-_END = -1
+TIMEOUT = 10.0  # Seconds that a rank which leaves the usual order waits for the others to leave it too.
+_END = -1  # In place of a unit's number, at the end of a forward pass.
 
 
 class OrderCheck:
-    """The ranks compare notes before each unit in the first pass, and after that only if the order changes."""
+    """The ranks compare each unit before they run it in the first pass, and after that only if the order changes."""
 
-    def __init__(self, sharded: ShardedModel, device: torch.device, *, compiled: bool) -> None:
-        model = sharded.root.model
-        clean, self._device = cleaner(model), device
+    def __init__(self, sharded: ShardedModel, *, compiled: bool) -> None:
+        self._device = sharded.device
         self._timeout = TIMEOUT * (60 if compiled else 1)
-        self._usual: dict[str, list[int] | None] = {}
-        """For training and for evaluation, the order of units. None once it has varied."""
+        self._usual: dict[str, list[int] | None] = {}  # The order of units in each mode, or None once it has varied.
         self._mode: str | None = None
         self._order: list[int] = []
         self._names: list[str] = []
-        self._group = None
-        for path, module in model.named_modules():
-            if module in sharded.units and module is not model and dist.get_world_size() > 1:
+        clean = cleaner(sharded.model)
+        for path, module in sharded.model.named_modules():
+            if module in sharded.units and module is not sharded.model and world_size() > 1:
                 hook = functools.partial(self._enter, len(self._names))
                 module.register_forward_pre_hook(torch.compiler.disable(hook), prepend=True)
                 self._names.append(clean(path))
-        if self._names:
-            # It must not be the backend on which the other ranks may be waiting in an all-gather.
-            self._group = dist.new_group(backend="gloo") if device.type == "cpu" else dist.group.WORLD
+        self._group = side_group(self._device.type) if self._names else None
 
     @contextmanager
     def forward(self, mode: str) -> Iterator[None]:
-        """Wraps one forward pass."""
+        """Check one forward pass. Each `mode`, training or evaluation, has its own usual order."""
         if self._group is None:
             yield
             return
-        self._mode, self._order = mode, []
+        self._mode = mode
+        self._order = []
         try:
             yield
             self._enter(_END)
@@ -61,23 +58,24 @@ class OrderCheck:
         usual = self._usual.get(self._mode)
         if usual is None:
             self._compare(unit, None)
-        elif (expected := usual[len(self._order)]) != unit:
-            self._compare(unit, expected)
+        elif unit != usual[len(self._order)]:
+            self._compare(unit, usual[len(self._order)])
             self._usual[self._mode] = None
         self._order.append(unit)
 
     def _compare(self, unit: int, expected: int | None) -> None:
+        """Refuse unless all ranks are at `unit`. Those that ran `expected` never join, so then the wait is limited."""
         if expected is not None and self._device.type == "cuda":
             torch.cuda.synchronize(self._device)  # After this, no rank is more than one unit behind.
-        units = [torch.empty(1, dtype=torch.int64, device="cpu") for _ in range(dist.get_world_size())]
+        units = [torch.empty(1, dtype=torch.int64, device="cpu") for _ in range(world_size())]
         work = dist.all_gather(units, torch.tensor([unit], device="cpu"), self._group, async_op=True)
         began = time.monotonic()
         try:
-            work.wait() if expected is None else work.wait(timedelta(seconds=self._timeout))
+            work.wait(timedelta(seconds=0 if expected is None else self._timeout))  # 0 is the group's own limit.
         except RuntimeError:
             if expected is None or time.monotonic() - began < self._timeout * 0.99:
                 raise  # A rank has gone.
-            raise self._refusal(f"rank {dist.get_rank()}", unit, "others", expected) from None
+            raise self._refusal(f"rank {global_rank()}", unit, "others", expected) from None
         for rank, other in enumerate(units):
             if not torch.equal(other, units[0]):
                 raise self._refusal("rank 0", int(units[0]), f"rank {rank}", int(other))

@@ -4,27 +4,35 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.utils.checkpoint import checkpoint
 
 from elastic_fsdp.config import Config
 from elastic_fsdp.distributed.dtensor import chunk, local
-from elastic_fsdp.distributed.fqn import reshard
+from elastic_fsdp.distributed.fqn import parameters, reshard
+from elastic_fsdp.distributed.mesh import build_mesh, data_parallel_size, own_shard
 from elastic_fsdp.errors import ConfigError, RecipeError
 from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.text import listing
 from elastic_fsdp.training.batches import map_tensors
-from elastic_fsdp.training.model.blocks import check_model, find_blocks, is_sharded, self_contained
+from elastic_fsdp.training.model.blocks import check_model, find_blocks, self_contained
 
-Place = tuple[nn.Module, str]
-"""A module and the name of one of its own parameters or buffers."""
+Place = tuple[nn.Module, str]  # A module, and the name of one of its own parameters or buffers.
+
+
+class PlacedTensor(NamedTuple):
+    tensor: Tensor
+    places: list[Place]  # Several, if it is tied.
+
+    def replace(self, new: Tensor) -> None:
+        for module, name in self.places:
+            setattr(module, name, new)
 
 
 class Root(nn.Module):
@@ -33,13 +41,13 @@ class Root(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
-        self.gathered: Callable[[], None] = lambda: None
-        """Called once a model that is a unit of its own has its parameters, since its hooks may never run."""
+        # Stands in for the forward hooks of a model that is a unit of its own, which the loss may never call.
+        self.after_unshard: Callable[[], None] = lambda: None
 
     def forward(self, run: Callable[[], Tensor | None]) -> Tensor | None:
         if isinstance(self.model, FSDPModule):
             self.model.unshard()
-            self.gathered()
+            self.after_unshard()
         return run()
 
     @contextmanager
@@ -59,92 +67,96 @@ class PreparedModel:
     """A model whose parameters are on the meta device, unless the recipe sharded it."""
 
     model: nn.Module
-    shards: dict[str, Tensor]
-    """This rank's rows of the parameters that the factory gave values."""
+    shards: dict[str, Tensor]  # This rank's rows of the parameters that the factory gave values.
 
 
 @dataclass(frozen=True)
 class ShardedModel:
+    model: nn.Module
     root: Root
     mesh: DeviceMesh
-    units: dict[nn.Module, dict[str, Place]]
-    """Each FSDP unit, with the names and places of the parameters that it gathers."""
-    uninitialized: frozenset[int]
-    """The ids of the parameters and buffers that have memory, but no values from the factory."""
+    device: torch.device
+    parameters: dict[str, nn.Parameter]  # By clean name.
+    units: dict[nn.Module, dict[str, Place]]  # Each FSDP unit, with the parameters that it gathers.
+    uninitialized: frozenset[int]  # The ids of the tensors that have memory, but no values from the factory.
 
 
-def shrink(model: nn.Module, config: Config) -> PreparedModel:
+def prepare(model: nn.Module, config: Config) -> PreparedModel:
     """Keep only this rank's rows, so that neither the host nor later the GPU holds a whole model for it."""
     check_model(model)
     if not model.training:
         model.train()
     shards = {}
-    if not is_sharded(model) and all(type(p) is nn.Parameter for p in model.parameters()):
-        count = config.shard_size or dist.get_world_size()
-        for name, places in places_of(model, nn.Module.named_parameters).items():
-            whole = getattr(*places[0])
+    has_units = any(isinstance(module, FSDPModule) for module in model.modules())
+    if not has_units and all(type(p) is nn.Parameter for p in model.parameters()):
+        for name, placed in find_tensors(model, nn.Module.named_parameters).items():
+            whole = placed.tensor
             if not whole.is_meta:
-                rows = chunk(whole.detach(), count, dist.get_rank() % count)
+                rows = chunk(whole.detach(), *own_shard(config.shard_size))
                 shards[name] = rows.to("cpu", copy=True, memory_format=torch.contiguous_format)
-            outline = nn.Parameter(torch.empty(whole.shape, dtype=whole.dtype, device="meta"), whole.requires_grad)
-            vars(outline).update(vars(whole))
-            for place in places:
-                setattr(*place, outline)
+            on_meta = nn.Parameter(torch.empty(whole.shape, dtype=whole.dtype, device="meta"), whole.requires_grad)
+            vars(on_meta).update(vars(whole))
+            placed.replace(on_meta)
     return PreparedModel(model, shards)
 
 
-def shard(built: PreparedModel, recipe: Recipe, config: Config, device: torch.device, notify: Callable[[str], None]) -> ShardedModel:
-    model, root = built.model, Root(built.model)
-    # Optimizers often sort parameters by marks that the model left on them, which FSDP drops.
-    marks = {name: dict(vars(p)) for name, p in model.named_parameters() if type(p) is nn.Parameter}
+def shard(
+    prepared: PreparedModel, recipe: Recipe, config: Config, device: torch.device, notify: Callable[[str], None]
+) -> ShardedModel:
+    """Apply FSDP, and put this rank's rows in their place. It is collective."""
+    model = prepared.model
+    # Optimizers often sort parameters by attributes that the model set on them, which FSDP drops.
+    attributes = {name: dict(vars(p)) for name, p in model.named_parameters() if type(p) is nn.Parameter}
     blocks = find_blocks(model, recipe)
     _wrap_forwards(blocks or [model], config)
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
             # cuDNN would move the weights out of the memory into which FSDP gathers each update.
             module.flatten_parameters = lambda: None  # type: ignore[method-assign]
-    mesh = _own_mesh(model, config, device, notify)
-    if mesh is not None:
-        blocks = []
-    elif config.shard_size in (None, world := dist.get_world_size()):
-        mesh = init_device_mesh(device.type, (world,), mesh_dim_names=("shard",))
+    mesh = _recipe_mesh(model, config, device, notify)
+    if mesh is None:
+        mesh = build_mesh(device.type, config.shard_size)
     else:
-        shape = (world // config.shard_size, config.shard_size)
-        mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard"))
+        blocks = []  # The recipe has chosen its units.
 
-    offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if config.cpu_offload else OffloadPolicy()
-    half = config.precision == "bf16"
-    # Batch normalisation needs weights of the same type as its running statistics, so it keeps both.
-    norms = [m for m in model.modules() if half and hasattr(m, "running_mean") and _unsharded(m) and m is not model]
-    for unit in [*self_contained(model, norms), *self_contained(model, [b for b in blocks if b not in norms]), root]:
-        policy = MixedPrecisionPolicy()
-        if half and unit not in norms:
-            trained = {p.dtype for p in _unsharded(unit) if p.requires_grad}
-            policy = MixedPrecisionPolicy(torch.bfloat16, trained.pop() if trained else torch.float32)
-        fully_shard(unit, mesh=mesh, mp_policy=policy, offload_policy=offload)
-    if isinstance(model, FSDPModule):
-        model.set_reshard_after_forward(False, recurse=False)
-
-    units = _units(root)
-    if half:
+    root = Root(model)
+    _apply_fsdp(root, blocks, mesh, config)
+    units = _find_units(root)
+    if config.precision == "bf16":
         # The batch itself is not cast, so that targets keep their precision.
         for module in {model, *(module for module, _ in units[root].values())}:
             module.register_forward_pre_hook(_cast_inputs, with_kwargs=True)
-    uninitialized = _give_memory(root, built.shards, device, torch.device("cpu") if config.cpu_offload else device)
+    uninitialized = _materialize(root, prepared.shards, device, config.cpu_offload)
     for name, parameter in model.named_parameters():
-        vars(parameter).update({k: v for k, v in marks.get(name, {}).items() if k not in vars(parameter)})
-    return ShardedModel(root, mesh, units, uninitialized)
+        vars(parameter).update(attributes.get(name, {}) | vars(parameter))
+    return ShardedModel(model, root, mesh, device, parameters(model), units, uninitialized)
 
 
-def places_of(model: nn.Module, members: Callable[..., Iterator[tuple[str, Tensor]]]) -> dict[str, list[Place]]:
-    """Every place of each parameter or buffer, under its first name."""
-    first: dict[int, str] = {}
-    places: dict[str, list[Place]] = {}
+def find_tensors(model: nn.Module, members: Callable[..., Iterator[tuple[str, Tensor]]]) -> dict[str, PlacedTensor]:
+    """Each tensor under its first name. `members` is `nn.Module.named_parameters` or `nn.Module.named_buffers`."""
+    first_names: dict[int, str] = {}
+    found: dict[str, PlacedTensor] = {}
     for path, module in model.named_modules():
         for name, tensor in members(module, recurse=False, remove_duplicate=False):
-            key = first.setdefault(id(tensor), f"{path}.{name}" if path else name)
-            places.setdefault(key, []).append((module, name))
-    return places
+            first_name = first_names.setdefault(id(tensor), f"{path}.{name}" if path else name)
+            found.setdefault(first_name, PlacedTensor(tensor, [])).places.append((module, name))
+    return found
+
+
+def _apply_fsdp(root: Root, blocks: list[nn.Module], mesh: DeviceMesh, config: Config) -> None:
+    model = root.model
+    offload = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if config.cpu_offload else OffloadPolicy()
+    bf16 = config.precision == "bf16"
+    # Batch normalisation needs weights of the same type as its running statistics, so it keeps both.
+    norms = [m for m in model.modules() if bf16 and hasattr(m, "running_mean") and _unsharded(m) and m is not model]
+    for unit in [*self_contained(model, norms), *self_contained(model, [b for b in blocks if b not in norms]), root]:
+        policy = MixedPrecisionPolicy()
+        if bf16 and unit not in norms:
+            trained = {p.dtype for p in _unsharded(unit) if p.requires_grad}
+            policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=trained.pop() if trained else torch.float32)
+        fully_shard(unit, mesh=mesh, mp_policy=policy, offload_policy=offload)
+    if isinstance(model, FSDPModule):
+        model.set_reshard_after_forward(False, recurse=False)
 
 
 def _unsharded(module: nn.Module) -> list[nn.Parameter]:
@@ -156,15 +168,13 @@ def _wrap_forwards(blocks: list[nn.Module], config: Config) -> None:
     for block in blocks:
         if config.activation_checkpointing:
             block.forward = functools.partial(_recomputed, block.forward)
-        if config.compile:
-            # Kernels for dynamic shapes are chosen by the shapes that a rank happens to have seen.
-            block.forward = torch.compile(block.forward, dynamic=False if config.exact else None)
-    if config.activation_checkpointing:
-        for block in blocks:
             for module in block.modules():
                 # A transformers model would append to its key-value cache again when a block is recomputed.
                 if getattr(getattr(module, "config", None), "use_cache", False):
                     module.config.use_cache = False  # type: ignore[union-attr]
+        if config.compile:
+            # Kernels for dynamic shapes are chosen by the shapes that a rank happens to have seen.
+            block.forward = torch.compile(block.forward, dynamic=False if config.exact else None)
 
 
 def _recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -179,10 +189,10 @@ def _cast_inputs(module: nn.Module, args: Any, kwargs: Any) -> Any:
     return map_tensors((args, kwargs), lambda t: t.to(torch.bfloat16) if t.is_floating_point() else t)
 
 
-def _own_mesh(
+def _recipe_mesh(
     model: nn.Module, config: Config, device: torch.device, notify: Callable[[str], None]
 ) -> DeviceMesh | None:
-    """The mesh of a model that the recipe sharded itself."""
+    """The mesh of a model that the recipe sharded itself, or None if it did not."""
     sharded = {name: p for name, p in model.named_parameters() if isinstance(p, DTensor)}
     if not sharded:
         return None
@@ -196,24 +206,24 @@ def _own_mesh(
                 f"{name} is placed as {list(parameter.placements)} on {parameter.device_mesh}. Only fully_shard on "
                 "one mesh is supported, because every worker gets its own samples: no tensor or expert parallelism"
             )
-    if mesh.size() != dist.get_world_size() or mesh.device_type != device.type:
+    if mesh.size() != data_parallel_size() or mesh.device_type != device.type:
         raise RecipeError(
             f"Recipe.model shards over {mesh.size()} {mesh.device_type} workers, but the run has "
-            f"{dist.get_world_size()} on {device.type}; build the mesh from torch.distributed.get_world_size()"
+            f"{data_parallel_size()} on {device.type}; build the mesh from torch.distributed.get_world_size()"
         )
-    settings = {"precision": config.precision != "fp32", "cpu_offload": config.cpu_offload}
     if config.shard_size not in (None, mesh.size(-1)):
         raise ConfigError(
             f"shard_size is {config.shard_size}, but Recipe.model shards the model itself over {mesh.size(-1)} "
             "workers; leave out one of the two"
         )
+    settings = {"precision": config.precision != "fp32", "cpu_offload": config.cpu_offload}
     if chosen := [name for name, is_set in settings.items() if is_set]:
         notify(f"the modules that Recipe.model shards itself follow their own policies, not {listing(chosen)}")
     return mesh
 
 
-def _units(root: Root) -> dict[nn.Module, dict[str, Place]]:
-    units: dict[nn.Module, dict[str, Place]] = {}
+def _find_units(root: Root) -> dict[nn.Module, dict[str, Place]]:
+    units: dict[nn.Module, dict[str, Place]] = {root: {}}
     seen: set[int] = set()
 
     def visit(module: nn.Module, prefix: str, unit: nn.Module) -> None:
@@ -227,7 +237,6 @@ def _units(root: Root) -> dict[nn.Module, dict[str, Place]]:
         for name, child in module.named_children():
             visit(child, f"{prefix}{name}.", unit)
 
-    units[root] = {}
     visit(root.model, "", root)
     for places in units.values():
         tensors = {name: getattr(*place) for name, place in places.items()}
@@ -243,23 +252,23 @@ def _units(root: Root) -> dict[nn.Module, dict[str, Place]]:
 
 
 @torch.no_grad()
-def _give_memory(root: Root, shards: dict[str, Tensor], device: torch.device, home: torch.device) -> frozenset[int]:
+def _materialize(root: Root, shards: dict[str, Tensor], device: torch.device, offload: bool) -> frozenset[int]:
+    """Give every tensor memory on its device, and empty `shards` into it. Returns the ids of those with no values."""
     model = root.model
-    places = places_of(model, nn.Module.named_buffers)
-    buffers = {name: getattr(*where[0]) for name, where in places.items()}
+    buffers = find_tensors(model, nn.Module.named_buffers)  # Before to_empty drops their values.
     uninitialized: list[Tensor] = []
     if any(parameter.is_meta for parameter in model.parameters()):
         shards |= {name: local(p) for name, p in model.named_parameters() if not p.is_meta}
-        root.to_empty(device=home)
+        root.to_empty(device="cpu" if offload else device)
         for name, parameter in model.named_parameters():
             if name in shards:
                 local(parameter).copy_(shards.pop(name))
             else:
                 uninitialized.append(parameter)
-    for name, buffer in buffers.items():
-        moved = torch.zeros_like(buffer, device=device) if buffer.is_meta else buffer.to(device)
-        if buffer.is_meta:
-            uninitialized.append(moved)
-        for place in places[name]:
-            setattr(*place, moved)
+    for buffer in buffers.values():
+        if buffer.tensor.is_meta:
+            uninitialized.append(torch.zeros_like(buffer.tensor, device=device))
+            buffer.replace(uninitialized[-1])
+        else:
+            buffer.replace(buffer.tensor.to(device))
     return frozenset(map(id, uninitialized))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from elastic_fsdp.checkpoint.export.peft import describe_adapter
@@ -26,21 +26,17 @@ from elastic_fsdp.distributed.collectives import raise_on_all_ranks
 from elastic_fsdp.distributed.fqn import cleaner
 from elastic_fsdp.errors import CheckpointError
 from elastic_fsdp.text import listing
+from elastic_fsdp.training.model.sharding import ShardedModel
 
 Notify = Callable[[str], None]
-StateFields = Mapping[Optimizer, set[str]]
-"""Each optimizer, with the names of the state that it keeps for a parameter."""
+StateFields = Mapping[Optimizer, set[str]]  # The names of the state that each optimizer keeps for a parameter.
 
 
 def load_sources(
-    model: nn.Module,
-    state: dict[str, Any],
-    named: Mapping[str, Tensor],
-    optimizers: StateFields,
-    config: Config,
-    notify: Notify,
+    sharded: ShardedModel, state: dict[str, Any], optimizers: StateFields, config: Config, notify: Notify
 ) -> set[str]:
     """Fill `state` from the sources, shard by shard. Returns the names that got values. It is collective."""
+    named = sharded.parameters
     loaded: set[str] = set()
     if config.init_from is not None:
         groups = [[group["params"] for group in optimizer_groups(each, named)] for each in optimizers]
@@ -52,8 +48,8 @@ def load_sources(
             if config.init_optimizer:
                 _load_optimizers(source, optimizers, {n: p for n, p in named.items() if n in loaded}, notify)
 
-    clean = cleaner(model)
-    for path, module in model.named_modules():
+    clean = cleaner(sharded.model)
+    for path, module in sharded.model.named_modules():
         uri = vars(module).get("initial_weights")
         prefix = clean(f"{path}.") if path else ""
         own = {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
@@ -83,22 +79,21 @@ def describe_export(model: Any) -> dict[str, Any] | None:
 def _load(
     source: Source, state: dict[str, Any], wanted: set[str], config: Config, notify: Notify, *, pretrained: bool
 ) -> set[str]:
+    """Fill the `wanted` entries of `state` from one source. Returns the names that got values."""
     stored = Stored(source.entries, source.read_into, source.read)
     saved = {str(key[1]): layout for key, layout in stored.entries.items() if key[0] == "model"}
+    layouts = {name: layout_of(value) for name, value in state.items()}
     misfits = {
-        name: f"{name} is {describe(saved[name])} there and {describe(layout_of(value))} here"
-        for name, value in state.items()
-        if name in saved
-        and name in wanted
-        and not is_extra_state(name)
-        and _shape(saved[name]) != _shape(layout_of(value))
+        name: f"{name} is {describe(saved[name])} there and {describe(layout)} here"
+        for name, layout in layouts.items()
+        if name in saved and name in wanted and not is_extra_state(name) and _shape(saved[name]) != _shape(layout)
     }
     if misfits and "model" not in config.allow_changes:
         raise CheckpointError(
             f"{source.uri} does not fit the model: {listing(misfits.values(), separator='; ')}. "
             "Pass --allow-changes model to leave those at their initial values"
         )
-    present = dict.fromkeys(name for name in state if name in saved and name not in misfits)
+    present = {name for name in state if name in saved and name not in misfits}
     unexpected = [name for name in saved if name not in state]
     if not present:
         raise CheckpointError(
@@ -106,19 +101,21 @@ def _load(
             f"{listing(state, 3)}"
         )
     ties = sets_of(state, lambda name: id(state[name]) if isinstance(state[name], Tensor) else name)
-    loaded = {name for tied in ties if any(each in present for each in tied) for name in tied} & wanted
+    loaded = {name for tied in ties if present.intersection(tied) for name in tied} & wanted
     missing = [name for name in state if name in wanted and name not in loaded]
     if pretrained:
-        _refuse_renamed(source, {name: layout_of(state[name]) for name in missing}, {n: saved[n] for n in unexpected})
+        _refuse_renamed(source, {name: layouts[name] for name in missing}, {name: saved[name] for name in unexpected})
 
-    state.update(read_model(state, stored, [name for name in present if name in wanted]))
-    check_ties(state, stored, [name for name in present if name in wanted], source.uri)
+    to_read = [name for name in state if name in present and name in wanted]
+    state.update(read_model(state, stored, to_read))
+    check_ties(state, stored, to_read, source.uri)
 
     for notice in source.notices:
         notify(notice)
     text = f"took {len(loaded)} of the model's {len(state)} tensors from {source.uri}"
     text += f"; missing there, so left at their initial values: {listing(missing)}" if missing else ""
-    notify(text + (f"; unexpected there, so ignored: {listing(unexpected)}" if unexpected else ""))
+    text += f"; unexpected there, so ignored: {listing(unexpected)}" if unexpected else ""
+    notify(text)
     return loaded
 
 
@@ -127,7 +124,7 @@ def _shape(layout: Any) -> tuple[int, ...] | None:
 
 
 def _refuse_renamed(source: Source, missing: Mapping[str, Any], unexpected: Mapping[str, Any]) -> None:
-    """A new head is ordinary. Weights that the files hold under other names must not start as noise."""
+    """Refuse weights that the files seem to hold under other names, which would start as noise. A new head is fine."""
 
     def in_a_layer(name: str) -> bool:
         return any(part.isdigit() for part in name.split("."))
@@ -165,13 +162,13 @@ def _load_optimizers(source: Source, optimizers: StateFields, named: Mapping[str
         held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         members = {name: parameter for name, parameter in named.items() if id(parameter) in held}
         state = read_optimizer(optimizer, index, members, stored)
+        from_torch = type(optimizer).__module__.startswith("torch.")
+        on_device = any(group.get("fused") or group.get("capturable") for group in optimizer.param_groups)
         for parameter, fields in state.items():
             for field, value in fields.items():
-                # As in torch, which also once kept step counts as numbers.
-                if field == "step" and isinstance(value, int | float):
-                    on_device = any(group.get("fused") or group.get("capturable") for group in optimizer.param_groups)
-                    if type(optimizer).__module__.startswith("torch."):
-                        fields[field] = torch.tensor(float(value), device=parameter.device if on_device else "cpu")
+                # Convert as load_state_dict does. Older versions of torch kept step counts as numbers.
+                if field == "step" and isinstance(value, int | float) and from_torch:
+                    fields[field] = torch.tensor(float(value), device=parameter.device if on_device else "cpu")
                 elif isinstance(value, Tensor) and value.is_floating_point() and value.shape == parameter.shape:
                     fields[field] = value.to(parameter.dtype)
         optimizer.state.update(state)

@@ -1,1 +1,1 @@
-"""Optimizers, schedulers and the reduction of gradients."""
+"""Optimizers and schedulers (`container`), trial steps before training (`probe`), and the reduction of gradients."""

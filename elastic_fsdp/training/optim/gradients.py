@@ -1,7 +1,6 @@
 """Sums the micro-batches' gradients over the ranks: plainly, or in an order that no world size changes."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,107 +11,103 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Shard
 
 from elastic_fsdp.distributed.dtensor import local
+from elastic_fsdp.distributed.fqn import reshard
+from elastic_fsdp.distributed.mesh import is_first_replica
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.training.model.sharding import Place, ShardedModel
 
-BINS = 256
-"""The squared norm travels as one sum for each exponent of a float32."""
-_ELEMENTS_AT_ONCE = {"cpu": 2**17, "cuda": 2**24}
+NORM_BINS = 256  # The squared norm travels as one sum for each exponent of a float32.
+_ELEMENTS_AT_ONCE = {"cpu": 2**17, "cuda": 2**24}  # Converted to float64 for a norm, which makes a copy.
 
 
 class GradientReducer:
-    """Owns the gradients of one step."""
+    """Has FSDP sum the gradients of one step, leaves out those of fillers, and notes which parameters were used."""
 
     def __init__(self, sharded: ShardedModel, *, ordered: bool) -> None:
         self.parameters: list[DTensor] = []
-        self.used: list[int] = []
-        """For each parameter, whether a real micro-batch on this rank gave it a gradient."""
-        self.filler = False
-        self.contributors = 0
-        """The number of ranks with a real micro-batch in this round. They are the first ones."""
+        self.used: list[int] = []  # For each parameter, whether a real micro-batch on this rank gave it a gradient.
+        self.filler = False  # Whether this rank's micro-batch only keeps it in step with the others.
+        self.contributors = 0  # The number of ranks with a real micro-batch in this round. They are the first ones.
         self._ordered = ordered
-        self._mesh = sharded.mesh
-        self._sums: list[_OrderedReduceScatter] = []
-        self._watched: dict[int, Tensor] = {}
-        self._stand_ins: dict[int, Tensor] = {}
-        self._native = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
+        self._reduce_scatters: list[_OrderedReduceScatter] = []
+        self._unsharded: dict[int, Tensor] = {}  # The whole parameters that have our hooks, by number.
+        self._zero_grads: dict[int, Tensor] = {}
+        # In torch 2.11, FSDP reduces only the parameters that have a gradient.
+        self._reduces_unused = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
 
         for unit, places in sharded.units.items():
             assert isinstance(unit, FSDPModule)
-            numbers = dict(enumerate(places.values(), start=len(self.parameters)))
-            self.parameters += [getattr(*place) for place in places.values()]
-            if self._mesh.size() > 1:
+            numbered = dict(enumerate(places.values(), start=len(self.parameters)))
+            parameters = [getattr(*place) for place in places.values()]
+            self.parameters += parameters
+            if sharded.mesh.size() > 1:
                 unit.set_gradient_divide_factor(1.0)
                 unit.set_force_sum_reduction_for_comms(True)
-            if self._native:
+            if self._reduces_unused:
                 unit.set_reduce_scatter_unused_params(True, recurse=False)
             if ordered and places:
-                self._sums.append(_OrderedReduceScatter(self, [self.parameters[number] for number in numbers]))
-                unit.set_custom_reduce_scatter(self._sums[-1])  # type: ignore[arg-type]
-            watch = functools.partial(self._watch, numbers)
-            unit.register_forward_pre_hook(torch.compiler.disable(watch))
-            if unit is sharded.root.model:
-                sharded.root.gathered = watch
+                self._reduce_scatters.append(_OrderedReduceScatter(self, parameters))
+                unit.set_custom_reduce_scatter(self._reduce_scatters[-1])  # type: ignore[arg-type]
+            after_unshard = functools.partial(self._after_unshard, numbered)
+            unit.register_forward_pre_hook(torch.compiler.disable(after_unshard))
+            if unit is sharded.model:
+                sharded.root.after_unshard = after_unshard
 
     def clear(self) -> None:
         self.used = [0] * len(self.parameters)
         for parameter in self.parameters:
             parameter.grad = None
-        for total in self._sums:
-            total.total = None
+        for reduce_scatter in self._reduce_scatters:
+            reduce_scatter.total = None
 
-    def shards(self) -> list[Tensor]:
-        with torch.no_grad():
-            return [p.grad.to_local() for p in self.parameters if isinstance(p.grad, DTensor)]
+    def scale(self, factor: float) -> None:
+        if shards := [local(p.grad) for p in self.parameters if isinstance(p.grad, DTensor)]:
+            torch._foreach_mul_(shards, factor)  # Documented, despite the underscore.
 
     def drop_unused(self, used: Sequence[float]) -> None:
         """Take the zeros away from parameters that no rank used, so that optimizers pass over them."""
         for number, count in enumerate(used):
-            if not count and number in self._watched:
+            if not count and number in self._unsharded:
                 self.parameters[number].grad = None
 
     @torch.no_grad()
-    def squares(self, device: torch.device) -> Tensor:
-        """This rank's part of the squared norm, in a form whose sum over the ranks goes to `norm`."""
-        bins = torch.zeros(BINS, dtype=torch.float64, device=device)
-        mesh, graded = self._mesh, [p for p in self.parameters if p.grad is not None]
+    def squared_norm(self, device: torch.device) -> Tensor:
+        """This rank's part of the squared norm, in bins. Sum them over the ranks, and only then add them up."""
+        bins = torch.zeros(NORM_BINS, dtype=torch.float64, device=device)
+        counted = [(local(p.grad), p) for p in self.parameters if p.grad is not None and is_first_replica(p)]
+        counted = [(shard, parameter) for shard, parameter in counted if shard.numel()]
+        if not counted:
+            return bins
         if not self._ordered:
-            counted = [local(p.grad) for p in graded if p.grad is not None and _first_replica(p, mesh)]
-            if counted := [shard for shard in counted if shard.numel()]:
-                bins[0] = torch.nn.utils.get_total_norm(counted).double().square()
+            bins[0] = torch.nn.utils.get_total_norm([shard for shard, _ in counted]).double().square()
             return bins
         # No rank splits a row, so each row's square is the same everywhere. Rounded to float32, squares that share
         # an exponent then add up in float64 with no rounding at all, in any order.
-        rows = [norm for p in graded if _first_replica(p, mesh) for norm in _row_norms(p)]
-        if rows:
-            squares = torch.cat(rows).square().float().to(device)
-            bins.index_add_(0, (squares.view(torch.int32) >> 23) & (BINS - 1), squares.double())
-        return bins
+        norms = [piece for shard, parameter in counted for piece in _row_norms(shard, parameter)]
+        squares = torch.cat(norms).square().float().to(device)
+        exponents = (squares.view(torch.int32) >> 23) & (NORM_BINS - 1)
+        return bins.index_add_(0, exponents, squares.double())
 
-    @staticmethod
-    def norm(bins: Sequence[float]) -> float:
-        return math.sqrt(math.fsum(bins))
-
-    def _watch(self, places: dict[int, Place], *_: Any) -> None:
-        """Runs once a unit's parameters are gathered. FSDP reuses those whole parameters ever after."""
+    def _after_unshard(self, places: dict[int, Place], *_: Any) -> None:
+        """Hook a unit's whole parameters, which FSDP makes in its first forward pass and reuses ever after."""
         # Also under no_grad: FSDP gives such a unit zeros for gradients, which `drop_unused` must know to drop.
-        if self._native and next(iter(places), None) in self._watched:
+        if self._reduces_unused and next(iter(places), None) in self._unsharded:
             return
         for number, place in places.items():
             whole = getattr(*place)
-            if self._watched.get(number) is not whole:
-                self._watched[number] = whole
-                self._hook(number, whole)
-            if not self._native and torch.is_grad_enabled() and whole.requires_grad and whole.grad is None:
-                # Older FSDP reduces only what has a gradient, which must be the same on all ranks.
-                whole.grad = self._stand_ins[number] = whole.new_zeros(()).expand(whole.shape)
+            if self._unsharded.get(number) is not whole:
+                self._unsharded[number] = whole
+                self._add_hooks(number, whole)
+            if not self._reduces_unused and torch.is_grad_enabled() and whole.requires_grad and whole.grad is None:
+                # All ranks must reduce the same parameters, so each gets zeros that take no memory.
+                whole.grad = self._zero_grads[number] = whole.new_zeros(()).expand(whole.shape)
 
-    def _hook(self, number: int, whole: Tensor) -> None:
-        def arriving(grad: Tensor) -> None:
-            if whole.grad is self._stand_ins.pop(number, None):
+    def _add_hooks(self, number: int, whole: Tensor) -> None:
+        def before_accumulate(grad: Tensor) -> None:
+            if whole.grad is self._zero_grads.pop(number, None):
                 whole.grad = None
 
-        def arrived(parameter: Tensor) -> None:
+        def after_accumulate(parameter: Tensor) -> None:
             if not self.filler:
                 self.used[number] = 1
             elif parameter.grad is not None:
@@ -122,9 +117,9 @@ class GradientReducer:
         if whole.is_floating_point() or whole.is_complex():
             trained = whole.requires_grad
             whole.requires_grad_(True)  # It may be unfrozen later.
-            whole.register_post_accumulate_grad_hook(arrived)
-            if not self._native:
-                whole.register_hook(arriving)
+            whole.register_post_accumulate_grad_hook(after_accumulate)
+            if not self._reduces_unused:
+                whole.register_hook(before_accumulate)
             whole.requires_grad_(trained)
 
 
@@ -133,7 +128,8 @@ class _OrderedReduceScatter:
 
     def __init__(self, reducer: GradientReducer, parameters: list[DTensor]) -> None:
         self.total: Tensor | None = None
-        self._reducer, self._parameters = reducer, parameters
+        self._reducer = reducer
+        self._parameters = parameters
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         # One worker accumulates in the weights' type, whatever type the policy reduces in.
@@ -143,17 +139,18 @@ class _OrderedReduceScatter:
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, op: Any, async_op: bool = False
     ) -> None:
-        size, count, world = output_tensor.numel(), self._reducer.contributors, group.size()
+        size = output_tensor.numel()
+        count, world = self._reducer.contributors, group.size()
         if self.total is not None and self.total.numel() != size:
             raise RecipeError("parameters were frozen or unfrozen within a step; do that in an extra's after_step")
         received = input_tensor.new_empty(count * size)
         if count == world:
             dist.all_to_all_single(received, input_tensor, group=group)
-        else:
+        else:  # Ranks with a filler send nothing.
             sent = size if group.rank() < count else 0
             incoming = [size] * count + [0] * (world - count)
             dist.all_to_all_single(received, input_tensor[: sent * world], incoming, [sent] * world, group=group)
-        terms = [*([] if self.total is None else [self.total]), *received.view(count, size)]
+        terms = [term for term in (self.total, *received.view(count, size)) if term is not None]
         if len(terms) == 1:
             output_tensor.copy_(terms[0])
         else:
@@ -167,20 +164,12 @@ class _OrderedReduceScatter:
         self.total = output_tensor
 
 
-def _first_replica(parameter: DTensor, mesh: Any) -> bool:
-    places = zip(parameter.placements, mesh.get_coordinate(), strict=True)
-    return all(isinstance(placement, Shard) or index == 0 for placement, index in places)
-
-
-def _row_norms(parameter: DTensor) -> list[Tensor]:
-    assert parameter.grad is not None
-    shard, placement = local(parameter.grad), parameter.placements[-1]
-    if not shard.numel():
-        return []
+def _row_norms(shard: Tensor, parameter: DTensor) -> list[Tensor]:
+    """The norms of the rows of a gradient's shard, in pieces. A row is a slice along the sharded dimension."""
+    placement = parameter.placements[-1]
     if isinstance(placement, Shard) and placement.dim:
         shard = shard.movedim(placement.dim, 0)
     rows = (torch.view_as_real(shard) if shard.is_complex() else shard).reshape(shard.size(0), -1)
-    # The conversion to float64 makes a copy, so a large gradient goes in pieces.
     height = max(1, _ELEMENTS_AT_ONCE[shard.device.type] // rows.size(1))
     pieces = rows.split(height) if rows.size(0) > height else [rows]
     return [torch.linalg.vector_norm(piece, dim=1, dtype=torch.float64) for piece in pieces]
@@ -196,7 +185,6 @@ def init_gradient_dtypes(sharded: ShardedModel) -> None:
     if frozen:
         with torch.no_grad():
             sharded.root(lambda: None)
-        for unit in sharded.units:
-            unit.reshard()  # type: ignore[operator]
+        reshard(sharded.root)
         for parameter in frozen:
             parameter.requires_grad_(False)

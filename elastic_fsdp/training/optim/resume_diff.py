@@ -26,18 +26,15 @@ _SAMPLED_STEPS = (0, *sorted({int(1.3**power) for power in range(64)}))
 class Changes:
     """How the recipe differs from what it declared when a checkpoint was saved."""
 
-    standing: dict[str, Any]
-    """The declaration that holds for as long as the checkpoint's values apply."""
+    declaration: dict[str, Any]  # The one to save for as long as the checkpoint's values apply.
     same_optimizer: bool = True
-    conflicts: list[str] = field(default_factory=list)
-    """Differences under which the checkpoint's values cannot apply."""
-    values: list[str] = field(default_factory=list)
-    keys: dict[int, set[str]] = field(default_factory=dict)
-    """For each group, the options that change if the recipe's values are taken."""
+    conflicts: list[str] = field(default_factory=list)  # Differences under which the checkpoint's values cannot apply.
+    values: list[str] = field(default_factory=list)  # A sentence for each hyperparameter that differs.
+    options: dict[int, set[str]] = field(default_factory=dict)  # By group, what changes if the recipe's values apply.
     schedule_changed: bool = False
-    functions: bool = False
+    function_changed: bool = False  # That of a LambdaLR or the like.
     new_groups: bool = False
-    members: list[str] = field(default_factory=list)
+    membership: list[str] = field(default_factory=list)  # Sentences on the parameters that have joined or left.
 
     def notices(self, *, allowed: bool) -> Iterator[str]:
         if self.conflicts:
@@ -49,12 +46,12 @@ class Changes:
             yield f"the recipe's hyperparameters now apply: {changed}"
         elif self.values:
             yield f"the checkpoint's hyperparameters still apply: {changed}. Pass {FLAG} to take the recipe's"
-        if self.functions:
+        if self.function_changed:
             yield (
                 "the function of the learning-rate schedule has changed since the checkpoint. A function is code, "
                 "so the recipe's applies from here on; put it back to keep the old schedule"
             )
-        yield from self.members
+        yield from self.membership
 
 
 def declare(optimizer: Optimizer, scheduler: Any, named: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -70,20 +67,21 @@ def declare(optimizer: Optimizer, scheduler: Any, named: Mapping[str, Tensor]) -
     }
 
 
-def compare(fresh: dict[str, Any], declared: dict[str, Any], saved_groups: list[Group]) -> Changes:
-    changes = Changes(standing=copy.deepcopy(fresh), same_optimizer=fresh["optimizer"] == declared["optimizer"])
+def compare(current: dict[str, Any], declared: dict[str, Any], saved_groups: list[Group]) -> Changes:
+    """Compare the `current` declaration with the one that was `declared` in a checkpoint."""
+    changes = Changes(copy.deepcopy(current), same_optimizer=current["optimizer"] == declared["optimizer"])
     for kind in ("optimizer", "scheduler"):
-        if fresh[kind] != declared[kind]:
-            changes.conflicts.append(f"the checkpoint has {declared[kind]} and the recipe {fresh[kind]}")
+        if current[kind] != declared[kind]:
+            changes.conflicts.append(f"the checkpoint has {declared[kind]} and the recipe {current[kind]}")
     try:
-        matches = match_groups(fresh["groups"], saved_groups)
+        matches = match_groups(current["groups"], saved_groups)
     except ResumeMismatch as error:
         changes.conflicts.append(str(error))
     if changes.conflicts:
         return changes
 
-    scheduled = fresh["schedule"] is not None
-    for number, (group, match) in enumerate(zip(fresh["groups"], matches, strict=True)):
+    scheduled = current["schedule"] is not None
+    for number, (group, match) in enumerate(zip(current["groups"], matches, strict=True)):
         if match is None:
             changes.new_groups = True
             continue
@@ -91,46 +89,49 @@ def compare(fresh: dict[str, Any], declared: dict[str, Any], saved_groups: list[
         was_declared = match < len(declared["groups"])
         before = hyperparameters((declared["groups"] if was_declared else saved_groups)[match])
         now = hyperparameters(group)
-        keys = changes.keys[number] = {k for k in now.keys() & before.keys() if not _same(now[k], before[k])}
-        changes.standing["groups"][number].update(before)
+        keys = {key for key in now.keys() & before.keys() if not _same(now[key], before[key])}
+        changes.options[number] = keys
+        changes.declaration["groups"][number].update(before)
         # A scheduler moves the optimizer's own rate to initial_lr, and puts its first step in its place.
         for key in sorted(keys - ({"lr"} if "initial_lr" in now else set())):
             label = ("lr" if key == "initial_lr" else key) + (f" of group {number}" if len(matches) > 1 else "")
             changes.values.append(_sentence(label, before[key], now[key]))
         changes.schedule_changed |= scheduled and any("lr" in key or "momentum" in key for key in keys)
-        if was_declared and not _same(fresh["curves"][number], declared["curves"][match]):
-            changes.functions = changes.schedule_changed = True
+        if was_declared and not _same(current["curves"][number], declared["curves"][match]):
+            changes.function_changed = changes.schedule_changed = True
 
     if scheduled:
-        before = changes.standing["schedule"] = reorder(declared["schedule"], fresh["schedule"], matches)
-        found = list(_differences("the scheduler's ", before, fresh["schedule"]))
+        before = changes.declaration["schedule"] = reorder(declared["schedule"], current["schedule"], matches)
+        found = list(_scheduler_differences(before, current["schedule"]))
         changes.values += found
         changes.schedule_changed |= bool(found)
     if changes.schedule_changed:
-        for keys in changes.keys.values():
-            keys |= {"lr", "initial_lr"} | ({"betas", "momentum"} if fresh["schedule"].get("cycle_momentum") else set())
+        for keys in changes.options.values():
+            keys |= {"lr", "initial_lr"}
+            if current["schedule"].get("cycle_momentum"):
+                keys |= {"betas", "momentum"}
 
-    ours = {name for group in fresh["groups"] for name in group["params"]}
+    ours = {name for group in current["groups"] for name in group["params"]}
     if joined := ours - {name for group in saved_groups for name in group["params"]}:
-        changes.members.append(f"the optimizer now also holds {listing(sorted(joined))}")
+        changes.membership.append(f"the optimizer now also holds {listing(sorted(joined))}")
     if left := {name for group in declared["groups"] for name in group["params"]} - ours:
-        changes.members.append(f"the optimizer no longer holds {listing(sorted(left))}")
+        changes.membership.append(f"the optimizer no longer holds {listing(sorted(left))}")
     return changes
 
 
-def reorder(saved: dict[str, Any], fresh: dict[str, Any], matches: list[int | None]) -> dict[str, Any]:
+def reorder(saved: dict[str, Any], current: dict[str, Any], matches: list[int | None]) -> dict[str, Any]:
     """A scheduler's saved state, with its values for each group in the order of the present groups."""
     state = dict(saved)
     for key in _PER_GROUP:
-        if isinstance(values := saved.get(key), list):
-            spare = fresh.get(key, [])
-            state[key] = [
-                values[match] if match is not None and match < len(values) else spare[number]
-                for number, match in enumerate(matches)
-                if number < len(spare) or (match is not None and match < len(values))
-            ]
+        if isinstance(saved.get(key), list):
+            state[key] = []
+            for number, match in enumerate(matches):
+                if match is not None and match < len(saved[key]):
+                    state[key].append(saved[key][match])
+                elif number < len(current.get(key, [])):
+                    state[key].append(current[key][number])
     if "_schedulers" in saved:
-        pairs = zip(saved["_schedulers"], fresh["_schedulers"], strict=True)
+        pairs = zip(saved["_schedulers"], current["_schedulers"], strict=True)
         state["_schedulers"] = [reorder(old, new, matches) for old, new in pairs]
     return state
 
@@ -143,6 +144,7 @@ def _parts(scheduler: Any) -> Iterator[Any]:
 
 
 def _curve(scheduler: Any, group: int) -> Iterator[float | None]:
+    """The values of a group's `lr_lambda`, if it has one, at the sampled steps."""
     for function in getattr(scheduler, "lr_lambdas", [])[group : group + 1]:
         # The attributes of a callable object are part of the scheduler's state.
         if isinstance(function, FunctionType) or not getattr(function, "__dict__", None):
@@ -153,14 +155,14 @@ def _curve(scheduler: Any, group: int) -> Iterator[float | None]:
                     yield None
 
 
-def _differences(label: str, before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
+def _scheduler_differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
     # Keys that only one side has come from another version of torch.
     for key in (key for key in now if key in before and key not in ("base_lrs", "_last_lr")):
         if key == "_schedulers":
             for old, new in zip(before[key], now[key], strict=True):
-                yield from _differences(label, old, new)
+                yield from _scheduler_differences(old, new)
         elif not _same(before[key], now[key]):
-            yield _sentence(label + key.lstrip("_"), before[key], now[key])
+            yield _sentence(f"the scheduler's {key.lstrip('_')}", before[key], now[key])
 
 
 def _sentence(label: str, before: Any, now: Any) -> str:

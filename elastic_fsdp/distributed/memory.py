@@ -16,9 +16,10 @@ def usage(cgroup: Path = Path("/sys/fs/cgroup")) -> tuple[int, int]:
     machine = psutil.virtual_memory()
     for limit_name, usage_name, cache_name in _CGROUPS:
         try:
-            limit, used = int((cgroup / limit_name).read_text()), int((cgroup / usage_name).read_text())
+            limit = int((cgroup / limit_name).read_text())
+            used = int((cgroup / usage_name).read_text())
             lines = (cgroup / limit_name).with_name("memory.stat").read_text().splitlines()
-        except (OSError, ValueError):  # no such cgroup, or a limit of "max"
+        except (OSError, ValueError):  # No such cgroup, or a limit of "max".
             continue
         if limit < machine.total:
             return used - int(dict(line.split() for line in lines).get(cache_name, 0)), limit
