@@ -103,6 +103,7 @@ class Engine:
         build = functools.partial(build_optimizers, recipe, sharded, config.seed)
         trials = build()
         self._state_fields = [try_sharded(trial) for trial in trials]
+        # Whether the weights are bit-identical at every world size.
         self.exact = exact.decide_exact(config, sharded, trials, build, self._notify)
         del trials
         # Built last, so that a recipe that keeps a reference to its optimizer has the real one.

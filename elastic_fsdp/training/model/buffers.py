@@ -40,6 +40,7 @@ class Buffers:
         self.changed = torch.zeros(1 if self.live else 0, dtype=torch.float64, device=device)
 
     def remember(self) -> None:
+        """Call before a step or an evaluation. `put_back` returns to these values."""
         self._copy(self._before, self.live)
         self.changed.zero_()
 
