@@ -15,8 +15,8 @@ from elastic_fsdp.cluster.driver.generation import match_slots
 from elastic_fsdp.cluster.driver.snapshot_tracker import choose_replicas
 from elastic_fsdp.cluster.interfaces import Hardware
 from elastic_fsdp.cluster.worker.main import device_index
+from elastic_fsdp.distributed.memory import usage
 from elastic_fsdp.errors import ConfigError
-from elastic_fsdp.training.memory import usage
 
 
 @given(st.lists(st.sampled_from("abcd"), min_size=1, max_size=12), st.sets(st.sampled_from("abcd")))
