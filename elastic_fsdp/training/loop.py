@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from elastic_fsdp.config import Config
+from elastic_fsdp.distributed.mesh import global_rank, world_size
 from elastic_fsdp.training.control import Control
 from elastic_fsdp.training.engine import Engine
 from elastic_fsdp.training.reports import Evaluated, Halted, Notice, Stepped
@@ -52,18 +53,18 @@ def _step(engine: Engine, control: Control, saver: Saver) -> tuple[Votes, dict[s
     first_offset = engine.loader.position.offset
     done = engine.train_step(saver.vote, saver.before_update)
     seconds = time.perf_counter() - began
-    if dist.get_rank() == 0:
+    if global_rank() == 0:
         offsets = (first_offset, engine.loader.position.offset)
         figures = (done.data_wait, done.samples, done.weight, done.skipped)
         control.send(Stepped(engine.step, done.metrics, seconds, *figures, offsets))
-    return agree(list(done.votes), dist.get_world_size()), dict(done.metrics)
+    return agree(list(done.votes), world_size()), dict(done.metrics)
 
 
 def _evaluate(engine: Engine, control: Control) -> dict[str, float]:
     control.enter("evaluate")
     began = time.perf_counter()
     metrics = {f"eval/{name}": value for name, value in engine.evaluate().items()}
-    if dist.get_rank() == 0:
+    if global_rank() == 0:
         control.send(Evaluated(engine.step, metrics, time.perf_counter() - began))
     return metrics
 
@@ -71,4 +72,4 @@ def _evaluate(engine: Engine, control: Control) -> dict[str, float]:
 def _vote_again(saver: Saver) -> Votes:
     counts = torch.tensor(saver.vote(), dtype=torch.int64, device="cpu")
     dist.all_reduce(counts)
-    return agree(counts.tolist(), dist.get_world_size())
+    return agree(counts.tolist(), world_size())

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from elastic_fsdp.checkpoint.io.staging import Stager
 from elastic_fsdp.checkpoint.io.writer import Staged, UploadCache, write
 from elastic_fsdp.checkpoint.run.attempts import new_directory
+from elastic_fsdp.distributed.mesh import global_rank
 from elastic_fsdp.errors import ElasticError, StorageError, StorageUnavailable
 from elastic_fsdp.storage import Storage, redact
 from elastic_fsdp.training.control import Control
@@ -96,7 +97,7 @@ class Saver:
         if not (save or keep):
             return
         self._waited = 0.0
-        staged = self._stager.stage(state, dist.get_rank())
+        staged = self._stager.stage(state, global_rank())
         blocked = time.monotonic() - began
         if keep:
             self._snapshot = self._background.submit(self._take_snapshot, keep, staged, step, self.metrics, blocked)

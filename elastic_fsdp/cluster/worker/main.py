@@ -15,7 +15,6 @@ import psutil
 import ray
 import ray.train
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint  # DTensor would import it in the first restore, inside a pause
 
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
@@ -26,6 +25,7 @@ from elastic_fsdp.cluster.worker.failure_report import describe_exception
 from elastic_fsdp.cluster.worker.link import Link
 from elastic_fsdp.cluster.worker.snapshot_client import NoRoom, SlotReader, send_snapshot
 from elastic_fsdp.config import Config
+from elastic_fsdp.distributed.mesh import global_rank
 from elastic_fsdp.errors import ConfigError, RecipeError
 from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.storage import Storage
@@ -81,7 +81,7 @@ class _Worker:
         self.link = link
         self.control = link.control
         self.device_type = device_type
-        self.rank = dist.get_rank()
+        self.rank = global_rank()
         self.local_world = context.get_local_world_size()
         self.go: queue.SimpleQueue[messages.Go] = queue.SimpleQueue()
         self.replicas: dict[int, Any] = {}
