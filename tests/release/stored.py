@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.release import on_420819b
 from tests.release.recipes import PROGRAMS
 from tests.release.recording import FIXTURES, conditions, record
 from tests.support.ranks import run_ranks
@@ -55,16 +56,13 @@ class StoredRun:
             torch.testing.assert_close({name: recording.tensors[name]}, {name: tensor}, rtol=0, atol=tolerance)
 
     def assert_same_bits(self, recording):
-        assert recording.metrics == self.expected["metrics"]
-        expected = load_file(FIXTURES / self.name / "expected.safetensors")
-        torch.testing.assert_close(recording.tensors, expected, rtol=0, atol=0)
-
-    def assert_same_training(self, recording):
-        """As much of the three as this machine can promise."""
-        self.assert_same_samples(recording)
-        self.assert_same_to_rounding(recording)
-        if not self.changed_conditions():
-            self.assert_same_bits(recording)
+        if self.changed_conditions():
+            released = on_420819b.recordings()[self.name]
+            metrics, tensors = released.metrics, released.tensors
+        else:
+            metrics, tensors = self.expected["metrics"], load_file(FIXTURES / self.name / "expected.safetensors")
+        assert recording.metrics == metrics
+        torch.testing.assert_close(recording.tensors, tensors, rtol=0, atol=0)
 
 
 @functools.cache

@@ -101,8 +101,6 @@ def test_a_resume_arrives_at_the_same_state_up_to_rounding(resumed):
 
 def test_a_resume_arrives_at_the_same_bits(resumed):
     stored, recording = resumed
-    if changed := stored.changed_conditions():
-        pytest.skip(f"the bits were recorded with another {', '.join(changed)}")
     stored.assert_same_bits(recording)
 
 
@@ -122,4 +120,5 @@ def test_a_resume_on_ray_is_the_same_training(stored):
     with offline_ray():
         recording = stored.go_on(resume_on_ray, workers=3)
     assert tool("verify", stored.run) == 0
-    stored.assert_same_training(recording)
+    stored.assert_same_samples(recording)
+    stored.assert_same_bits(recording)
