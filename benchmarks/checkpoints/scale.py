@@ -20,7 +20,7 @@ from elastic_fsdp.checkpoint.format.manifest import (
     catalogue,
 )
 from elastic_fsdp.checkpoint.format.packing import Shard, lay_out
-from elastic_fsdp.checkpoint.io.read_plan import Load
+from elastic_fsdp.checkpoint.io.read_plan import ReadPlan
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.io.writer import publish
 from elastic_fsdp.storage import Storage
@@ -105,9 +105,9 @@ def _sizes(pack):
 
 
 def _plan_load(manifest, rank, world):
-    load = Load(manifest)
+    load = ReadPlan(manifest)
     for key, shape in SHAPES.items():
         first, rows = _rows(shape[0], rank, world)
         target = torch.empty(rows, *shape[1:], device="meta")
-        load.box(key[-1], manifest.entries[key], (first, *(0 for _ in shape[1:])), target)
-    return load.needs
+        load.add_box(key[-1], manifest.entries[key], (first, *(0 for _ in shape[1:])), target)
+    return load.ranges

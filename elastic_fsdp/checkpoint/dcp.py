@@ -6,32 +6,18 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint import (
-    BytesStorageMetadata,
-    ChunkStorageMetadata,
-    LoadPlan,
-    LoadPlanner,
-    Metadata,
-    SavePlan,
-    SavePlanner,
-    StorageReader,
-    StorageWriter,
-    TensorStorageMetadata,
-    WriteItem,
-)
+import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta, TensorProperties
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from elastic_fsdp.checkpoint.format import values
+from elastic_fsdp.checkpoint.format import boxes, values
 from elastic_fsdp.checkpoint.format.dcp_metadata import nesting
 from elastic_fsdp.checkpoint.format.manifest import (
-    ITEM_SIZES,
     MANIFEST,
     METADATA,
     Entry,
@@ -39,11 +25,13 @@ from elastic_fsdp.checkpoint.format.manifest import (
     assemble,
     catalogue,
     dotted,
+    is_key,
+    wrong_size,
 )
-from elastic_fsdp.checkpoint.format.manifest_json import DEEPEST_NESTING, OBJECT_NAME
+from elastic_fsdp.checkpoint.format.manifest_json import OBJECT_NAME
 from elastic_fsdp.checkpoint.format.packing import Piece, Shard, changing_keys, lay_out
 from elastic_fsdp.checkpoint.io.local_shards import entry_for
-from elastic_fsdp.checkpoint.io.read_plan import Load, raw_bytes
+from elastic_fsdp.checkpoint.io.read_plan import ReadPlan, raw_bytes
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.io.writer import Staged, UploadCache, publish, write
 from elastic_fsdp.errors import CheckpointError, ResumeMismatch, StorageError
@@ -55,8 +43,8 @@ Location = str | os.PathLike[str]
 _UPLOAD_CACHE = UploadCache()
 
 
-class _Located:
-    """What DCP asks a writer and a reader alike about their location."""
+class _DcpStorage:
+    """What DCP asks of a writer and a reader alike."""
 
     _storage: Storage
 
@@ -76,8 +64,14 @@ class _Located:
         if checkpoint_id:
             self._storage = Storage(checkpoint_id)
 
+    def prepare_local_plan(self, plan: Any) -> Any:
+        return plan
 
-class ShardWriter(_Located, StorageWriter):
+    def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+        return plans
+
+
+class ShardWriter(_DcpStorage, dcp.StorageWriter):
     """For `dcp.save` and `dcp.async_save`: streams each rank's shards from memory, with checksums.
 
     A checkpoint that is already at `uri` stays whole until the new one is, and is then removed.
@@ -85,7 +79,8 @@ class ShardWriter(_Located, StorageWriter):
     """
 
     def __init__(self, uri: Location, *, overwrite: bool = True) -> None:
-        self._storage, self._overwrite = Storage(uri), overwrite
+        self._storage = Storage(uri)
+        self._overwrite = overwrite
         self._rank = 0
 
     def storage_meta(self) -> StorageMeta:
@@ -100,40 +95,35 @@ class ShardWriter(_Located, StorageWriter):
             if not self._overwrite and self._storage.exists(MANIFEST):
                 raise CheckpointError(f"{self.checkpoint_id} holds a checkpoint; choose another, or overwrite")
 
-    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
-        return plan
-
-    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        return plans
-
-    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
         receipt = write(_stage(plan, planner, self._rank), self._storage, cache=_UPLOAD_CACHE)
         return _done([WriteResult(MetadataIndex(""), sum(receipt.objects.values()), receipt)])
 
-    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
         info = {"world_size": len(results), "time": time.time()}
         manifest = assemble([result.storage_data for found in results for result in found], info)
         present = self._storage.list()
-        if absent := [name for name, size in manifest.objects.items() if present.get(name) != size]:
+        if problem := wrong_size(manifest.objects, present):
             raise CheckpointError(
-                f"{self.checkpoint_id}/{absent[0]} was written, but the coordinator does not see it; "
+                f"the coordinator does not see what was written to {self.checkpoint_id} ({problem}); "
                 "give all ranks the same location, on storage that they share"
             )
         publish(manifest, self._storage)
-        self._storage.delete(name for name in present if OBJECT_NAME.fullmatch(name) and name not in manifest.objects)
+        self._storage.delete(name for name in present.keys() - manifest.objects.keys() if OBJECT_NAME.fullmatch(name))
 
 
-class ShardReader(_Located, StorageReader):
+class ShardReader(_DcpStorage, dcp.StorageReader):
     """For `dcp.load`: fetches only the bytes that a rank needs, verifies them, and runs no stored code.
 
     A dtype that differs from the checkpoint's is an error, unless `cast` is set.
     """
 
     def __init__(self, uri: Location, *, cast: bool = False) -> None:
-        self._storage, self._cast = Storage(uri), cast
+        self._storage = Storage(uri)
+        self._cast = cast
 
-    def read_metadata(self) -> Metadata:
-        """Each tensor is shown as one chunk, so that DCP's planning does not grow with the saving world."""
+    def read_metadata(self) -> dcp.Metadata:
+        """Describe each tensor as one chunk, so that DCP's planning does not grow with the saving world."""
         self._manifest = Checkpoint.open(self._storage).manifest
         # Stock DCP names its files so. It replaces .metadata, and leaves our manifest of the older state.
         if self._storage.list("__") and self._storage.size(METADATA) != (self._manifest.metadata or [0])[0]:
@@ -141,37 +131,32 @@ class ShardReader(_Located, StorageReader):
                 f"stock DCP has saved over {self.checkpoint_id}; load that state with DCP's own reader"
             )
         self._entries = {dotted(key): entry for key, entry in self._manifest.entries.items()}
-        return Metadata(
+        return dcp.Metadata(
             {name: _describe(entry) for name, entry in self._entries.items()},
             planner_data=nesting(self._manifest),
             storage_meta=StorageMeta(checkpoint_id=self.checkpoint_id),
         )
 
-    def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+    def set_up_storage_reader(self, metadata: dcp.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         pass
 
-    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
-        return plan
-
-    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
-        return plans
-
-    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        load, tensors, blobs = Load(self._manifest), [], []
+    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
+        reads = ReadPlan(self._manifest)
+        tensors, blobs = [], []
         for item in plan.items:
             name = item.storage_index.fqn
             entry = self._entries[name]
             if not entry.is_tensor:
-                blobs.append((item, load.value(entry)))
+                blobs.append((item, reads.add_value(entry)))
                 continue
             target = planner.resolve_tensor(item).detach()
             if target.dtype != entry.torch_dtype and not self._cast:
                 raise ResumeMismatch(
                     f"{name} is {entry.dtype} in the checkpoint, not {target.dtype}; pass cast=True to convert it"
                 )
-            load.box(name, entry, tuple(item.storage_offsets), target)
+            reads.add_box(name, entry, tuple(item.storage_offsets), target)
             tensors.append((item, target))
-        load.run(self._storage)
+        reads.run(self._storage)
         for item, target in tensors:
             planner.commit_tensor(item, target)
         for item, blob in blobs:
@@ -183,16 +168,18 @@ class ShardReader(_Located, StorageReader):
         return _done(None)
 
 
-def _stage(plan: SavePlan, planner: SavePlanner, rank: int) -> Staged:
+def _stage(plan: dcp.SavePlan, planner: dcp.SavePlanner, rank: int) -> Staged:
     """Describe the plan's items where they lie. One on a GPU is copied out only when its object's turn comes."""
     paths = plan.planner_data if isinstance(plan.planner_data, dict) else {}
     changing = changing_keys([path for path in paths.values() if isinstance(path, tuple) and path])
     listed: dict[Key, tuple[int, Entry]] = {}
     shards: list[Shard] = []
-    sources: list[WriteItem | bytes] = []
+    sources: list[dcp.WriteItem | bytes] = []
     for item in plan.items:
-        name, data = item.index.fqn, item.tensor_data
-        key = _key(name, paths.get(name))
+        name = item.index.fqn
+        path = paths.get(name)
+        key = path if is_key(path) and dotted(path) == name else (name,)
+        data = item.tensor_data
         entry = Entry(None, None) if data is None else entry_for(name, data.size, data.properties.dtype)
         number = listed.setdefault(key, (len(listed), entry))[0]
         if data is None:
@@ -200,7 +187,7 @@ def _stage(plan: SavePlan, planner: SavePlanner, rank: int) -> Staged:
             values.check(name, blob)
             shards.append(Shard(number, len(blob)))
             sources.append(blob)
-        elif nbytes := math.prod(data.chunk.sizes) * ITEM_SIZES[str(entry.dtype)]:
+        elif nbytes := math.prod(data.chunk.sizes) * data.properties.dtype.itemsize:
             box = tuple(data.chunk.sizes), tuple(data.chunk.offsets)
             trains = data.properties.requires_grad or key in changing
             shards.append(Shard(number, nbytes, entry.dtype, *box, trains, key[0]))
@@ -227,24 +214,18 @@ def _box_bytes(name: str, tensor: Any, shard: Shard, piece: Piece) -> memoryview
         raise CheckpointError(f"the planner gave a tensor for {name} that is not the one in its plan")
     tensor = tensor.detach()
     if piece.sizes != shard.sizes:
-        for dim, size in enumerate(piece.sizes):
-            tensor = tensor.narrow(dim, piece.offsets[dim] - shard.offsets[dim], size)
+        tensor = tensor[boxes.slices(boxes.subtract(piece.offsets, shard.offsets), piece.sizes)]
     found = raw_bytes(tensor) or raw_bytes(torch.empty(piece.sizes, dtype=tensor.dtype, device="cpu").copy_(tensor))
     assert found is not None
     return found
 
 
-def _key(name: str, path: Sequence[Any] | None) -> Key:
-    usable = isinstance(path, tuple) and len(path) <= DEEPEST_NESTING and set(map(type, path)) <= {str, int}
-    return tuple(path) if usable and path and dotted(tuple(path)) == name else (name,)
-
-
-def _describe(entry: Entry) -> TensorStorageMetadata | BytesStorageMetadata:
+def _describe(entry: Entry) -> dcp.TensorStorageMetadata | dcp.BytesStorageMetadata:
     if entry.shape is None:
-        return BytesStorageMetadata()
+        return dcp.BytesStorageMetadata()
     size = torch.Size(entry.shape)
-    whole = ChunkStorageMetadata(torch.Size([0] * len(size)), size)
-    return TensorStorageMetadata(TensorProperties(entry.torch_dtype), size, [whole])
+    whole = dcp.ChunkStorageMetadata(torch.Size([0] * len(size)), size)
+    return dcp.TensorStorageMetadata(TensorProperties(entry.torch_dtype), size, [whole])
 
 
 def _done(result: Any) -> Future[Any]:

@@ -10,8 +10,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch.distributed as dist
 
-from elastic_fsdp.checkpoint.io.staging import Staged, Stager
-from elastic_fsdp.checkpoint.io.writer import UploadCache, write
+from elastic_fsdp.checkpoint.io.staging import Stager
+from elastic_fsdp.checkpoint.io.writer import Staged, UploadCache, write
 from elastic_fsdp.checkpoint.run.attempts import new_directory
 from elastic_fsdp.errors import ElasticError
 from elastic_fsdp.storage import Storage, redact

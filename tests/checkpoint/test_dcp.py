@@ -71,7 +71,7 @@ def test_two_ranks_save_to_s3_and_three_load_little_more_than_the_state(bucket, 
 
 
 def test_stock_tools_read_what_the_writer_wrote(tmp_path, monkeypatch):
-    monkeypatch.setattr(packing, "LARGEST_CHUNK", 1_000_000)
+    monkeypatch.setattr(packing, "MAX_CHUNK_BYTES", 1_000_000)
     dcp.save(state_of(1), storage_writer=ShardWriter(tmp_path / "saved"))
     assert_holds(tmp_path / "saved", 1, dcp.FileSystemReader)
     dcp_to_torch_save(tmp_path / "saved", tmp_path / "whole.pt")

@@ -1,58 +1,92 @@
-"""Arithmetic on boxes: the rectangular parts of a row-major tensor."""
+"""Arithmetic on boxes: the rectangular parts of a tensor."""
 
 import math
+import operator
 import secrets
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 
-from xxhash import xxh3_64_intdigest
+import numpy as np
 
 Shape = tuple[int, ...]
+Box = tuple[Shape, Shape]  # Offsets and sizes.
+
+_SALT = np.uint64(secrets.randbits(64))  # So that no manifest can be made to fool `_volumes`.
 
 
-def strides(sizes: Shape) -> Shape:
-    steps = [1] * len(sizes)
+def contiguous_strides(sizes: Shape) -> Shape:
+    strides = [1] * len(sizes)
     for dim in range(len(sizes) - 1, 0, -1):
-        steps[dim - 1] = steps[dim] * sizes[dim]
-    return tuple(steps)
+        strides[dim - 1] = strides[dim] * sizes[dim]
+    return tuple(strides)
 
 
-def span(sizes: Shape, steps: Shape) -> int:
-    """Elements from a box's first to its last, inside a tensor with the strides `steps`."""
-    return 1 + sum((size - 1) * step for size, step in zip(sizes, steps, strict=True))
+def span(sizes: Shape, strides: Shape) -> int:
+    """The number of elements from a box's first to its last, in a tensor with these strides."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
 
 
-def position(offsets: Shape, steps: Shape) -> int:
-    return sum(offset * step for offset, step in zip(offsets, steps, strict=True))
+def position(offsets: Shape, strides: Shape) -> int:
+    return sum(map(operator.mul, offsets, strides))
 
 
-def tile(parts: Sequence[tuple[Shape, Shape]], whole: tuple[Shape, Shape]) -> bool:
-    """Whether boxes, as (offsets, sizes), cover `whole` exactly once: their volumes under a random measure add up."""
-    return parts == [whole] or sum(_volume(*part) for part in parts) == _volume(*whole)
+def add(left: Shape, right: Shape) -> Shape:
+    return tuple(map(operator.add, left, right))
 
 
-def _volume(offsets: Shape, sizes: Shape) -> int:
-    return math.prod(_mark(dim, offsets[dim] + size) - _mark(dim, offsets[dim]) for dim, size in enumerate(sizes))
+def subtract(left: Shape, right: Shape) -> Shape:
+    return tuple(map(operator.sub, left, right))
 
 
-_SECRET = secrets.randbits(64)
+def slices(offsets: Shape, sizes: Shape) -> tuple[slice, ...]:
+    return tuple(map(slice, offsets, add(offsets, sizes)))
 
 
-@lru_cache(maxsize=4096)
-def _mark(dim: int, place: int) -> int:
-    return xxh3_64_intdigest(b"%d %d" % (dim, place), _SECRET)
+def intersect(left: Box, right: Box) -> Box:
+    """The part that two boxes share. If there is none, one of its sizes is 0 or less."""
+    offsets = tuple(map(max, left[0], right[0]))
+    return offsets, subtract(tuple(map(min, add(*left), add(*right))), offsets)
 
 
-def split(sizes: Shape, steps: Shape, most: int) -> Iterator[tuple[Shape, Shape]]:
-    """Cut a box, in order, into nearly equal (offsets, sizes) that each span at most `most` elements."""
-    if span(sizes, steps) <= most:
+def split(sizes: Shape, strides: Shape, max_span: int) -> Iterator[Box]:
+    """Cut a box, in order, into nearly equal boxes that each span at most `max_span` elements."""
+    if span(sizes, strides) <= max_span:
         yield (0,) * len(sizes), sizes
-    elif (row := span(sizes[1:], steps[1:])) <= most:
-        pieces = math.ceil(sizes[0] / (1 + (most - row) // steps[0]))
+    elif (row_span := span(sizes[1:], strides[1:])) <= max_span:
+        pieces = math.ceil(sizes[0] / (1 + (max_span - row_span) // strides[0]))
         rows = math.ceil(sizes[0] / pieces)
         for first in range(0, sizes[0], rows):
             yield (first, *(0 for _ in sizes[1:])), (min(rows, sizes[0] - first), *sizes[1:])
     else:
         for first in range(sizes[0]):
-            for offsets, inner in split(sizes[1:], steps[1:], most):
+            for offsets, inner in split(sizes[1:], strides[1:], max_span):
                 yield (first, *offsets), (1, *inner)
+
+
+def tile(parts: Sequence[Box], whole: Box) -> bool:
+    """Whether `parts` cover `whole` exactly once."""
+    if parts == [whole]:
+        return True
+    every = np.array([whole, *parts], np.int64)
+    volumes = _volumes(every[:, 0], every[:, 1])
+    return volumes[0] == volumes[1:].sum()
+
+
+def not_tiled(owners: np.ndarray, offsets: np.ndarray, sizes: np.ndarray, shapes: np.ndarray) -> np.ndarray:
+    """`tile` for many tensors at once: the rows of `shapes` that fail. Box n is a part of `shapes[owners[n]]`."""
+    totals = np.zeros(len(shapes), np.uint64)
+    np.add.at(totals, owners, _volumes(offsets, sizes))
+    return np.flatnonzero(totals != _volumes(np.zeros_like(shapes), shapes))
+
+
+def _volumes(offsets: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The volume of each row's box, once every coordinate has been replaced by its hash.
+
+    Those of a tiling add up to the whole's, and others only by a chance near 2**-60. This takes linear time,
+    which comparing the boxes does not.
+    """
+    axes = np.arange(sizes.shape[1], dtype=np.uint64) << np.uint64(56)
+    ends = np.array([offsets.T, (offsets + sizes).T], np.uint64) + (axes + _SALT)[:, None]
+    for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
+        ends = (ends ^ (ends >> np.uint64(29))) * np.uint64(factor)
+    ends ^= ends >> np.uint64(32)
+    return (ends[1] - ends[0]).prod(axis=0)

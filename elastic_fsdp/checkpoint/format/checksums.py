@@ -1,19 +1,23 @@
-"""The index at the end of each object: where its items lie, and a checksum for each of their blocks."""
+"""The index at the end of each object: where its items lie, and a checksum for each of their blocks.
 
+A commit holds the checksum of the manifest, and the manifest that of each index. `io/fetch.py` verifies them.
+"""
+
+import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from xxhash import xxh3_64_digest, xxh3_128_hexdigest
+from xxhash import xxh3_64_digest, xxh3_128
 
 _MAGIC = b"EFX1"
 _HEADER = struct.Struct("<4sI8s")
 _ITEM = struct.Struct("<III")
-_DIGEST = 8
-SMALLEST_BLOCK = 1 << 10
-LARGEST_BLOCK = 1 << 16
+_DIGEST_BYTES = 8
+MIN_BLOCK_BYTES = 1 << 10
+MAX_BLOCK_BYTES = 1 << 16
 MAX_ITEMS = 8192
-LARGEST_INDEX = 1 << 22
+MAX_INDEX_BYTES = 1 << 22
 
 
 class Item(NamedTuple):
@@ -22,17 +26,16 @@ class Item(NamedTuple):
     start: int
     nbytes: int
     block: int
-    digests: memoryview
+    digests: bytes
 
     def widen(self, low: int, high: int) -> tuple[int, int]:
         """The whole blocks around a range of the object."""
-        return low - (low - self.start) % self.block, min(
-            high + (self.start - high) % self.block, self.start + self.nbytes
-        )
+        end = high + (self.start - high) % self.block
+        return low - (low - self.start) % self.block, min(end, self.start + self.nbytes)
 
     def matches(self, low: int, data: memoryview) -> bool:
         """Whether `data` is what was written from `low` on. It must be whole blocks."""
-        first = (low - self.start) // self.block * _DIGEST
+        first = (low - self.start) // self.block * _DIGEST_BYTES
         found = _digests(data, self.block)
         return found == self.digests[first : first + len(found)]
 
@@ -43,13 +46,17 @@ class Index(NamedTuple):
     """Digest of all that lies before the index and in no item."""
 
 
-def checksum(data: bytes | memoryview) -> str:
-    return xxh3_128_hexdigest(data)
+def checksum(parts: Iterable[bytes | memoryview]) -> str:
+    """The checksum of the parts, end to end."""
+    digest = xxh3_128()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()
 
 
 def block_size(nbytes: int) -> int:
     """About 1/256 of an item, so that a read of part of it fetches little that it does not need."""
-    return min(max(1 << (nbytes >> 9).bit_length(), SMALLEST_BLOCK), LARGEST_BLOCK)
+    return min(max(1 << (nbytes >> 9).bit_length(), MIN_BLOCK_BYTES), MAX_BLOCK_BYTES)
 
 
 def build(starts: Sequence[int], items: Sequence[memoryview], frames: bytes) -> bytes:
@@ -64,16 +71,18 @@ def parse(data: bytes, limit: int) -> Index:
     if len(data) < _HEADER.size or not data.startswith(_MAGIC):
         raise ValueError("it has no header")
     _, count, frames = _HEADER.unpack_from(data)
-    view, cursor = memoryview(data), _HEADER.size + count * _ITEM.size
+    cursor = _HEADER.size + count * _ITEM.size
     if cursor > len(data):
         raise ValueError("its table is cut off")
-    items, end = {}, 0
-    for start, nbytes, block in _ITEM.iter_unpack(view[_HEADER.size : cursor]):
-        if not (end <= start < start + nbytes <= limit and SMALLEST_BLOCK <= block <= LARGEST_BLOCK):
+    items = {}
+    end = 0
+    for start, nbytes, block in _ITEM.iter_unpack(data[_HEADER.size : cursor]):
+        if not (end <= start < start + nbytes <= limit and MIN_BLOCK_BYTES <= block <= MAX_BLOCK_BYTES):
             raise ValueError("an item is out of place")
-        first, end = cursor, start + nbytes
-        cursor += -(-nbytes // block) * _DIGEST
-        items[start] = Item(start, nbytes, block, view[first:cursor])
+        length = math.ceil(nbytes / block) * _DIGEST_BYTES
+        items[start] = Item(start, nbytes, block, data[cursor : cursor + length])
+        cursor += length
+        end = start + nbytes
     if cursor != len(data):
         raise ValueError("it has the wrong number of checksums")
     return Index(items, frames)

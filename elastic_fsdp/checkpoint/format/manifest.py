@@ -4,12 +4,11 @@ import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import numpy as np
 
-from elastic_fsdp.checkpoint.format import chunks
+from elastic_fsdp.checkpoint.format import boxes, chunks
 from elastic_fsdp.checkpoint.format.boxes import Shape
 from elastic_fsdp.errors import CheckpointError
 
@@ -30,12 +29,21 @@ ITEM_SIZES = {
     "complex128": 16,
 }
 MAX_DIMENSIONS = 32
-_BATCH = 1 << 15
+MAX_NESTING = 32  # Of a key, and of the info.
+_BATCH_CHUNKS = 1 << 15
 
 
 def dotted(key: Key) -> str:
     """The name under which stock DCP knows a key."""
     return ".".join(map(str, key))
+
+
+def is_key(path: object) -> TypeGuard[Key]:
+    return type(path) is tuple and 0 < len(path) <= MAX_NESTING and set(map(type, path)) <= {str, int}
+
+
+def dtype_name(dtype: "torch.dtype") -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 @dataclass(frozen=True)
@@ -44,7 +52,7 @@ class Entry:
 
     shape: Shape | None
     dtype: str | None
-    runs: list[chunks.Run] = field(default_factory=list, repr=False, compare=False)
+    series: list[chunks.ChunkSeries] = field(default_factory=list, repr=False, compare=False)
 
     @property
     def is_tensor(self) -> bool:
@@ -59,7 +67,8 @@ class Entry:
     @property
     def nbytes(self) -> int:
         if self.shape is None:
-            return self.runs[0][3] - self.runs[0][2]
+            chunk = chunks.nth(self.series[0], 0, 0)
+            return chunk.stop - chunk.start
         return math.prod(self.shape) * ITEM_SIZES[str(self.dtype)]
 
     def describe(self) -> str:
@@ -81,7 +90,7 @@ class Receipt:
 
     rank: int
     catalogue: bytes
-    """From `catalogue`. Ranks usually have the same one, which is then parsed once."""
+    """From `catalogue()`. Ranks usually have the same one, which is then parsed once."""
     stored: tuple[StoredObject, ...]
     tables: dict[int, np.ndarray]
     """By number of dimensions: the chunks' tables, after two columns for the entry and the piece of it."""
@@ -102,7 +111,7 @@ class Manifest:
     metadata: tuple[int, str] | None = None
     """Size and checksum of stock DCP's file, once that has been written."""
 
-    @cached_property
+    @property
     def objects(self) -> dict[str, int]:
         return {stored.name: stored.size for stored in self.stored}
 
@@ -112,7 +121,7 @@ class Manifest:
 
 
 def wrong_size(expected: Mapping[str, int], listed: Mapping[str, int]) -> str | None:
-    """Names the first object that a directory's listing lacks, or shows with another size."""
+    """Describe the first object that a directory's listing lacks or shows with another size, if there is one."""
     for name, size in expected.items():
         if listed.get(name) != size:
             return f"{name} has {listed[name]} bytes, not {size}" if name in listed else f"{name} is missing"
@@ -120,7 +129,7 @@ def wrong_size(expected: Mapping[str, int], listed: Mapping[str, int]) -> str | 
 
 
 def catalogue(entries: Iterable[tuple[Key, Entry, Key | None]]) -> bytes:
-    """A rank's view of the state: each key, its entry, and the key to which it is tied."""
+    """List a rank's state as JSON: each key, its entry, and the key to which it is tied."""
     return json.dumps([(key, entry.shape, entry.dtype, tie) for key, entry, tie in entries]).encode()
 
 
@@ -139,34 +148,36 @@ def assemble(receipts: Iterable[Receipt], info: dict[str, Any]) -> Manifest:
         place = np.zeros(len(keys), np.int64)
         place[members] = np.arange(len(members))
         table = _join_tables(ordered, {text: place[found] for text, found in numbers.items()}, ndim)
-        _fill_runs([(keys[number], entries[keys[number]]) for number in members], table, ndim)
+        _fill_series([(keys[number], entries[keys[number]]) for number in members], table, ndim)
     entries.update({alias: entries[first] for alias, first in ties.items()})
     return Manifest(info, entries, ties, tuple(stored for receipt in ordered for stored in receipt.stored))
 
 
 def _merge_catalogues(receipts: Sequence[Receipt]) -> tuple[dict[Key, Entry], dict[Key, Key], dict[bytes, list[int]]]:
+    """The entries and ties of all ranks, and for each catalogue the numbers that its keys have among them."""
     seen: dict[Key, tuple[int, Entry, Key | None, int]] = {}
     numbers: dict[bytes, list[int]] = {}
     for receipt in receipts:
         if receipt.catalogue in numbers:
             continue
-        found = numbers[receipt.catalogue] = []
+        numbers[receipt.catalogue] = []
         for path, shape, dtype, tied in json.loads(receipt.catalogue):
-            key, tie = tuple(path), tied and tuple(tied)
+            tie = tied and tuple(tied)
             entry = Entry(None if shape is None else tuple(shape), dtype)
-            number, first, first_tie, rank = seen.setdefault(key, (len(seen), entry, tie, receipt.rank))
+            number, first, first_tie, rank = seen.setdefault(tuple(path), (len(seen), entry, tie, receipt.rank))
             if (entry, tie) != (first, first_tie):
                 what = (first.describe(), entry.describe()) if entry != first else ("tied one way", "another")
                 raise CheckpointError(
-                    f"{dotted(key)} is {what[0]} on rank {rank} but {what[1]} on rank {receipt.rank}; "
+                    f"{dotted(path)} is {what[0]} on rank {rank} but {what[1]} on rank {receipt.rank}; "
                     "make it the same on all ranks, or a DTensor"
                 )
-            found.append(number)
+            numbers[receipt.catalogue].append(number)
     entries = {key: entry for key, (_, entry, _, _) in seen.items()}
     return entries, {key: tie for key, (_, _, tie, _) in seen.items() if tie}, numbers
 
 
 def _join_tables(receipts: Sequence[Receipt], numbers: dict[bytes, np.ndarray], ndim: int) -> np.ndarray:
+    """All ranks' tables for `ndim` dimensions as one, with entries and objects numbered across the ranks."""
     length = sum(len(receipt.tables.get(ndim, ())) for receipt in receipts)
     joined = np.empty((length, 2 + chunks.SIZES + 2 * ndim), np.int64)
     row = objects = 0
@@ -181,22 +192,23 @@ def _join_tables(receipts: Sequence[Receipt], numbers: dict[bytes, np.ndarray], 
     return joined
 
 
-def _fill_runs(members: Sequence[tuple[Key, Entry]], joined: np.ndarray, ndim: int) -> None:
+def _fill_series(members: Sequence[tuple[Key, Entry]], joined: np.ndarray, ndim: int) -> None:
     shapes = np.array([entry.shape or () for _, entry in members], np.int64).reshape(len(members), ndim)
     for first, last, rows in _batches(joined, len(members)):
         # In this order the chunks of successive ranks follow each other, also on a mesh of two dimensions.
-        offsets = rows[:, 2 + chunks.SIZES + ndim :].T
-        rows = rows[np.lexsort((*offsets, rows[:, 1], rows[:, 0]))]
-        owners, table = rows[:, 0] - first, rows[:, 2:]
-        if len(wrong := chunks.gaps_or_overlaps(owners, table, shapes[first:last])):
+        rows = rows[np.lexsort((*rows[:, 2 + chunks.SIZES + ndim :].T, rows[:, 1], rows[:, 0]))]
+        owners = rows[:, 0] - first
+        sizes, offsets = np.hsplit(rows[:, 2 + chunks.SIZES :], 2)
+        wrong = boxes.not_tiled(owners, offsets, sizes, shapes[first:last])
+        if len(wrong):
             key, entry = members[first + wrong[0]]
             raise CheckpointError(
                 f"the ranks' parts of {dotted(key)} ({entry.describe()}) leave a gap or overlap; "
                 "every rank must save the same keys, and a plain tensor or value must exist on rank 0"
             )
         if len(rows):
-            for owner, run in chunks.compress(owners, table, ndim):
-                members[first + owner][1].runs.append(run)
+            for owner, series in chunks.compress(owners, rows[:, 2:], ndim):
+                members[first + owner][1].series.append(series)
 
 
 def _batches(joined: np.ndarray, count: int) -> Iterator[tuple[int, int, np.ndarray]]:
@@ -206,6 +218,6 @@ def _batches(joined: np.ndarray, count: int) -> Iterator[tuple[int, int, np.ndar
     bounds = np.concatenate([[0], np.cumsum(np.bincount(owners, minlength=count))])
     first = 0
     while first < count:
-        last = max(first + 1, int(np.searchsorted(bounds, bounds[first] + _BATCH, "right")) - 1)
+        last = max(first + 1, int(np.searchsorted(bounds, bounds[first] + _BATCH_CHUNKS, "right")) - 1)
         yield first, last, joined[order[bounds[first] : bounds[last]]]
         first = last

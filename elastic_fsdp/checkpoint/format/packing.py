@@ -12,10 +12,10 @@ from elastic_fsdp.checkpoint.format.boxes import Shape
 from elastic_fsdp.checkpoint.format.checksums import MAX_ITEMS
 from elastic_fsdp.checkpoint.format.manifest import ITEM_SIZES, Key
 
-LARGEST_CHUNK = 32 << 20
-_SMALLEST_PACK = 4 << 20
-_SMALLEST_QUIET_PACK = 256 << 10
-_SMALL_TENSOR = 64 << 10
+MAX_CHUNK_BYTES = 32 << 20
+_MIN_PACK_BYTES = 4 << 20
+_MIN_FINE_PACK_BYTES = 256 << 10
+_SMALL_TENSOR_BYTES = 64 << 10
 
 
 class Shard(NamedTuple):
@@ -26,9 +26,9 @@ class Shard(NamedTuple):
     dtype: str | None = None
     sizes: Shape = ()
     offsets: Shape = ()
-    changing: bool = True
+    trained: bool = True
     """Whether training is known to change it."""
-    family: str | int = ""
+    root: str | int = ""
     """The first element of its key."""
 
 
@@ -45,7 +45,7 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class Pack:
-    """An object but for its data and index. Each piece follows its head, and the tails follow them all."""
+    """The plan of one object: each piece starts after its head, and the tails follow them all."""
 
     pieces: list[Piece]
     heads: list[bytes]
@@ -55,9 +55,10 @@ class Pack:
 
 @dataclass(frozen=True)
 class Layout:
+    """The objects that a rank writes, and the tables of their chunks, as in a `Receipt`."""
+
     packs: list[Pack]
     tables: dict[int, np.ndarray]
-    """As in a `Receipt`."""
 
     def __add__(self, other: "Layout") -> "Layout":
         tables = dict(self.tables)
@@ -73,7 +74,7 @@ def is_optimizer_state(key: Key) -> bool:
 
 
 def changing_keys(keys: Collection[Key]) -> set[Key]:
-    """Optimizer state, and whatever is named after a parameter that has some: the weight, its average."""
+    """The keys of optimizer state, and of what is named after a parameter that has some: its weight, its average."""
     trained = {key[-2] for key in keys if is_optimizer_state(key)}
     return {key for key in keys if is_optimizer_state(key) or key[-1] in trained}
 
@@ -81,19 +82,19 @@ def changing_keys(keys: Collection[Key]) -> set[Key]:
 def lay_out(shards: Sequence[Shard], first_source: int = 0) -> Layout:
     """Pack the shards so that few objects hold them, and those that may be frozen share none with the rest."""
     total = 1 << sum(shard.nbytes for shard in shards).bit_length()
-    coarse = min(max(total >> 5, _SMALLEST_PACK), LARGEST_CHUNK)
+    coarse = min(max(total >> 5, _MIN_PACK_BYTES), MAX_CHUNK_BYTES)
     # Where nothing tells which weights train, smaller objects keep the frozen ones apart by themselves.
-    informed = {shard.family for shard in shards if shard.changing}
-    fine = min(max(total >> 8, _SMALLEST_QUIET_PACK), LARGEST_CHUNK)
+    trained_roots = {shard.root for shard in shards if shard.trained}
+    fine = min(max(total >> 8, _MIN_FINE_PACK_BYTES), MAX_CHUNK_BYTES)
 
     groups: dict[tuple[object, int], list[Piece]] = {}
     for source, shard in enumerate(shards, first_source):
-        if shard.changing:
+        if shard.trained:
             group: tuple[object, int] = (None, coarse)
         else:
             # Small tensors with no gradient are often statistics or adapters, which do change.
-            small = shard.nbytes < _SMALL_TENSOR
-            group = ((shard.family, small), coarse if small or shard.family in informed else fine)
+            small = shard.nbytes < _SMALL_TENSOR_BYTES
+            group = ((shard.root, small), coarse if small or shard.root in trained_roots else fine)
         groups.setdefault(group, []).extend(_pieces(source, shard))
 
     packs: list[Pack] = []
@@ -110,14 +111,14 @@ def lay_out(shards: Sequence[Shard], first_source: int = 0) -> Layout:
 
 
 def _pieces(source: int, shard: Shard) -> Iterator[Piece]:
-    if shard.dtype is None or shard.nbytes <= LARGEST_CHUNK:
+    if shard.dtype is None or shard.nbytes <= MAX_CHUNK_BYTES:
         yield Piece(source, 0, 0, shard.nbytes, shard.sizes, shard.offsets)
         return
-    itemsize, steps = ITEM_SIZES[shard.dtype], boxes.strides(shard.sizes)
-    for number, (within, sizes) in enumerate(boxes.split(shard.sizes, steps, LARGEST_CHUNK // itemsize)):
-        offsets = tuple(a + b for a, b in zip(shard.offsets, within, strict=True))
-        skip = boxes.position(within, steps) * itemsize
-        yield Piece(source, number, skip, math.prod(sizes) * itemsize, sizes, offsets)
+    itemsize = ITEM_SIZES[shard.dtype]
+    strides = boxes.contiguous_strides(shard.sizes)
+    for number, (within, sizes) in enumerate(boxes.split(shard.sizes, strides, MAX_CHUNK_BYTES // itemsize)):
+        skip = boxes.position(within, strides) * itemsize
+        yield Piece(source, number, skip, math.prod(sizes) * itemsize, sizes, boxes.add(shard.offsets, within))
 
 
 def _bins(pieces: Iterable[Piece], target: int) -> Iterator[list[Piece]]:
@@ -129,7 +130,8 @@ def _bins(pieces: Iterable[Piece], target: int) -> Iterator[list[Piece]]:
             continue
         if size + piece.nbytes > target or len(members) == MAX_ITEMS:
             yield members
-            members, size = [], 0
+            members = []
+            size = 0
         members.append(piece)
         size += piece.nbytes
     if members:
@@ -137,7 +139,9 @@ def _bins(pieces: Iterable[Piece], target: int) -> Iterator[list[Piece]]:
 
 
 def _pack(pieces: list[Piece], owners: Sequence[Shard]) -> tuple[Pack, list[int]]:
-    heads, starts, cursor = [], [], 0
+    """The pack of these pieces, and where each one's frame ends."""
+    heads, starts = [], []
+    cursor = 0
     for piece, shard in zip(pieces, owners, strict=True):
         heads.append(bytes(-cursor % dcp_frames.ALIGNMENT) + (dcp_frames.head(piece.nbytes) if shard.dtype else b""))
         starts.append(cursor + len(heads[-1]))
@@ -145,7 +149,9 @@ def _pack(pieces: list[Piece], owners: Sequence[Shard]) -> tuple[Pack, list[int]
     tails, stops = [], []
     for piece, shard, start in zip(pieces, owners, starts, strict=True):
         if shard.dtype:
-            tails.append(dcp_frames.tail(shard.dtype, piece.sizes, piece.nbytes, cursor - start + dcp_frames.HEAD))
+            tails.append(
+                dcp_frames.tail(shard.dtype, piece.sizes, piece.nbytes, cursor - start + dcp_frames.HEAD_BYTES)
+            )
             cursor += len(tails[-1])
         stops.append(cursor if shard.dtype else start + piece.nbytes)
     return Pack(pieces, heads, starts, b"".join(tails)), stops

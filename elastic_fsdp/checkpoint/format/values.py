@@ -14,8 +14,9 @@ import torch
 from elastic_fsdp.checkpoint.format import dcp_frames
 from elastic_fsdp.errors import CheckpointError
 
-LARGEST_VALUE = 2 << 30
+MAX_VALUE_BYTES = 2 << 30
 _SCALARS = (bool, float, str, type(None))
+_ADVICE = "keep to tensors, numbers, strings, lists and dicts"
 
 
 def dump(name: str, value: Any, checked: bytes | None = None) -> bytes:
@@ -59,7 +60,7 @@ def _dump(name: str, value: Any, checked: bytes | None) -> bytes:
 
 def check(name: str, data: bytes) -> None:
     """Refuse now what could not be loaded later."""
-    if len(data) > LARGEST_VALUE:
+    if len(data) > MAX_VALUE_BYTES:
         raise CheckpointError(f"{name} takes more than 2 GiB; give each of its tensors a key of its own")
     if _holds_dtensor(load(name, data), set()):
         raise CheckpointError(
@@ -83,6 +84,3 @@ def _holds_dtensor(value: Any, seen: set[int]) -> bool:
         return False
     seen.add(id(value))
     return any(_holds_dtensor(item, seen) for item in (value.values() if isinstance(value, dict) else value))
-
-
-_ADVICE = "keep to tensors, numbers, strings, lists and dicts"

@@ -10,7 +10,7 @@ import torch
 
 from elastic_fsdp.checkpoint.format.boxes import Shape, position, span
 from elastic_fsdp.checkpoint.format.manifest import Key, dotted
-from elastic_fsdp.checkpoint.io.local_shards import Locator
+from elastic_fsdp.checkpoint.io.local_shards import ShardLocator
 from elastic_fsdp.errors import CheckpointDamaged, ObjectMissing
 from elastic_fsdp.storage import Readable
 
@@ -122,7 +122,7 @@ class StoredContents:
         }
 
     def read_into(self, targets: Mapping[Key, torch.Tensor]) -> None:
-        locator, pieces = Locator(), []
+        locator, pieces = ShardLocator(), []
         with torch.no_grad():
             for path, target in targets.items():
                 if found := locator.locate(dotted(path), target):

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from elastic_fsdp.checkpoint.format.boxes import strides
+from elastic_fsdp.checkpoint.format.boxes import contiguous_strides
 from elastic_fsdp.checkpoint.format.manifest import Key
 from elastic_fsdp.checkpoint.importers.lazy_tensors import Region, StoredTensor, View
 from elastic_fsdp.checkpoint.importers.torch_file import describe
@@ -56,7 +56,7 @@ def safetensors_items(region: Region) -> dict[Key, StoredTensor]:
             if math.prod(shape) * dtype.itemsize != end - first:
                 raise ValueError(f"the shape of {name} does not match its bytes")
             data = region.part(8 + length + first, end - first)
-            view = View(shape, dtype, strides(shape), 0, partial(data.part, 0, data.size))
+            view = View(shape, dtype, contiguous_strides(shape), 0, partial(data.part, 0, data.size))
             items[(name,)] = StoredTensor.whole(view)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise CheckpointDamaged(f"the header of {region.name} is damaged: {error}") from error

@@ -1,9 +1,9 @@
-"""Fetches byte ranges of a checkpoint's objects, and hands on only bytes that match their checksums."""
+"""Fetches byte ranges of a checkpoint's objects, and verifies their checksums before anyone sees them."""
 
 import bisect
 import itertools
 import mmap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from queue import Empty, LifoQueue
@@ -17,34 +17,47 @@ from elastic_fsdp.checkpoint.io.transfer import Task, Transfer
 from elastic_fsdp.errors import CheckpointDamaged, ObjectMissing
 from elastic_fsdp.storage import Readable, Storage, redact
 
-LARGEST_NEED = 8 << 20
-_LARGEST_REQUEST = LARGEST_NEED + 2 * checksums.LARGEST_BLOCK
-# An object this small is fetched with its index in one request, and checked to the last byte.
-_SMALL_OBJECT = 128 << 10
-# Skipping a gap costs a request. Gaps up to the first size are always read through. Those up to the second
-# are, smallest first, while that adds little or the requests would be too many for the bytes.
-_FREE_GAP, _LARGEST_GAP = 1 << 10, 256 << 10
-_SPARE_SHARE = 0.01
-_FREE_REQUESTS, _BYTES_PER_REQUEST = 512, 128 << 10
+MAX_RANGE_BYTES = 8 << 20
+READ_ATTEMPTS = 2  # Bytes that were garbled on the way are no reason to give up a checkpoint.
+_MAX_REQUEST_BYTES = MAX_RANGE_BYTES + 2 * checksums.MAX_BLOCK_BYTES
+_HASH_BUFFER_BYTES = 4 << 20
+_SMALL_OBJECT_BYTES = 128 << 10  # Such an object is fetched in one request, and checked to the last byte.
+# Skipping a gap between two ranges costs a request, so some gaps are read through.
+_FREE_GAP = 1 << 10  # Gaps up to this size always are.
+_MAX_GAP = 256 << 10  # Those up to this size are, smallest first, while one of these holds:
+_MAX_WASTE = 0.01  # they add at most this share to the bytes,
+_FREE_REQUESTS = 512  # or there would be more requests than this,
+_BYTES_PER_REQUEST = 128 << 10  # plus one for each this many bytes.
 
 
-class Need(NamedTuple):
-    """Bytes `low` to `high` of an object, inside the item of `nbytes` at `start`, and who wants them."""
-
-    low: int
-    high: int
-    start: int
-    nbytes: int
-    deliver: Callable[[memoryview], None]
-
-
-class _Blocks(NamedTuple):
-    """A need, widened to whole blocks."""
+class ByteRange(NamedTuple):
+    """Bytes `low` to `high` of an object, for `deliver`. They lie in the item of `nbytes` at `start`."""
 
     low: int
     high: int
-    item: checksums.Item
-    need: Need
+    deliver: Callable[[memoryview], None] = lambda data: None
+    start: int = 0
+    nbytes: int = 0
+
+
+class _Segment(NamedTuple):
+    """The whole blocks of `item` around a wanted range. Frames belong to no item."""
+
+    low: int
+    high: int
+    item: checksums.Item | None
+    wanted: ByteRange
+
+
+def stored_checksum(store: Readable, name: str, size: int) -> str:
+    """The checksum of an object's first `size` bytes, which are read a few MiB at a time."""
+    buffer = memoryview(bytearray(min(size, _HASH_BUFFER_BYTES)))
+
+    def read(start: int) -> memoryview:
+        store.read_into(name, start, buffer[: size - start])
+        return buffer[: size - start]
+
+    return checksums.checksum(map(read, range(0, size, len(buffer))))
 
 
 class Fetcher:
@@ -55,63 +68,55 @@ class Fetcher:
         self._where = redact(f"{store.uri}/") if isinstance(store, Storage) else ""
         self._buffers: LifoQueue[mmap.mmap] = LifoQueue()
 
-    def fetch(self, needs: Mapping[StoredObject, list[Need]]) -> None:
-        for wanted in needs.values():
-            wanted.sort(key=lambda need: need.low)
-        gap = _gap_to_read_through(list(needs.values()))
-        self._transfer.run([partial(self._open, stored, wanted, gap) for stored, wanted in needs.items()])
+    def fetch(self, ranges: Mapping[StoredObject, list[ByteRange]]) -> None:
+        """Deliver each range, once the blocks around it have matched their checksums."""
+        for wanted in ranges.values():
+            wanted.sort(key=lambda each: each.low)
+        gap = _gap_to_read_through(list(ranges.values()))
+        self._transfer.run([partial(self._open, stored, wanted, gap) for stored, wanted in ranges.items()])
 
     def verify(self, objects: Sequence[StoredObject], progress: Callable[[int], None]) -> None:
+        """Check every byte of the objects."""
         self._transfer.run([partial(self._verify, stored, progress) for stored in objects])
 
-    def _open(self, stored: StoredObject, needs: list[Need], gap: int) -> list[Task]:
-        if stored.size <= _SMALL_OBJECT:
+    def _open(self, stored: StoredObject, ranges: list[ByteRange], gap: int) -> list[Task]:
+        """Read an object's index, and return the requests for its ranges. A small object needs none."""
+        if stored.size <= _SMALL_OBJECT_BYTES:
             whole = memoryview(bytearray(stored.size))
             self._read(stored, 0, whole, lambda: self._whole_matches(stored, whole))
-            for blocks in self._widen(stored, self._parse(stored, whole[stored.index_start :]), needs):
-                blocks.need.deliver(whole[blocks.need.low : blocks.need.high])
+            _deliver(self._widen(stored, self._parse(stored, whole[stored.index_start :]), ranges), whole, 0)
             return []
-        widened = self._widen(stored, self._index(stored), needs)
-        return [partial(self._request, stored, group) for group in _requests(widened, gap)]
+        segments = self._widen(stored, self._index(stored), ranges)
+        return [partial(self._request, stored, group) for group in _group_into_requests(segments, gap)]
 
-    def _request(self, stored: StoredObject, group: list[_Blocks]) -> None:
-        first, last = group[0].low, max(blocks.high for blocks in group)
-        with self._buffer(first, last) as data:
-            self._read(
-                stored,
-                first,
-                data,
-                lambda: all(item.matches(low, data[low - first : high - first]) for low, high, item, _ in group),
-            )
-            for *_, need in group:
-                need.deliver(data[need.low - first : need.high - first])
+    def _request(self, stored: StoredObject, group: list[_Segment]) -> None:
+        first = group[0].low
+        with self._buffer(first, max(segment.high for segment in group)) as data:
+            self._read(stored, first, data, lambda: _blocks_match(group, data, first))
+            _deliver(group, data, first)
 
     def _verify(self, stored: StoredObject, progress: Callable[[int], None]) -> None:
-        table = self._index(stored)
+        index = self._index(stored)
         progress(stored.size - stored.index_start)
         frames = xxh3_64()
-        for group in _windows(table, stored.index_start):
-            first, last = group[0][0], group[-1][1]
-            with self._buffer(first, last) as data:
-                self._read(stored, first, data, partial(_items_match, group, data))
-                for low, high, item in group:
-                    if item is None:
-                        frames.update(data[low - first : high - first])
-            progress(last - first)
-        if frames.digest() != table.frames:
+        for group in _group_into_requests(_all_segments(index, stored.index_start, frames.update), gap=0):
+            self._request(stored, group)
+            progress(group[-1].high - group[0].low)
+        if frames.digest() != index.frames:
             raise self._damage(stored, "has frames that do not match their checksum")
 
     def _whole_matches(self, stored: StoredObject, whole: memoryview) -> bool:
-        if checksums.checksum(whole[stored.index_start :]) != stored.checksum:
+        if checksums.checksum([whole[stored.index_start :]]) != stored.checksum:
             return False
-        table = self._parse(stored, whole[stored.index_start :])
-        segments = list(_segments(table, stored.index_start))
-        frames = b"".join(whole[low:high] for low, high, item in segments if item is None)
-        return xxh3_64(frames).digest() == table.frames and _items_match(segments, whole)
+        index = self._parse(stored, whole[stored.index_start :])
+        frames = xxh3_64()
+        segments = list(_all_segments(index, stored.index_start, frames.update))
+        _deliver(segments, whole, 0)
+        return frames.digest() == index.frames and _blocks_match(segments, whole, 0)
 
     def _index(self, stored: StoredObject) -> checksums.Index:
         data = memoryview(bytearray(stored.size - stored.index_start))
-        self._read(stored, stored.index_start, data, lambda: checksums.checksum(data) == stored.checksum)
+        self._read(stored, stored.index_start, data, lambda: checksums.checksum([data]) == stored.checksum)
         return self._parse(stored, data)
 
     def _parse(self, stored: StoredObject, data: memoryview) -> checksums.Index:
@@ -120,18 +125,18 @@ class Fetcher:
         except ValueError as error:
             raise self._damage(stored, f"has a malformed index: {error}") from None
 
-    def _widen(self, stored: StoredObject, table: checksums.Index, needs: list[Need]) -> list[_Blocks]:
-        widened = []
-        for need in needs:
-            item = table.items.get(need.start)
-            if item is None or item.nbytes != need.nbytes:
-                raise self._damage(stored, f"lacks the chunk that the manifest places at byte {need.start}")
-            widened.append(_Blocks(*item.widen(need.low, need.high), item, need))
-        return widened
+    def _widen(self, stored: StoredObject, index: checksums.Index, ranges: list[ByteRange]) -> list[_Segment]:
+        segments = []
+        for wanted in ranges:
+            item = index.items.get(wanted.start)
+            if item is None or item.nbytes != wanted.nbytes:
+                raise self._damage(stored, f"lacks the chunk that the manifest places at byte {wanted.start}")
+            segments.append(_Segment(*item.widen(wanted.low, wanted.high), item, wanted))
+        return segments
 
     def _read(self, stored: StoredObject, start: int, out: memoryview, matches: Callable[[], bool]) -> None:
-        # Bytes that were garbled on the way are no reason to give up a checkpoint, so they get a second read.
-        for _ in range(2):
+        """Fill `out` with bytes for which `matches` holds, or raise `CheckpointDamaged`."""
+        for _ in range(READ_ATTEMPTS):
             try:
                 self._transfer.store.read_into(stored.name, start, out)
             except ObjectMissing:
@@ -150,63 +155,58 @@ class Fetcher:
             memory = self._buffers.get_nowait()
         except Empty:
             # Mapped, because malloc would keep the pages in each thread's arena after the transfer.
-            memory = mmap.mmap(-1, _LARGEST_REQUEST + dcp_frames.ALIGNMENT, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            memory = mmap.mmap(-1, _MAX_REQUEST_BYTES + dcp_frames.ALIGNMENT, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         shift = first % dcp_frames.ALIGNMENT
         yield memoryview(memory)[shift : shift + last - first]
         self._buffers.put(memory)
 
 
-_Segment = tuple[int, int, checksums.Item | None]
+def _blocks_match(segments: list[_Segment], data: memoryview, first: int) -> bool:
+    """Whether the segments match their checksums in `data`, which begins at byte `first` of the object."""
+    return all(item is None or item.matches(low, data[low - first : high - first]) for low, high, item, _ in segments)
 
 
-def _segments(table: checksums.Index, end: int) -> Iterator[_Segment]:
-    """An object up to its index, in ranges that fit a buffer: whole blocks of an item, or frames."""
+def _deliver(segments: list[_Segment], data: memoryview, first: int) -> None:
+    for *_, wanted in segments:
+        wanted.deliver(data[wanted.low - first : wanted.high - first])
+
+
+def _all_segments(index: checksums.Index, end: int, on_frames: Callable[[memoryview], None]) -> Iterator[_Segment]:
+    """An object up to its index, in segments that fit a buffer. Only those of frames are delivered."""
     cursor = 0
-    for item in (*table.items.values(), None):
+    for item in (*index.items.values(), None):
         start = end if item is None else item.start
-        for low in range(cursor, start, LARGEST_NEED):
-            yield low, min(low + LARGEST_NEED, start), None
+        for low, high in itertools.pairwise([*range(cursor, start, MAX_RANGE_BYTES), start]):
+            yield _Segment(low, high, None, ByteRange(low, high, on_frames))
         if item is not None:
-            cursor, step = start + item.nbytes, max(LARGEST_NEED // item.block, 1) * item.block
-            for low in range(start, cursor, step):
-                yield low, min(low + step, cursor), item
+            cursor = start + item.nbytes
+            step = max(MAX_RANGE_BYTES // item.block, 1) * item.block
+            for low, high in itertools.pairwise([*range(start, cursor, step), cursor]):
+                yield _Segment(low, high, item, ByteRange(low, high))
 
 
-def _windows(table: checksums.Index, end: int) -> Iterator[list[_Segment]]:
+def _group_into_requests(segments: Iterable[_Segment], gap: int) -> Iterator[list[_Segment]]:
     group: list[_Segment] = []
-    for segment in _segments(table, end):
-        if group and segment[1] - group[0][0] > _LARGEST_REQUEST:
+    end = 0
+    for segment in segments:
+        if group and (segment.wanted.low - end > gap or segment.high - group[0].low > _MAX_REQUEST_BYTES):
             yield group
             group = []
+            end = 0
         group.append(segment)
-    yield group
-
-
-def _items_match(segments: list[_Segment], data: memoryview) -> bool:
-    first = segments[0][0]
-    return all(item is None or item.matches(low, data[low - first : high - first]) for low, high, item in segments)
-
-
-def _requests(widened: list[_Blocks], gap: int) -> Iterator[list[_Blocks]]:
-    group: list[_Blocks] = []
-    end = 0
-    for blocks in widened:
-        if group and (blocks.need.low - end > gap or blocks.high - group[0].low > _LARGEST_REQUEST):
-            yield group
-            group, end = [], 0
-        group.append(blocks)
-        end = max(end, blocks.need.high)
+        end = max(end, segment.wanted.high)
     if group:
         yield group
 
 
-def _gap_to_read_through(objects: list[list[Need]]) -> int:
-    wanted = sum(need.high - need.low for needs in objects for need in needs)
-    between = (after.low - before.high for needs in objects for before, after in itertools.pairwise(needs))
+def _gap_to_read_through(objects: list[list[ByteRange]]) -> int:
+    wanted = sum(each.high - each.low for ranges in objects for each in ranges)
+    between = (after.low - before.high for ranges in objects for before, after in itertools.pairwise(ranges))
     gaps = sorted(gap for gap in between if gap > _FREE_GAP)
-    cheap = bisect.bisect_right(list(itertools.accumulate(gaps)), _SPARE_SHARE * wanted)
+    cheap = bisect.bisect_right(list(itertools.accumulate(gaps)), _MAX_WASTE * wanted)
     # Equal gaps are all closed or all left, so the cheap ones end before the first that is not.
-    limit = gaps[cheap] - 1 if cheap < len(gaps) else _LARGEST_GAP
-    if (surplus := len(gaps) - _FREE_REQUESTS - wanted // _BYTES_PER_REQUEST) > 0:
+    limit = gaps[cheap] - 1 if cheap < len(gaps) else _MAX_GAP
+    surplus = len(gaps) - _FREE_REQUESTS - wanted // _BYTES_PER_REQUEST
+    if surplus > 0:
         limit = max(limit, gaps[surplus - 1])
-    return min(max(limit, _FREE_GAP), _LARGEST_GAP)
+    return min(max(limit, _FREE_GAP), _MAX_GAP)

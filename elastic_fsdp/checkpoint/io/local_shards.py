@@ -2,14 +2,13 @@
 
 import math
 import zlib
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from elastic_fsdp.checkpoint.format.boxes import Shape
-from elastic_fsdp.checkpoint.format.manifest import ITEM_SIZES, MAX_DIMENSIONS, Entry
+from elastic_fsdp.checkpoint.format.boxes import Box, Shape
+from elastic_fsdp.checkpoint.format.manifest import ITEM_SIZES, MAX_DIMENSIONS, Entry, dtype_name
 from elastic_fsdp.errors import CheckpointError
 
 
@@ -19,7 +18,7 @@ def is_dense(value: Any) -> bool:
 
 
 def entry_for(name: str, shape: torch.Size, dtype: torch.dtype) -> Entry:
-    short = _short_name(dtype)
+    short = dtype_name(dtype)
     if short not in ITEM_SIZES or len(shape) > MAX_DIMENSIONS:
         raise CheckpointError(
             f"{name} is {short} {list(shape)}, which a checkpoint cannot hold; "
@@ -28,16 +27,11 @@ def entry_for(name: str, shape: torch.Size, dtype: torch.dtype) -> Entry:
     return Entry(tuple(shape), short)
 
 
-@lru_cache
-def _short_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-class Locator:
+class ShardLocator:
     """Finds local parts. Tensors that are sharded alike share the work, so keep one for a whole state."""
 
     def __init__(self) -> None:
-        self._offsets: dict[tuple[object, ...], tuple[Shape, Shape] | None] = {}
+        self._boxes: dict[tuple[object, ...], Box | None] = {}
 
     def locate(self, name: str, tensor: torch.Tensor) -> tuple[torch.Tensor, Shape] | None:
         """The local part and its offsets in the whole, or None where it is empty. Call it with no grad."""
@@ -46,9 +40,10 @@ class Locator:
         if not isinstance(tensor, DTensor):
             return (tensor, (0,) * tensor.ndim) if tensor.numel() else None
         kind = (tensor.shape, tensor.placements, id(tensor.device_mesh))
-        if kind not in self._offsets:
-            self._offsets[kind] = _box(name, tensor)
-        if (box := self._offsets[kind]) is None:
+        if kind not in self._boxes:
+            self._boxes[kind] = _local_box(name, tensor)
+        box = self._boxes[kind]
+        if box is None:
             return None
         local = tensor.to_local()
         if local.shape != box[1]:
@@ -59,27 +54,27 @@ class Locator:
         return local, box[0]
 
 
-def writes(name: str, tensor: torch.Tensor, rank: int) -> bool:
+def is_writer(name: str, tensor: torch.Tensor, rank: int) -> bool:
     """Whether this rank is the one among the holders of the same part that writes it."""
     if not isinstance(tensor, DTensor):
         return rank == 0
-    mesh, turn = tensor.device_mesh, zlib.crc32(name.encode(errors="replace"))
+    turn = zlib.crc32(name.encode(errors="replace"))
     for dim, placement in enumerate(tensor.placements):
         if placement.is_replicate():  # Replicas take turns by name, which spreads the upload over them.
-            turn, chosen = divmod(turn, mesh.size(dim))
-            if mesh.get_local_rank(dim) != chosen:
+            turn, chosen = divmod(turn, tensor.device_mesh.size(dim))
+            if tensor.device_mesh.get_local_rank(dim) != chosen:
                 return False
     return True
 
 
-def _box(name: str, tensor: DTensor) -> tuple[Shape, Shape] | None:
-    mesh, placements = tensor.device_mesh, tensor.placements
-    for dim, placement in enumerate(placements):
+def _local_box(name: str, tensor: DTensor) -> Box | None:
+    mesh = tensor.device_mesh
+    for dim, placement in enumerate(tensor.placements):
         if placement.is_partial():
             raise CheckpointError(f"{name} is a partial sum on each rank; redistribute it first")
         # FSDP over tensor parallelism interleaves its shards, which the later mesh dimensions undo.
         if (factor := getattr(placement, "split_factor", 1)) != 1:
-            axes = [getattr(other, "dim", None) for other in placements]
+            axes = [getattr(other, "dim", None) for other in tensor.placements]
             if factor != math.prod(mesh.size(n) for n in range(dim + 1, mesh.ndim) if axes[n] == axes[dim]):
                 raise CheckpointError(f"{name} has a shard that is not one box; redistribute it first")
     if mesh.get_coordinate() is None:

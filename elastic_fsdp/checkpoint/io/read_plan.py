@@ -1,7 +1,6 @@
 """Works out which stored bytes belong in which tensors, and puts them there."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -9,80 +8,74 @@ import torch
 
 from elastic_fsdp.checkpoint.format import boxes, chunks
 from elastic_fsdp.checkpoint.format.boxes import Shape
-from elastic_fsdp.checkpoint.format.manifest import ITEM_SIZES, Entry, Manifest, StoredObject
+from elastic_fsdp.checkpoint.format.manifest import Entry, Manifest, StoredObject
 from elastic_fsdp.checkpoint.io import fetch
-from elastic_fsdp.checkpoint.io.fetch import Fetcher, Need
+from elastic_fsdp.checkpoint.io.fetch import ByteRange, Fetcher
 from elastic_fsdp.errors import CheckpointDamaged
 from elastic_fsdp.storage import Readable
 
-# numpy lets other threads run during a copy, which is worth the switch only for a long one.
-_LONG_COPY = 256 << 10
+_LONG_COPY_BYTES = 256 << 10  # NumPy lets other threads run during a copy, which pays only for a long one.
 
 
-class Load:
+class ReadPlan:
     """Collects what is wanted, so that `run` can fetch it all in few requests."""
 
     def __init__(self, manifest: Manifest) -> None:
-        self._stored = manifest.stored
-        self._needs: dict[int, list[Need]] = {}
+        self._objects = manifest.stored
         self._gpus: set[torch.device] = set()
+        self.ranges: dict[StoredObject, list[ByteRange]] = {}
 
-    def box(self, name: str, entry: Entry, offsets: Shape, target: torch.Tensor) -> None:
+    def add_box(self, name: str, entry: Entry, offsets: Shape, target: torch.Tensor) -> None:
         """Have `target` filled with the box of its own size at `offsets` in a stored tensor."""
-        target, sizes = target.detach(), tuple(target.shape)
+        target = target.detach()
+        sizes = tuple(target.shape)
         if 0 in sizes:
             return
         if target.is_cuda:
             self._gpus.add(target.device)
-        dtype, itemsize = entry.torch_dtype, ITEM_SIZES[str(entry.dtype)]
+        dtype = entry.torch_dtype
         raw = raw_bytes(target) if target.dtype == dtype else None
-        target_steps, covered = boxes.strides(sizes), []
-        for chunk in chunks.overlapping(entry.runs, offsets, sizes):
-            corner = tuple(map(max, offsets, chunk.offsets))
-            shared = tuple(
-                min(offsets[dim] + sizes[dim], chunk.offsets[dim] + chunk.sizes[dim]) - corner[dim]
-                for dim in range(len(sizes))
-            )
+        target_strides = boxes.contiguous_strides(sizes)
+        covered = []
+        for chunk in chunks.overlapping(entry.series, offsets, sizes):
+            corner, shared = boxes.intersect((offsets, sizes), (chunk.offsets, chunk.sizes))
             covered.append((corner, shared))
-            steps, nbytes = boxes.strides(chunk.sizes), math.prod(chunk.sizes) * itemsize
-            first = boxes.position(corner, steps) - boxes.position(chunk.offsets, steps)
-            needs = self._needs.setdefault(chunk.object, [])
-            for within, part in boxes.split(shared, steps, fetch.LARGEST_NEED // itemsize):
-                place = tuple(c + w - o for c, w, o in zip(corner, within, offsets, strict=True))
-                count, length = math.prod(part), boxes.span(part, steps)
-                deliver: Callable[[memoryview], None]
-                if raw is not None and count == length == boxes.span(part, target_steps):
-                    deliver = partial(_copy_bytes, raw, boxes.position(place, target_steps) * itemsize)
+            strides = boxes.contiguous_strides(chunk.sizes)
+            nbytes = math.prod(chunk.sizes) * dtype.itemsize
+            ranges = self.ranges.setdefault(self._objects[chunk.object], [])
+            for within, part in boxes.split(shared, strides, fetch.MAX_RANGE_BYTES // dtype.itemsize):
+                start = boxes.add(corner, within)
+                place = boxes.subtract(start, offsets)
+                length = boxes.span(part, strides)
+                if raw is not None and math.prod(part) == length == boxes.span(part, target_strides):
+                    deliver = partial(_copy_bytes, raw, boxes.position(place, target_strides) * dtype.itemsize)
                 else:
-                    deliver = partial(_copy_box, target, place, part, steps, dtype)
-                low = chunk.start + (first + boxes.position(within, steps)) * itemsize
-                needs.append(Need(low, low + length * itemsize, chunk.start, nbytes, deliver))
+                    deliver = partial(_copy_box, target, place, part, strides, dtype)
+                low = chunk.start + boxes.position(boxes.subtract(start, chunk.offsets), strides) * dtype.itemsize
+                ranges.append(ByteRange(low, low + length * dtype.itemsize, deliver, chunk.start, nbytes))
         if not boxes.tile(covered, (offsets, sizes)):
             raise CheckpointDamaged(f"the manifest's chunks of {name} leave a gap or overlap")
 
-    def value(self, entry: Entry) -> memoryview:
-        """Memory that will hold an opaque value's bytes."""
-        chunk = chunks.nth(entry.runs[0], 0, 0)
+    def add_value(self, entry: Entry) -> memoryview:
+        """Return the memory that will hold an opaque value's bytes."""
+        chunk = chunks.nth(entry.series[0], 0, 0)
         raw = np.empty(entry.nbytes, np.uint8).data
-        for skip in range(0, len(raw), fetch.LARGEST_NEED):
-            low, deliver = chunk.start + skip, partial(_copy_bytes, raw, skip)
-            need = Need(low, min(low + fetch.LARGEST_NEED, chunk.stop), chunk.start, len(raw), deliver)
-            self._needs.setdefault(chunk.object, []).append(need)
+        ranges = self.ranges.setdefault(self._objects[chunk.object], [])
+        for low in range(chunk.start, chunk.stop, fetch.MAX_RANGE_BYTES):
+            high = min(low + fetch.MAX_RANGE_BYTES, chunk.stop)
+            ranges.append(ByteRange(low, high, partial(_copy_bytes, raw, low - chunk.start), chunk.start, len(raw)))
         return raw
 
-    @property
-    def needs(self) -> dict[StoredObject, list[Need]]:
-        return {self._stored[number]: needs for number, needs in self._needs.items()}
-
     def run(self, store: Readable) -> None:
-        # The threads copy on the default stream, which need not be the caller's.
-        self._synchronize()
-        Fetcher(store).fetch(self.needs)
-        self._synchronize()
+        synchronize(self._gpus)
+        Fetcher(store).fetch(self.ranges)
+        synchronize(self._gpus)
 
-    def _synchronize(self) -> None:
-        for gpu in self._gpus:
-            torch.cuda.synchronize(gpu)
+
+def synchronize(gpus: set[torch.device]) -> None:
+    """Wait for the GPUs. Call it around a transfer: threads copy on the default stream, which may not be ours."""
+    for gpu in gpus:
+        torch.cuda.synchronize(gpu)
 
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview | None:
@@ -94,15 +87,14 @@ def raw_bytes(tensor: torch.Tensor) -> memoryview | None:
 
 
 def _copy_bytes(target: memoryview, start: int, data: memoryview) -> None:
-    if len(data) < _LONG_COPY:
+    if len(data) < _LONG_COPY_BYTES:
         target[start : start + len(data)] = data
     else:
         np.frombuffer(target, np.uint8)[start : start + len(data)] = np.frombuffer(data, np.uint8)
 
 
 def _copy_box(
-    target: torch.Tensor, place: Shape, sizes: Shape, steps: Shape, dtype: torch.dtype, data: memoryview
+    target: torch.Tensor, place: Shape, sizes: Shape, strides: Shape, dtype: torch.dtype, data: memoryview
 ) -> None:
-    box = tuple(slice(offset, offset + size) for offset, size in zip(place, sizes, strict=True))
     with torch.inference_mode(target.is_inference()):
-        target[box].copy_(torch.frombuffer(data, dtype=dtype).as_strided(sizes, steps))
+        target[boxes.slices(place, sizes)].copy_(torch.frombuffer(data, dtype=dtype).as_strided(sizes, strides))

@@ -6,21 +6,21 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from elastic_fsdp.checkpoint.format import values
-from elastic_fsdp.checkpoint.format.manifest import Entry, Key, State, catalogue, dotted
-from elastic_fsdp.checkpoint.format.manifest_json import DEEPEST_NESTING
+from elastic_fsdp.checkpoint.format.manifest import MAX_NESTING, Entry, Key, State, catalogue, dotted, is_key
 from elastic_fsdp.checkpoint.format.packing import Piece, Shard, changing_keys, is_optimizer_state, lay_out
-from elastic_fsdp.checkpoint.io.local_shards import Locator, entry_for, is_dense, writes
+from elastic_fsdp.checkpoint.io.local_shards import ShardLocator, entry_for, is_dense, is_writer
 from elastic_fsdp.checkpoint.io.writer import Staged
 from elastic_fsdp.errors import CheckpointError
 
-__all__ = ["Staged", "Stager", "staged_size"]
+_ALIGNMENT = 64  # Of each shard in the buffer.
 
-_ALIGNMENT = 64
+_Copies = list[tuple[torch.Tensor, torch.Tensor]]  # Each a view of the buffer, and the tensor that goes there.
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,8 @@ class _Plan:
     opaque: list[int]
 
 
-def staged_size(state: State, rank: int) -> int:
-    """The bytes of memory that staging takes, not counting opaque values."""
-    with torch.no_grad():
-        return _make_plan(state, rank).starts[-1]
-
-
 class Stager:
-    """Keeps one buffer, so a `Staged` is good only until the next call of `stage`. Uses no collectives."""
+    """Stages states into one buffer, so a `Staged` is good only until the next `stage`. It uses no collectives."""
 
     def __init__(self) -> None:
         self._signature: list[object] = []
@@ -49,7 +43,7 @@ class Stager:
         self._values: dict[Key, bytes] = {}
         self._last: Staged | None = None
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
-        self._unawaited: list[tuple[torch.device, torch.cuda.Event]] = []
+        self._pending: dict[torch.device, torch.cuda.Event] = {}
 
     @torch.no_grad()
     def stage(self, state: State, rank: int) -> Staged:
@@ -58,11 +52,13 @@ class Stager:
             self._last.ready()
             self._last = None
         keys, items = list(state), list(state.values())
-        if (signature := [rank, keys, _signature(items)]) != self._signature:
+        signature = [rank, keys, _signature(items)]
+        if signature != self._signature:
             self._signature = []
             self._prepare(state, rank)
             self._signature = signature
-        plan, memory = self._plan, self._memory
+        plan = self._plan
+        memory = self._memory
 
         self._values = {keys[n]: values.dump(dotted(keys[n]), items[n], self._values.get(keys[n])) for n in plan.opaque}
         blobs = list(self._values.values())
@@ -80,15 +76,15 @@ class Stager:
         return self._last
 
     def wait(self) -> None:
-        """Call before weights or optimizer state change. It makes the GPU wait for the copy, not the host."""
-        for device, event in self._unawaited:
+        """Make the GPU, not the host, wait for the copy. Call it before weights or optimizer state change."""
+        for device, event in self._pending.items():
             torch.cuda.current_stream(device).wait_event(event)
-        self._unawaited = []
+        self._pending = {}
 
     def _prepare(self, state: State, rank: int) -> None:
         plan = self._plan = _make_plan(state, rank)
         self._layout = lay_out(plan.shards)
-        size, items = plan.starts[-1], list(state.values())
+        size = plan.starts[-1]
         self._views: list[torch.Tensor] = []
         self._memory = memoryview(b"")
         if self._buffer is None or not size <= len(self._buffer.memory) <= 2 * size + mmap.PAGESIZE:
@@ -96,12 +92,12 @@ class Stager:
             self._buffer = _Buffer(size)
         self._memory = memoryview(self._buffer.memory)
         for shard, start in zip(plan.shards, plan.starts, strict=False):
-            flat = torch.frombuffer(self._memory[start : start + shard.nbytes], dtype=items[shard.entry].dtype)
+            flat = torch.frombuffer(self._memory[start : start + shard.nbytes], dtype=getattr(torch, str(shard.dtype)))
             self._views.append(flat.view(shard.sizes))
 
     def _copy(self, tensors: list[tuple[Key, torch.Tensor]]) -> Callable[[], None]:
-        now: dict[torch.device, list[tuple[torch.Tensor, torch.Tensor]]] = {}
-        later: dict[torch.device, list[tuple[torch.Tensor, torch.Tensor]]] = {}
+        now: dict[torch.device, _Copies] = {}
+        later: dict[torch.device, _Copies] = {}
         for view, (key, tensor) in zip(self._views, tensors, strict=True):
             local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
             if not local.is_cuda:
@@ -121,12 +117,8 @@ class Stager:
 
         return ready
 
-    def _copy_from(
-        self,
-        device: torch.device,
-        now: list[tuple[torch.Tensor, torch.Tensor]],
-        later: list[tuple[torch.Tensor, torch.Tensor]],
-    ) -> torch.cuda.Event:
+    def _copy_from(self, device: torch.device, now: _Copies, later: _Copies) -> torch.cuda.Event:
+        """Queue `now` on the GPU's current stream, and `later` on a side stream. The event follows both."""
         assert self._buffer is not None
         with torch.cuda.device(device):
             self._buffer.pin()
@@ -134,14 +126,15 @@ class Stager:
                 view.copy_(local, non_blocking=True)
             if device not in self._streams:
                 self._streams[device] = torch.cuda.Stream()
-            stream, event = self._streams[device], torch.cuda.Event(blocking=True)
+            stream = self._streams[device]
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
                 for view, local in later:
                     view.copy_(local, non_blocking=True)
                     local.record_stream(stream)
+            event = torch.cuda.Event(blocking=True)
             event.record(stream)
-        self._unawaited = [*(pair for pair in self._unawaited if pair[0] != device), (device, event)]
+        self._pending[device] = event
         return event
 
 
@@ -156,7 +149,8 @@ class _Buffer:
 
     def pin(self) -> None:
         if not self._pinned:
-            whole, portable = torch.frombuffer(self.memory, dtype=torch.uint8), 1
+            whole = torch.frombuffer(self.memory, dtype=torch.uint8)
+            portable = 1  # cudaHostRegisterPortable
             torch.cuda.check_error(int(torch.cuda.cudart().cudaHostRegister(whole.data_ptr(), len(whole), portable)))
             weakref.finalize(self, _unpin, whole).atexit = False
             self._pinned = True
@@ -167,21 +161,21 @@ def _unpin(whole: torch.Tensor) -> None:
     torch.cuda.cudart().cudaHostUnregister(whole.data_ptr())
 
 
-def _signature(items: list[object]) -> list[object]:
-    places: dict[int, int] = {}
-    return [
-        (item.shape, item.dtype, places.setdefault(id(item), n), item.placements, item.device_mesh)
-        if isinstance(item, DTensor)
-        else (item.shape, item.dtype, places.setdefault(id(item), n), item.requires_grad)  # type: ignore[attr-defined]
-        if is_dense(item)
-        else None
-        for n, item in enumerate(items)
-    ]
+def _signature(items: list[Any]) -> list[object]:
+    """All that a plan depends on: each tensor's shape, dtype and sharding, and which of them are tied."""
+    firsts: dict[int, int] = {}
+    signature: list[object] = [None] * len(items)
+    for n, item in enumerate(items):
+        if is_dense(item):
+            kind = (item.placements, item.device_mesh) if isinstance(item, DTensor) else item.requires_grad
+            signature[n] = (item.shape, item.dtype, firsts.setdefault(id(item), n), kind)
+    return signature
 
 
 def _make_plan(state: State, rank: int) -> _Plan:
     _check_keys(state)
-    changing, locator = changing_keys(state), Locator()
+    changing = changing_keys(state)
+    locator = ShardLocator()
     listed: list[tuple[Key, Entry, Key | None]] = []
     firsts: dict[int, Key] = {}
     shards, opaque = [], []
@@ -191,10 +185,11 @@ def _make_plan(state: State, rank: int) -> _Plan:
             if rank == 0:
                 opaque.append(number)
             continue
-        name, first = dotted(key), firsts.setdefault(id(item), key)
+        name = dotted(key)
+        first = firsts.setdefault(id(item), key)
         entry = entry_for(name, item.shape, item.dtype)
         listed.append((key, entry, None if first == key else first))
-        if first == key and (found := locator.locate(name, item)) and writes(name, item, rank):
+        if first == key and (found := locator.locate(name, item)) and is_writer(name, item, rank):
             local, offsets = found
             trains = item.requires_grad or key in changing
             shards.append(Shard(number, local.nbytes, entry.dtype, tuple(local.shape), offsets, trains, key[0]))
@@ -205,7 +200,7 @@ def _make_plan(state: State, rank: int) -> _Plan:
 def _check_keys(state: State) -> None:
     names: dict[str, Key] = {}
     for key in state:
-        if type(key) is not tuple or not 0 < len(key) <= DEEPEST_NESTING or not set(map(type, key)) <= {str, int}:
-            raise CheckpointError(f"{key!r} cannot be a key; use a tuple of 1 to {DEEPEST_NESTING} names and numbers")
+        if not is_key(key):
+            raise CheckpointError(f"{key!r} cannot be a key; use a tuple of 1 to {MAX_NESTING} names and numbers")
         if names.setdefault(dotted(key), key) != key:
             raise CheckpointError(f"{names[dotted(key)]} and {key} would both be saved as {dotted(key)}; rename one")

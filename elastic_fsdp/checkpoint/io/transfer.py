@@ -8,12 +8,10 @@ from typing import Generic, TypeVar, cast
 from elastic_fsdp.errors import CheckpointError
 from elastic_fsdp.storage import Storage
 
-Task = Callable[[], "Iterable[Task] | None"]
-"""A task may return further tasks, which run before those that already wait."""
-
-S = TypeVar("S")
-
 THREADS = 16
+
+Task = Callable[[], "Iterable[Task] | None"]  # It may return further tasks, which run before those that wait.
+S = TypeVar("S")
 
 
 class Cancelled(CheckpointError):
@@ -21,12 +19,13 @@ class Cancelled(CheckpointError):
 
 
 class Transfer(Generic[S]):
-    """Not an executor of the standard library: those refuse work, and hold up the exit, at shutdown."""
+    """A pool of daemon threads. The standard executors refuse work, and hold up the exit, at shutdown."""
 
     def __init__(self, store: S, cancel: threading.Event | None = None) -> None:
-        self._stop, self._cancel = threading.Event(), cancel or threading.Event()
+        self._stop = threading.Event()
+        self._cancel = cancel or threading.Event()
+        # The store stops retrying once the transfer has failed.
         self.store = cast(S, store.until(self._stop)) if isinstance(store, Storage) else store
-        """The store, which stops retrying once the transfer has failed."""
         self._lock = threading.Condition()
         self._waiting: deque[Task] = deque()
         self._threads = 0

@@ -1,4 +1,4 @@
-"""Streams one rank's shards from memory into a store."""
+"""Writing a checkpoint: each rank streams its shards with `write`, and then one process calls `publish`."""
 
 import threading
 from collections.abc import Callable
@@ -6,23 +6,18 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
-from xxhash import xxh3_128
-
 from elastic_fsdp.checkpoint.format import checksums
 from elastic_fsdp.checkpoint.format.dcp_metadata import dcp_metadata
 from elastic_fsdp.checkpoint.format.manifest import MANIFEST, METADATA, Manifest, Receipt, StoredObject
 from elastic_fsdp.checkpoint.format.manifest_json import encode
 from elastic_fsdp.checkpoint.format.packing import Layout, Piece
-from elastic_fsdp.checkpoint.io.transfer import Cancelled, Transfer
+from elastic_fsdp.checkpoint.io.fetch import stored_checksum
+from elastic_fsdp.checkpoint.io.transfer import Transfer
 from elastic_fsdp.errors import CheckpointError, StorageError
 from elastic_fsdp.storage import Storage, Writable
 from elastic_fsdp.storage.backend import Parts
 
-__all__ = ["Cancelled", "Staged", "UploadCache", "write"]
-
-# Below this size an upload costs no more than the request that would replace it.
-_SMALLEST_COPY = 64 << 10
-_READ_BACK = 4 << 20
+_MIN_COPY_BYTES = 64 << 10  # A smaller upload costs no more than the request that would replace it.
 
 
 @dataclass
@@ -61,30 +56,26 @@ class UploadCache:
         self._storage: Storage | None = None
         self._objects: dict[str, _Original] = {}
 
-    def _copy(self, stored: StoredObject, parts: Parts, storage: Storage) -> str | None:
-        """The copy's tag, or None where the object has to be uploaded."""
-        source, found = self._storage, self._objects.get(stored.checksum)
+    def remember(self, storage: Storage, objects: dict[str, _Original]) -> None:
+        """Remember the objects of a finished save, by their checksums, and forget the save before it."""
+        self._storage = storage
+        self._objects = objects
+
+    def copy(self, stored: StoredObject, parts: Parts, storage: Storage) -> str | None:
+        """Copy an equal object of the last save, and return the copy's tag. None means that it must be uploaded."""
+        source = self._storage
+        found = self._objects.get(stored.checksum)
         if source is None or found is None or source.uri.split("/")[:3] != storage.uri.split("/")[:3]:
             return None
         try:
-            if not found.verified and not _holds(storage.at(source.uri), found.name, parts):
+            origin = storage.at(source.uri)
+            if not found.verified and stored_checksum(origin, found.name, stored.size) != checksums.checksum(parts):
                 return None
             return storage.copy(found.name, stored.name, source=source, tag=found.tag)
         except StorageError as error:
             if error.retryable:
                 raise
             return None
-
-
-def _holds(storage: Storage, name: str, parts: Parts) -> bool:
-    expected, found, size = xxh3_128(), xxh3_128(), sum(map(len, parts))
-    for part in parts:
-        expected.update(part)
-    buffer = memoryview(bytearray(min(size, _READ_BACK)))
-    for start in range(0, size, len(buffer)):
-        storage.read_into(name, start, buffer[: size - start])
-        found.update(buffer[: size - start])
-    return found.digest() == expected.digest()
 
 
 def write(
@@ -95,20 +86,20 @@ def write(
     transfer = Transfer(store, cancel)
     packs = staged.layout.packs
     done: dict[int, StoredObject] = {}
-    tags: dict[str, _Original] = {}
+    originals: dict[str, _Original] = {}
     copied: list[int] = []
 
     def put(number: int) -> None:
-        done[number], parts = _encode(staged, number)
-        stored, target = done[number], transfer.store
-        if cache is None or not isinstance(target, Storage) or stored.size < _SMALLEST_COPY:
+        stored, parts = _encode(staged, number)
+        done[number] = stored
+        target = transfer.store
+        if cache is None or not isinstance(target, Storage) or stored.size < _MIN_COPY_BYTES:
             target.put(stored.name, parts)
-            return
-        if tag := cache._copy(stored, parts, target):
+        elif tag := cache.copy(stored, parts, target):
             copied.append(stored.size)
-            tags[stored.checksum] = _Original(stored.name, tag, verified=True)
+            originals[stored.checksum] = _Original(stored.name, tag, verified=True)
         elif tag := target.put(stored.name, parts):
-            tags[stored.checksum] = _Original(stored.name, tag, verified=False)
+            originals[stored.checksum] = _Original(stored.name, tag, verified=False)
 
     # The largest go first, so that none is left to run alone at the end.
     order = sorted(range(len(packs)), key=lambda n: -sum(piece.nbytes for piece in packs[n].pieces))
@@ -116,7 +107,8 @@ def write(
     if staged.overwritten:
         raise CheckpointError("the staging buffer was reused during a write; wait for it before staging again")
     if cache is not None and isinstance(store, Storage):
-        cache._storage, cache._objects, cache.copied = store, tags, sum(copied)
+        cache.remember(store, originals)
+        cache.copied = sum(copied)
     return Receipt(staged.rank, staged.catalogue, tuple(done[n] for n in sorted(done)), staged.layout.tables)
 
 
@@ -125,20 +117,18 @@ def _encode(staged: Staged, number: int) -> tuple[StoredObject, list[bytes | mem
     items = [staged.data(piece) for piece in pack.pieces]
     if number not in staged.indexes:
         staged.indexes[number] = checksums.build(pack.starts, items, b"".join([*pack.heads, pack.tails]))
-    table = staged.indexes[number]
+    index = staged.indexes[number]
     parts: list[bytes | memoryview] = [part for pair in zip(pack.heads, items, strict=True) for part in pair]
     start = pack.starts[-1] + len(items[-1]) + len(pack.tails)
     name = f"{staged.rank:05d}-{number:04d}{staged.suffix}.distcp"
-    stored = StoredObject(name, start + len(table), start, checksums.checksum(table))
-    return stored, [part for part in (*parts, pack.tails, table) if len(part)]
+    stored = StoredObject(name, start + len(index), start, checksums.checksum([index]))
+    return stored, [part for part in (*parts, pack.tails, index) if len(part)]
 
 
 def publish(manifest: Manifest, storage: Writable) -> str:
     """Write stock DCP's metadata and then the manifest. Returns the checksum that vouches for every byte."""
-    parts, digest = dcp_metadata(manifest), xxh3_128()
-    for part in parts:
-        digest.update(part)
-    data, checksum = encode(replace(manifest, metadata=(sum(map(len, parts)), digest.hexdigest())))
+    parts = dcp_metadata(manifest)
+    data, checksum = encode(replace(manifest, metadata=(sum(map(len, parts)), checksums.checksum(parts))))
     storage.put(METADATA, parts)
     storage.put(MANIFEST, [data])
     return checksum

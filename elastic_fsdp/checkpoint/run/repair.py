@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 
 from elastic_fsdp.checkpoint.format.manifest import wrong_size
-from elastic_fsdp.checkpoint.format.manifest_json import LARGEST_MANIFEST, decode
+from elastic_fsdp.checkpoint.format.manifest_json import MAX_MANIFEST_BYTES, decode
 from elastic_fsdp.checkpoint.run import records, replay
 from elastic_fsdp.checkpoint.run.attempts import MANIFEST, list_attempts, parse_directory
 from elastic_fsdp.checkpoint.run.log import append
@@ -116,9 +116,9 @@ def _reconcile(storage: Storage, state: RunState) -> tuple[list[Entry], list[str
 
 def _recover(storage: Storage, directory: str, objects: dict[str, int]) -> Entry | None:
     """The entry that a directory deserves. Its manifest was written only after every rank had confirmed."""
-    if not 0 < objects.get(MANIFEST, 0) <= LARGEST_MANIFEST:
+    if not 0 < objects.get(MANIFEST, 0) <= MAX_MANIFEST_BYTES:
         return None
-    data = storage.get(f"{directory}/{MANIFEST}", limit=LARGEST_MANIFEST)
+    data = storage.get(f"{directory}/{MANIFEST}", limit=MAX_MANIFEST_BYTES)
     try:
         manifest = decode(data, f"{storage.uri}/{directory}/{MANIFEST}")
     except CheckpointDamaged:

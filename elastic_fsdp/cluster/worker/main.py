@@ -18,7 +18,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint  # DTensor would import it in the first restore, inside a pause
 
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
-from elastic_fsdp.checkpoint.io.staging import Staged
+from elastic_fsdp.checkpoint.io.writer import Staged
 from elastic_fsdp.cluster import messages
 from elastic_fsdp.cluster.console import forward_output
 from elastic_fsdp.cluster.worker.failure_report import describe_exception

@@ -10,8 +10,7 @@ import numpy as np
 import ray
 from ray.exceptions import RayError
 
-from elastic_fsdp.checkpoint.io.staging import Staged
-from elastic_fsdp.checkpoint.io.writer import write
+from elastic_fsdp.checkpoint.io.writer import Staged, write
 from elastic_fsdp.cluster.messages import FromSnapshot, SnapshotId
 from elastic_fsdp.errors import ObjectMissing
 

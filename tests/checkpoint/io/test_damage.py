@@ -49,7 +49,7 @@ def in_memory(state):
 def sealed(document):
     """A manifest with a right checksum, as an attacker would make it."""
     rest = (document if isinstance(document, str) else json.dumps(document)).encode()[1:]
-    return b'{"checksum":"%s",%s' % (checksums.checksum(rest).encode(), rest)
+    return b'{"checksum":"%s",%s' % (checksums.checksum([rest]).encode(), rest)
 
 
 def document_of(store):
@@ -74,7 +74,7 @@ def test_a_flipped_bit_in_any_byte_of_a_small_checkpoint_fails_its_load():
 def test_in_a_large_object_verify_finds_any_flip_and_a_load_never_returns_one():
     store, manifest = in_memory(LARGE)
     (stored,) = manifest.stored
-    starts = [entry.runs[0][2] for entry in manifest.entries.values()]
+    starts = [entry.series[0][2] for entry in manifest.entries.values()]
     frames = [0, starts[1] - 1, stored.index_start - 1]
     for place in [*frames, *starts, starts[2] + 361_199, stored.size // 2, stored.index_start, stored.size - 1]:
         store.objects[stored.name][place] ^= 4
@@ -243,7 +243,7 @@ def test_a_manifest_past_the_limits_is_refused_in_bounded_memory(tmp_path):
     try:
         with pytest.raises(CheckpointDamaged, match="larger"):
             Checkpoint.open(Storage(tmp_path))
-        assert tracemalloc.get_traced_memory()[1] < 3 * manifest_json.LARGEST_MANIFEST
+        assert tracemalloc.get_traced_memory()[1] < 3 * manifest_json.MAX_MANIFEST_BYTES
     finally:
         tracemalloc.stop()
 
@@ -299,7 +299,7 @@ def test_a_mutated_index_with_a_right_checksum_gives_the_right_values_or_our_own
     name, size, start, _ = record
     for place, byte in changes:
         store.objects[name][start + place % (size - start)] = byte
-    record[3] = checksums.checksum(store.objects[name][start:])
+    record[3] = checksums.checksum([store.objects[name][start:]])
     checkpoint = Checkpoint(store, manifest_json.decode(sealed(document), "m"))
     with suppress(CheckpointDamaged):
         checkpoint.verify()

@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from elastic_fsdp.checkpoint.format import chunks, manifest_json, packing
 from elastic_fsdp.checkpoint.format.manifest import ITEM_SIZES, Entry, Manifest, assemble, catalogue
 from elastic_fsdp.checkpoint.io import fetch
-from elastic_fsdp.checkpoint.io.read_plan import Load, raw_bytes
+from elastic_fsdp.checkpoint.io.read_plan import ReadPlan, raw_bytes
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.io.staging import Stager
 from elastic_fsdp.checkpoint.io.writer import Staged, publish, write
@@ -68,11 +68,11 @@ def stored(receipts, store):
 
 def check_load(tensors, dims, mesh, manifest, store):
     for rank in range(math.prod(mesh)):
-        load, pairs = Load(manifest), []
+        load, pairs = ReadPlan(manifest), []
         for number, tensor in enumerate(tensors):
             if box := box_of(tensor.shape, dims, mesh, rank):
                 pairs.append((torch.empty(box[1], dtype=tensor.dtype), part(tensor, *box)))
-                load.box(str(number), manifest.entries[number,], box[0], pairs[-1][0])
+                load.add_box(str(number), manifest.entries[number,], box[0], pairs[-1][0])
         load.run(store)
         assert all(bits(loaded) == bits(expected) for loaded, expected in pairs)
 
@@ -88,9 +88,9 @@ def test_random_tensors_reshard_between_random_worlds(specs, saving, loading, ti
     store = MemoryStore()
     with pytest.MonkeyPatch.context() as patch:
         if tight:
-            patch.setattr(packing, "LARGEST_CHUNK", 6000)
-            patch.setattr(fetch, "LARGEST_NEED", 2500)
-            patch.setattr(fetch, "_SMALL_OBJECT", 0)
+            patch.setattr(packing, "MAX_CHUNK_BYTES", 6000)
+            patch.setattr(fetch, "MAX_RANGE_BYTES", 2500)
+            patch.setattr(fetch, "_SMALL_OBJECT_BYTES", 0)
         manifest = stored(write_as(tensors, *saving, store), store)
         check_load(tensors, *loading, manifest, store)
         Checkpoint(store, manifest).verify()
@@ -115,27 +115,27 @@ def test_many_small_tensors_share_objects_and_requests():
 def test_a_rank_reads_no_object_of_which_it_needs_nothing():
     tensors, store = [torch.rand(64, 4096)], MemoryStore()
     manifest = stored(write_as(tensors, (0,), (8,), store), store)
-    load = Load(manifest)
-    load.box("0", manifest.entries[0,], (16, 0), torch.empty(16, 4096))
+    load = ReadPlan(manifest)
+    load.add_box("0", manifest.entries[0,], (16, 0), torch.empty(16, 4096))
     load.run(store)
     assert {name[:5] for name, *_ in store.reads} == {"00002", "00003"}
 
 
 @pytest.mark.parametrize(("dims", "mesh"), [((0,), (96,)), ((0, 1), (24, 4)), ((0, 0), (4, 24))])
-def test_the_manifest_lists_runs_and_not_chunks(dims, mesh):
+def test_the_manifest_lists_series_and_not_chunks(dims, mesh):
     manifest = assemble(write_as([torch.rand(192, 8)] * 3, dims, mesh, MemoryStore()), {})
-    assert all(len(entry.runs) <= 4 for entry in manifest.entries.values())
+    assert all(len(entry.series) <= 4 for entry in manifest.entries.values())
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), *[st.integers(1, 3)] * 5), min_size=1, max_size=30))
-def test_runs_keep_any_table(rows):
+def test_series_keep_any_table(rows):
     table = np.array(sorted(rows, key=lambda row: row[0]))
     found = list(chunks.compress(table[:, 0], table[:, 1:], 1))
-    runs = [run for _, run in found]
+    series = [run for _, run in found]
     assert [owner for owner, run in found for _ in range(run[0])] == table[:, 0].tolist()
-    assert chunks.expand(runs, 1).tolist() == table[:, 1:].tolist()
+    assert chunks.expand(series, 1).tolist() == table[:, 1:].tolist()
     crossing = [offset for *_, size, offset in table.tolist() if offset < 4 and offset + size > 3]
-    assert [chunk.offsets[0] for chunk in chunks.overlapping(runs, (3,), (1,))] == crossing
+    assert [chunk.offsets[0] for chunk in chunks.overlapping(series, (3,), (1,))] == crossing
 
 
 def test_receipts_that_do_not_make_a_whole_are_refused():

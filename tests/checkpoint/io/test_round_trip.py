@@ -16,8 +16,9 @@ from elastic_fsdp.checkpoint.format.manifest import ITEM_SIZES, assemble, dotted
 from elastic_fsdp.checkpoint.format.manifest_json import OBJECT_NAME
 from elastic_fsdp.checkpoint.io import fetch
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
-from elastic_fsdp.checkpoint.io.staging import Stager, staged_size
-from elastic_fsdp.checkpoint.io.writer import Cancelled, write
+from elastic_fsdp.checkpoint.io.staging import Stager
+from elastic_fsdp.checkpoint.io.transfer import Cancelled
+from elastic_fsdp.checkpoint.io.writer import write
 from elastic_fsdp.errors import CheckpointError, ResumeMismatch, StorageError
 from elastic_fsdp.storage import Storage
 from tests.support.checkpoints import MemoryStore, bits, noise, save
@@ -65,7 +66,7 @@ def test_every_kind_of_tensor_and_value_comes_back(location):
 
 
 def test_stock_dcp_reads_the_directory(tmp_path, monkeypatch):
-    monkeypatch.setattr(packing, "LARGEST_CHUNK", 100_000)
+    monkeypatch.setattr(packing, "MAX_CHUNK_BYTES", 100_000)
     state = tensors()
     save(state | VALUES, tmp_path / "ours")
     flat = {dotted(key): torch.empty(value.shape, dtype=value.dtype) for key, value in state.items()}
@@ -117,8 +118,8 @@ def test_a_tie_is_written_once_and_recorded():
 
 @pytest.mark.parametrize("shape", [(100_000,), (3, 50_000), (2, 3, 7, 5_000), (900, 100)])
 def test_a_shard_larger_than_an_object_or_a_request_is_split(monkeypatch, shape):
-    monkeypatch.setattr(packing, "LARGEST_CHUNK", 150_000)
-    monkeypatch.setattr(fetch, "LARGEST_NEED", 10_000)
+    monkeypatch.setattr(packing, "MAX_CHUNK_BYTES", 150_000)
+    monkeypatch.setattr(fetch, "MAX_RANGE_BYTES", 10_000)
     checkpoint = in_memory({("w",): noise(shape), ("blob",): [noise(shape)]})
     assert sorted(checkpoint.manifest.objects.values())[-2] < 155_000
     loaded = checkpoint.read([("w",), ("blob",)])
@@ -184,7 +185,8 @@ def test_the_staged_copy_is_safe_from_training_and_follows_a_changing_state():
     for step, state in enumerate(states):
         expected, store = {key: bits(value) for key, value in state.items()}, MemoryStore()
         staged = stager.stage(state | {("step",): step}, 0)
-        assert staged_size(state, 0) <= staged.nbytes < staged_size(state, 0) + 1000
+        nbytes = sum(tensor.nbytes for tensor in set(state.values()))
+        assert nbytes <= staged.nbytes < nbytes + 1000
         stager.wait()
         weight += 1
         loaded = Checkpoint(store, assemble([write(staged, store)], {})).read([*state, ("step",)])
@@ -231,7 +233,7 @@ def test_a_cancelled_write_raises():
 def test_opening_and_verifying_import_no_torch(tmp_path):
     save({("w",): torch.ones(9)}, tmp_path)
     script = (
-        "import sys; from elastic_fsdp.checkpoint import publish, reader;"
+        "import sys; from elastic_fsdp.checkpoint.io import reader, writer;"
         "reader.Checkpoint.open(reader.Storage(sys.argv[1])).verify(); sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
