@@ -1,6 +1,9 @@
-"""Objects in a directory, a bucket or any other fsspec location, with retries and one set of errors."""
+"""Objects in a directory, a bucket or any other fsspec location, with retries and one set of errors.
 
-from elastic_fsdp.storage.backend import Readable, Store, Upload, Writable
+`storage` has the class that callers use. `backend` says what a store must offer, and how to add one.
+"""
+
+from elastic_fsdp.storage.backend import Readable, Upload, Writable
 from elastic_fsdp.storage.classify import ObjectTooLarge, translated
 from elastic_fsdp.storage.credentials import portable_environment, redact
 from elastic_fsdp.storage.fsspec_backend import open_filesystem
@@ -10,7 +13,6 @@ __all__ = [
     "ObjectTooLarge",
     "Readable",
     "Storage",
-    "Store",
     "Upload",
     "Writable",
     "open_filesystem",

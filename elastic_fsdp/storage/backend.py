@@ -1,4 +1,8 @@
-"""What a place that holds objects must offer."""
+"""What a store must offer. `local`, `s3` and `fsspec_backend` are the three that exist.
+
+A store that fsspec can open needs no code. For any other, write a `Backend`, return it for its scheme from
+`Storage._choose_backend` in storage.py, and teach classify.py those of its errors that are not an `OSError`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,10 +25,6 @@ class Readable(Protocol):
         """Fill `out` with the object's bytes from `start` on, or raise `ObjectMissing`."""
 
 
-class Store(Writable, Readable, Protocol):
-    pass
-
-
 @dataclass(frozen=True)
 class Upload:
     """A write that has begun and not ended: a multipart upload, or a temporary file."""
@@ -35,19 +35,21 @@ class Upload:
 
 
 class Backend(Protocol):
-    """Single tries on full paths. Errors are the client's own; `Storage` translates them and retries."""
+    """One try of each request, on full paths. It raises the client's own errors: `Storage` classifies and retries."""
 
     def put(self, path: str, parts: Parts) -> str | None:
-        """Returns a tag that changes whenever the object does, where the store has such a thing."""
+        """Write all or nothing. Returns a tag that changes whenever the object does, if the store has one."""
 
-    def create(self, path: str, data: bytes) -> bool: ...
+    def create(self, path: str, data: bytes) -> bool:
+        """Write the object unless it exists, atomically. Returns whether it was written."""
 
-    def copy(self, source: str, path: str, tag: str | None) -> str | None: ...
+    def copy(self, source: str, path: str, tag: str | None) -> str | None:
+        """Copy inside the store, if `source` still has the `tag`. Returns the copy's tag."""
 
     def read_into(self, path: str, start: int, out: memoryview) -> None: ...
 
-    def get(self, path: str, most: int | None) -> bytes:
-        """The object, cut off after `most` bytes."""
+    def get(self, path: str, limit: int | None) -> bytes:
+        """The object, cut off after `limit` bytes."""
 
     def stat(self, path: str) -> tuple[int, float]:
         """Size and time of the last write."""
@@ -61,4 +63,5 @@ class Backend(Protocol):
 
     def abort(self, root: str, upload: Upload) -> None: ...
 
-    def check(self, root: str) -> None: ...
+    def check(self, root: str) -> None:
+        """Raise if `root` cannot be used. Writes nothing."""

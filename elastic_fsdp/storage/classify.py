@@ -13,7 +13,7 @@ _BAD_KEYS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "Inv
 _BAD_REGION = {"AuthorizationHeaderMalformed", "PermanentRedirect", "IllegalLocationConstraintException"}
 _EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired"}
 CONDITION_FAILED = {"PreconditionFailed", "412"}
-_PASSING = {
+_TRANSIENT = {
     "BadDigest",
     "ConditionalRequestConflict",
     "IDPCommunicationError",
@@ -39,7 +39,7 @@ _NETWORK_CLASSES = {
     "IncompleteReadError",
     "ResponseParserError",
 }
-_LASTING_ERRNOS = {
+_PERMANENT_ERRNOS = {
     errno.EEXIST,
     errno.EFBIG,
     errno.EINVAL,
@@ -76,7 +76,7 @@ def translated(uri: str) -> Iterator[None]:
 def s3_code(error: BaseException | None) -> str | None:
     """The code of the S3 reply behind an error, also where s3fs has wrapped it."""
     reply = _s3_reply(error)
-    return None if reply is None else _code(reply)
+    return reply[0] if reply else None
 
 
 def is_expiry(error: BaseException) -> bool:
@@ -84,19 +84,13 @@ def is_expiry(error: BaseException) -> bool:
     return s3_code(error) in _EXPIRED or (type(error) is RuntimeError and "credentials are still expired" in str(error))
 
 
-def _status(reply: dict) -> int:
-    return reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-
-
-def _code(reply: dict) -> str:
-    return str(reply["Error"].get("Code") or _status(reply))
-
-
-def _s3_reply(error: BaseException | None) -> dict | None:
+def _s3_reply(error: BaseException | None) -> tuple[str, int, str] | None:
+    """The code, HTTP status and message of the S3 reply behind an error."""
     while error is not None:
         reply = getattr(error, "response", None)
         if isinstance(reply, dict) and "Error" in reply:
-            return reply
+            status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+            return str(reply["Error"].get("Code") or status), status, reply["Error"].get("Message") or "no message"
         error = error.__cause__
     return None
 
@@ -105,7 +99,7 @@ def _classify(error: Exception) -> tuple[type[StorageError], str] | None:
     if reply := _s3_reply(error):
         # Only the reply to a HEAD has a reason to lack a code.
         head = getattr(error.__cause__, "operation_name", "").startswith("Head")
-        return _classify_reply(reply, not_found=head and isinstance(error, FileNotFoundError))
+        return _classify_reply(*reply, not_found=head and isinstance(error, FileNotFoundError))
     if is_expiry(error):
         return StorageUnavailable, "the credentials have expired; renew them"
     classes = {cls.__name__ for cls in type(error).__mro__}
@@ -115,7 +109,7 @@ def _classify(error: Exception) -> tuple[type[StorageError], str] | None:
     if "CERTIFICATE_VERIFY_FAILED" in detail:
         return StorageError, f"the endpoint's certificate is not trusted ({detail}); set AWS_CA_BUNDLE"
     if classes & _NETWORK_CLASSES or isinstance(error, TimeoutError | http.client.HTTPException):
-        return (StorageUnavailable, f"the storage did not answer ({detail}); check the endpoint and the network")
+        return StorageUnavailable, f"the storage did not answer ({detail}); check the endpoint and the network"
     if "BotoCoreError" in classes:
         return StorageError, " ".join(detail.split())
     if isinstance(error, FileNotFoundError):
@@ -125,13 +119,12 @@ def _classify(error: Exception) -> tuple[type[StorageError], str] | None:
     if isinstance(error, OSError):
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             return StorageUnavailable, "the disk is full; free some space, or keep fewer checkpoints"
-        return (StorageError if error.errno in _LASTING_ERRNOS else StorageUnavailable), detail
+        return (StorageError if error.errno in _PERMANENT_ERRNOS else StorageUnavailable), detail
     return None
 
 
-def _classify_reply(reply: dict, not_found: bool) -> tuple[type[StorageError], str]:
-    code, status = _code(reply), _status(reply)
-    said = f"{code}: {reply['Error'].get('Message') or 'no message'}"
+def _classify_reply(code: str, status: int, message: str, not_found: bool) -> tuple[type[StorageError], str]:
+    detail = f"{code}: {message}"
     if code == "NoSuchKey" or (code == "404" and not_found):
         return ObjectMissing, "does not exist"
     if code in ("InvalidRange", "416"):
@@ -143,10 +136,10 @@ def _classify_reply(reply: dict, not_found: bool) -> tuple[type[StorageError], s
     if code in _EXPIRED:
         return StorageUnavailable, f"the credentials have expired ({code}); renew them"
     if code in _BAD_REGION:
-        return (StorageError, f"the request was refused ({said}); set AWS_DEFAULT_REGION to the bucket's region")
+        return StorageError, f"the request was refused ({detail}); set AWS_DEFAULT_REGION to the bucket's region"
     # A 404 with no S3 code comes from a gateway in front of the store, and says nothing about the object.
-    if code in _PASSING or code == "404" or status in (200, 408, 429) or (status >= 500 and status != 501):
-        return StorageUnavailable, f"the storage cannot serve requests now ({said})"
+    if code in _TRANSIENT or code == "404" or status in (200, 408, 429) or (status >= 500 and status != 501):
+        return StorageUnavailable, f"the storage cannot serve requests now ({detail})"
     if status in (401, 403):
-        return StorageError, f"access was denied ({said}); check the credentials and the bucket's policy"
-    return StorageError, f"the request was refused ({said})"
+        return StorageError, f"access was denied ({detail}); check the credentials and the bucket's policy"
+    return StorageError, f"the request was refused ({detail})"

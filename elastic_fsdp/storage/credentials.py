@@ -5,12 +5,11 @@ import re
 
 _SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_SECURITY_TOKEN")
 # These name this node's files or this node's identity, and would mislead another node.
-_OF_THIS_NODE = re.compile(r"AWS_(.*PROFILE|.*_FILE|CONTAINER_.*|ROLE_.*|EXECUTION_ENV|DATA_PATH|CA_BUNDLE)")
+_NODE_SPECIFIC = re.compile(r"AWS_(.*PROFILE|.*_FILE|CONTAINER_.*|ROLE_.*|EXECUTION_ENV|DATA_PATH|CA_BUNDLE)")
 _NODE_IDENTITIES = ("assume-role-with-web-identity", "container-role", "iam-role")
 _PASSWORD_IN_URL = re.compile(r"(?<=://)[^/\s:@]*:[^\s@]+(?=@)")
 _SIGNED_FIELD = re.compile(r"(?i)((?:Signature|Credential|Security-Token|AWSAccessKeyId)=)[^&\s,'\"]+")
-# A shorter value, such as a local server's "test", would blank ordinary words.
-_SHORTEST_SECRET = 8
+_MIN_SECRET_LENGTH = 8  # A shorter one, such as a local server's "test", would blank ordinary words.
 
 _remembered: set[str] = set()
 
@@ -24,7 +23,7 @@ def redact(text: str) -> str:
     """Blank this process's secrets, passwords in URLs and request signatures out of a message."""
     secrets = _remembered | {os.environ.get(name, "") for name in _SECRET_VARIABLES}
     for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) >= _SHORTEST_SECRET:
+        if len(secret) >= _MIN_SECRET_LENGTH:
             text = text.replace(secret, "***")
     return _SIGNED_FIELD.sub(r"\1***", _PASSWORD_IN_URL.sub("***", text))
 
@@ -37,7 +36,7 @@ def portable_environment() -> dict[str, str]:
     own = {
         name: value
         for name, value in os.environ.items()
-        if name.startswith(("AWS_", "FSSPEC_")) and not _OF_THIS_NODE.fullmatch(name)
+        if name.startswith(("AWS_", "FSSPEC_")) and not _NODE_SPECIFIC.fullmatch(name)
     }
     return _from_profile() | own
 
@@ -52,7 +51,8 @@ def _from_profile() -> dict[str, str]:
     import botocore.exceptions
     import botocore.session
 
-    session, found = botocore.session.Session(), {}
+    session = botocore.session.Session()
+    found = {}
     try:
         profile = session.get_scoped_config()
         found = {"AWS_DEFAULT_REGION": profile.get("region"), "AWS_ENDPOINT_URL": profile.get("endpoint_url")}
@@ -64,7 +64,8 @@ def _from_profile() -> dict[str, str]:
         if credentials := session.get_credentials():
             keys = credentials.get_frozen_credentials()
             remember(keys.access_key, keys.secret_key, keys.token)
-            found["AWS_ACCESS_KEY_ID"], found["AWS_SECRET_ACCESS_KEY"] = keys.access_key, keys.secret_key
+            found["AWS_ACCESS_KEY_ID"] = keys.access_key
+            found["AWS_SECRET_ACCESS_KEY"] = keys.secret_key
             found["AWS_SESSION_TOKEN"] = keys.token
     except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
         # A stale profile must not stop a run that never touches S3. One that does is told by its first request.

@@ -36,8 +36,8 @@ def open_filesystem(uri: str) -> tuple["AbstractFileSystem", str]:
         ) from None
 
 
-class GenericBackend:
-    """As atomic and as durable as the file system's own `pipe_file`."""
+class FsspecBackend:
+    """A backend that is as atomic and as durable as the file system's own `pipe_file`."""
 
     def __init__(self, filesystem: "AbstractFileSystem") -> None:
         self._filesystem = filesystem
@@ -71,6 +71,7 @@ class GenericBackend:
             self._fresh.pipe_file(path, data, **options)
 
     def _inherits(self, method: str) -> bool:
+        """Whether the file system leaves `method` to fsspec's base class."""
         from fsspec import AbstractFileSystem
         from fsspec.asyn import AsyncFileSystem
 
@@ -94,12 +95,11 @@ class GenericBackend:
         else:
             raise ConnectionError(f"asked for {len(out)} bytes and got {len(data)}")
 
-    def get(self, path: str, most: int | None) -> bytes:
-        # The read has the last word on absence, because its error tells an outage apart.
-        with suppress(FileNotFoundError):
-            if most is None or self.stat(path)[0] <= most:
-                most = None
-        return self._fresh.cat_file(path) if most is None else self._fresh.cat_file(path, start=0, end=most)
+    def get(self, path: str, limit: int | None) -> bytes:
+        with suppress(FileNotFoundError):  # The read decides that it is absent: its error tells an outage apart.
+            if limit is not None and self.stat(path)[0] <= limit:
+                limit = None
+        return self._fresh.cat_file(path) if limit is None else self._fresh.cat_file(path, start=0, end=limit)
 
     def stat(self, path: str) -> tuple[int, float]:
         info = self._fresh.info(path)

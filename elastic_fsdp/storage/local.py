@@ -48,9 +48,9 @@ class LocalBackend:
             if file.readinto(out) < len(out):  # type: ignore[attr-defined]
                 raise ObjectMissing(f"{path}: ends before byte {start + len(out)}")
 
-    def get(self, path: str, most: int | None) -> bytes:
+    def get(self, path: str, limit: int | None) -> bytes:
         with _open(path) as file:
-            return file.read(-1 if most is None else min(most, os.fstat(file.fileno()).st_size))
+            return file.read(-1 if limit is None else min(limit, os.fstat(file.fileno()).st_size))
 
     def stat(self, path: str) -> tuple[int, float]:
         try:

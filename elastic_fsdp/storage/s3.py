@@ -6,6 +6,7 @@ s3fs passes every body through one event loop, in small pieces that it copies; d
 import bisect
 import io
 import itertools
+import math
 import os
 import threading
 from collections.abc import Sequence
@@ -23,23 +24,25 @@ from elastic_fsdp.storage.classify import CONDITION_FAILED, is_expiry, s3_code
 from elastic_fsdp.storage.credentials import remember
 from elastic_fsdp.storage.s3_ranges import RangeReader
 
-LARGEST_PUT = 1 << 30
+MAX_PUT_BYTES = 1 << 30  # A larger object is uploaded in parts.
 PART_SIZE = 256 << 20
-_SEND = 1 << 20
-_RECEIVE = 1 << 18
+_SEND_BYTES = 1 << 20
+_RECEIVE_BYTES = 1 << 18
 
 _had_credentials: set[tuple[tuple[str, str], ...]] = set()
 # Building a client takes a tenth of a second, so the threads of a transfer wait for one and share it.
-_building = threading.Lock()
-os.register_at_fork(before=_building.acquire, after_in_parent=_building.release, after_in_child=_building.release)
+_client_lock = threading.Lock()
+os.register_at_fork(
+    before=_client_lock.acquire, after_in_parent=_client_lock.release, after_in_child=_client_lock.release
+)
 
 
 @lru_cache(maxsize=8)
-def _clients(stall: float, pid: int, environment: tuple[tuple[str, str], ...]) -> tuple[Any, RangeReader]:
+def _clients(timeout: float, pid: int, environment: tuple[tuple[str, str], ...]) -> tuple[Any, RangeReader]:
     """One pair for each process and environment: connections must not cross a fork."""
     config = botocore.config.Config(
-        connect_timeout=stall,
-        read_timeout=stall,
+        connect_timeout=timeout,
+        read_timeout=timeout,
         retries={"total_max_attempts": 1},
         max_pool_connections=64,
         tcp_keepalive=True,
@@ -70,19 +73,19 @@ def _clients(stall: float, pid: int, environment: tuple[tuple[str, str], ...]) -
     on_aws = client.meta.endpoint_url.endswith(".amazonaws.com")
     signing = botocore.config.Config(signature_version="s3v4", s3={"addressing_style": "virtual"} if on_aws else None)
     signer = session.create_client("s3", region_name=region, config=signing)
-    return client, RangeReader(signer, stall)
+    return client, RangeReader(signer, timeout)
 
 
 class S3Backend:
-    """`stall` is the number of seconds for which a connection may make no progress."""
+    """A backend for S3. A request fails once its connection has made no progress for `timeout` seconds."""
 
-    def __init__(self, stall: float) -> None:
-        self._stall = stall
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
         self._environment = tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_")))
 
     def _connect(self) -> tuple[Any, RangeReader]:
-        with _building:
-            return _clients(self._stall, os.getpid(), self._environment)
+        with _client_lock:
+            return _clients(self._timeout, os.getpid(), self._environment)
 
     def _call(self, method: str, path: str, **arguments: Any) -> Any:
         bucket, _, key = path.partition("/")
@@ -96,11 +99,12 @@ class S3Backend:
 
     def put(self, path: str, parts: Parts) -> str | None:
         body = _Body(parts)
-        if len(body) <= LARGEST_PUT:
+        if len(body) <= MAX_PUT_BYTES:
             return self._call("put_object", path, Body=body, ContentLength=len(body)).get("ETag")
         upload = self._call("create_multipart_upload", path)["UploadId"]
         try:
-            done, size = [], max(PART_SIZE, -(-len(body) // 10_000))
+            size = max(PART_SIZE, math.ceil(len(body) / 10_000))  # S3 takes at most 10,000 parts.
+            done = []
             for number, start in enumerate(range(0, len(body), size), 1):
                 part = _Body(body.between(start, start + size))
                 reply = self._call("upload_part", path, UploadId=upload, PartNumber=number, Body=part)
@@ -148,14 +152,14 @@ class S3Backend:
             if reply["ContentLength"] > len(out):
                 raise StorageError(f"s3://{path}: the store ignored the Range header; use another endpoint")
             filled = 0
-            while piece := body.read(_RECEIVE):
+            while piece := body.read(_RECEIVE_BYTES):
                 out[filled : filled + len(piece)] = piece
                 filled += len(piece)
 
-    def get(self, path: str, most: int | None) -> bytes:
+    def get(self, path: str, limit: int | None) -> bytes:
         reply = self._call("get_object", path)
         with closing(reply["Body"]) as body:
-            return body.read(most if most is not None and reply["ContentLength"] > most else None)
+            return body.read(limit if limit is not None and reply["ContentLength"] > limit else None)
 
     def stat(self, path: str) -> tuple[int, float]:
         try:
@@ -173,7 +177,8 @@ class S3Backend:
 
     def scan(self, root: str, prefix: str, after: str) -> dict[str, int]:
         bucket, base = _split(root)
-        sizes, position = {}, {"StartAfter": base + after} if after else {}
+        position = {"StartAfter": base + after} if after else {}
+        sizes = {}
         while True:
             page = self._call("list_objects_v2", bucket, Prefix=base + prefix, **position)
             for found in page.get("Contents", ()):
@@ -245,25 +250,21 @@ class _Body(io.RawIOBase):
     def between(self, start: int, stop: int) -> list[memoryview]:
         first = bisect.bisect_right(self._starts, start) - 1
         last = min(bisect.bisect_left(self._starts, stop), len(self._parts))
-        starts = self._starts
-        return [self._parts[n][max(0, start - starts[n]) : stop - starts[n]] for n in range(first, last)]
+        return [self._parts[n][max(0, start - self._starts[n]) : stop - self._starts[n]] for n in range(first, last)]
 
     def read(self, size: int | None = -1) -> Any:
         # More than was asked for: the HTTP client sends whatever it gets, and each call takes the GIL.
-        stop = len(self) if size is None or size < 0 else self._position + max(size, _SEND)
+        stop = len(self) if size is None or size < 0 else self._position + max(size, _SEND_BYTES)
         views = self.between(self._position, stop)
-        long = next((n for n, view in enumerate(views) if len(view) >= _SEND // 8), None)
-        if long is not None and size is not None and size >= 0:
-            views = views[: max(long, 1)]
+        first_long = next((n for n, view in enumerate(views) if len(view) >= _SEND_BYTES // 8), None)
+        if first_long is not None and size is not None and size >= 0:
+            views = views[: max(first_long, 1)]
         data = views[0] if len(views) == 1 else b"".join(views)
         self._position += len(data)
         return data
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._position = offset + (0, self._position, len(self))[whence]
-        return self._position
-
-    def tell(self) -> int:
         return self._position
 
     def readable(self) -> bool:

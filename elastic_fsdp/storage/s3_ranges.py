@@ -10,6 +10,7 @@ import ssl
 import time
 import urllib.request
 from collections import deque
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,32 +18,33 @@ from urllib.parse import urlsplit
 from botocore.exceptions import BotoCoreError, ClientError
 from botocore.httpsession import get_cert_path
 
-_LIFETIME = 900
-_RENEWAL = 300
-_MAX_IDLE = 5.0
-_REST = 300.0
+_URL_LIFETIME = 900  # All in seconds.
+_URL_RENEWAL = 300
+_MAX_IDLE = 5.0  # A connection that has been idle for longer is closed.
+_DISABLED_FOR = 300.0  # A bucket that refuses the short cut is left to botocore for this long.
 
 
 class RangeReader:
-    def __init__(self, signer: Any, stall: float) -> None:
-        self._signer, self._stall = signer, stall
+    def __init__(self, signer: Any, timeout: float) -> None:
+        self._signer = signer
+        self._timeout = timeout
         self._url = lru_cache(maxsize=4096)(self._sign)
         self._idle: dict[str, deque[tuple[http.client.HTTPConnection, float]]] = {}
         self._proxies = urllib.request.getproxies_environment()
-        self._resting: dict[str, float] = {}
+        self._disabled_until: dict[str, float] = {}
 
     def read_into(self, bucket: str, key: str, start: int, out: memoryview) -> bool:
-        """Whether `out` was filled."""
-        if time.monotonic() < self._resting.get(bucket, 0.0):
+        """Try to fill `out` with the object's bytes from `start` on, and return whether that worked."""
+        if time.monotonic() < self._disabled_until.get(bucket, 0.0):
             return False
         try:
-            scheme, host, target = self._url(bucket, key, int(time.monotonic() // _RENEWAL))
+            scheme, host, target = self._url(bucket, key, int(time.monotonic() // _URL_RENEWAL))
             if scheme in self._proxies and not urllib.request.proxy_bypass(host):
-                self._rest(bucket)
+                self._disable(bucket)
                 return False
             connection = self._connect(scheme, host)
         except (BotoCoreError, ClientError, RuntimeError, OSError):
-            self._rest(bucket)
+            self._disable(bucket)
             return False
         filled = False
         try:
@@ -50,7 +52,7 @@ class RangeReader:
             reply = connection.getresponse()
             filled = reply.status == 206 and reply.length == len(out) and reply.readinto(out) == len(out)
             if reply.status in (301, 307, 400, 401, 403):  # Another region, or a policy against presigned URLs.
-                self._rest(bucket)
+                self._disable(bucket)
         except (OSError, http.client.HTTPException):
             pass
         finally:
@@ -60,30 +62,28 @@ class RangeReader:
                 connection.close()
         return filled
 
-    def _rest(self, bucket: str) -> None:
-        self._resting[bucket] = time.monotonic() + _REST
+    def _disable(self, bucket: str) -> None:
+        self._disabled_until[bucket] = time.monotonic() + _DISABLED_FOR
 
     def _sign(self, bucket: str, key: str, period: int) -> tuple[str, str, str]:
-        url = urlsplit(self._signer.generate_presigned_url("get_object", {"Bucket": bucket, "Key": key}, _LIFETIME))
+        url = urlsplit(self._signer.generate_presigned_url("get_object", {"Bucket": bucket, "Key": key}, _URL_LIFETIME))
         return url.scheme, url.netloc, f"{url.path}?{url.query}"
 
     def _connect(self, scheme: str, host: str) -> http.client.HTTPConnection:
         idle = self._idle.setdefault(host, deque())
-        try:
+        with suppress(IndexError):  # Other threads take from it too.
             while True:
                 connection, since = idle.pop()
                 if time.monotonic() - since < _MAX_IDLE:
                     return connection
                 connection.close()
-        except IndexError:
-            pass
         if scheme == "https":
-            connection = http.client.HTTPSConnection(host, timeout=self._stall, context=self._trust)
+            connection = http.client.HTTPSConnection(host, timeout=self._timeout, context=self._ssl_context)
         else:
-            connection = http.client.HTTPConnection(host, timeout=self._stall)
+            connection = http.client.HTTPConnection(host, timeout=self._timeout)
         connection.connect()
         return connection
 
     @cached_property
-    def _trust(self) -> ssl.SSLContext:
+    def _ssl_context(self) -> ssl.SSLContext:
         return ssl.create_default_context(cafile=os.environ.get("AWS_CA_BUNDLE") or get_cert_path(True))

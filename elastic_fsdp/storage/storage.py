@@ -1,4 +1,4 @@
-"""`Storage`: the objects under one URI."""
+"""`Storage`: the objects under one URI. It chooses the backend for the URI, checks names, and retries."""
 
 import copy
 import os
@@ -12,15 +12,15 @@ from elastic_fsdp.errors import ObjectMissing, StorageError, StorageUnavailable
 from elastic_fsdp.storage.backend import Backend, Parts, Upload
 from elastic_fsdp.storage.classify import ObjectTooLarge, translated
 from elastic_fsdp.storage.credentials import redact
-from elastic_fsdp.storage.fsspec_backend import S3_SCHEMES, GenericBackend, open_filesystem
+from elastic_fsdp.storage.fsspec_backend import S3_SCHEMES, FsspecBackend, open_filesystem
 from elastic_fsdp.storage.local import LocalBackend
 
 T = TypeVar("T")
-Uploads = list[Upload]
+Uploads = list[Upload]  # Inside `Storage`, `list` is the method.
 
-_MAX_STALL = 20.0
-_MAX_PAUSE = 5.0
-_CHECK_DEADLINE = 4.0
+_MAX_STALL = 20.0  # Seconds for which a connection may make no progress.
+_MAX_PAUSE = 5.0  # Seconds between two tries.
+_CHECK_DEADLINE = 4.0  # Seconds for which `check` retries.
 # The global generator belongs to training, which must not depend on how often a request was retried.
 _jitter = random.SystemRandom()
 
@@ -67,13 +67,13 @@ class Storage:
 
     def until(self, cancel: threading.Event) -> "Storage":
         """The same location, but retries end as soon as `cancel` is set."""
-        twin = copy.copy(self)
-        twin._cancel = cancel
-        return twin
+        other = copy.copy(self)
+        other._cancel = cancel
+        return other
 
     def put(self, name: str, parts: Parts) -> str | None:
         """Write the whole object or nothing. Returns its tag, where the store has tags, for `copy`."""
-        return self._on(name, lambda backend, path: backend.put(path, parts))
+        return self._retry_on(name, lambda backend, path: backend.put(path, parts))
 
     def create(self, name: str, data: bytes) -> bool:
         """Write the object unless it exists, atomically. False means that someone else's is there.
@@ -87,36 +87,37 @@ class Storage:
             tries += 1
             return backend.create(path, data)
 
-        if self._on(name, attempt):
+        if self._retry_on(name, attempt):
             return True
-        return tries > 1 and self._on(name, lambda backend, path: backend.get(path, len(data) + 1)) == data
+        return tries > 1 and self._retry_on(name, lambda backend, path: backend.get(path, len(data) + 1)) == data
 
     def copy(
         self, source_name: str, name: str, *, source: "Storage | None" = None, tag: str | None = None
     ) -> str | None:
         """Copy inside the store, from `source` if given. With `tag`, an overwritten source counts as missing."""
         source = source or self
-        origin, target = f"{source._open()[1]}/{_checked(source_name)}", _checked(name)
+        origin = f"{source._open()[1]}/{_checked(source_name)}"
+        target = _checked(name)
         what = f"copying {source.uri}/{source_name} to {self.uri}/{name}"
         return self._retry(what, lambda backend, root: backend.copy(origin, f"{root}/{target}", tag))
 
     def read_into(self, name: str, start: int, out: memoryview) -> None:
         if out.nbytes:
-            self._on(name, lambda backend, path: backend.read_into(path, start, out.cast("B")))
+            self._retry_on(name, lambda backend, path: backend.read_into(path, start, out.cast("B")))
 
     def get(self, name: str, *, limit: int | None = None) -> bytes:
         """The whole object. One of more than `limit` bytes raises `ObjectTooLarge`, and is not read further."""
-        data = self._on(name, lambda backend, path: backend.get(path, None if limit is None else limit + 1))
+        data = self._retry_on(name, lambda backend, path: backend.get(path, None if limit is None else limit + 1))
         if limit is not None and len(data) > limit:
             raise ObjectTooLarge(redact(f"{self.uri}/{name}: is larger than the limit of {limit} bytes"))
         return data
 
     def size(self, name: str) -> int:
-        return self._on(name, lambda backend, path: backend.stat(path))[0]
+        return self._retry_on(name, lambda backend, path: backend.stat(path))[0]
 
     def modified(self, name: str) -> float:
         """When the object was written, in seconds since 1970 by the store's clock."""
-        return self._on(name, lambda backend, path: backend.stat(path))[1]
+        return self._retry_on(name, lambda backend, path: backend.stat(path))[1]
 
     def exists(self, name: str) -> bool:
         try:
@@ -154,12 +155,14 @@ class Storage:
         quick = Storage(self.uri, deadline=min(self.deadline, _CHECK_DEADLINE))
         quick._retry(self.uri, lambda backend, root: backend.check(root))
 
-    def _on(self, name: str, action: Callable[[Backend, str], T]) -> T:
+    def _retry_on(self, name: str, action: Callable[[Backend, str], T]) -> T:
         _checked(name)
         return self._retry(f"{self.uri}/{name}", lambda backend, root: action(backend, f"{root}/{name}"))
 
     def _retry(self, uri: str, action: Callable[[Backend, str], T]) -> T:
-        end, pause, tries = time.monotonic() + self.deadline, 0.05, 0
+        end = time.monotonic() + self.deadline
+        pause = 0.05
+        tries = 0
         while True:
             try:
                 with translated(uri):
@@ -180,6 +183,7 @@ class Storage:
         return self._opened[1:]
 
     def _choose_backend(self) -> tuple[Backend, str]:
+        """The backend for this URI, and the location's path in it."""
         if self.is_local:
             return LocalBackend(), self.uri
         import fsspec.config
@@ -188,10 +192,10 @@ class Storage:
         if self.uri.startswith("s3://") and not fsspec.config.conf.get("s3"):
             from elastic_fsdp.storage.s3 import S3Backend
 
-            stall = min(max(self.deadline, 1.0), _MAX_STALL)
-            return S3Backend(stall), self.uri.removeprefix("s3://")
+            timeout = min(max(self.deadline, 1.0), _MAX_STALL)
+            return S3Backend(timeout), self.uri.removeprefix("s3://")
         filesystem, root = open_filesystem(self.uri)
-        return GenericBackend(filesystem), root
+        return FsspecBackend(filesystem), root
 
 
 def _checked(name: str) -> str:

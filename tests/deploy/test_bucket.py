@@ -14,7 +14,7 @@ import torch
 from elastic_fsdp import load_full
 from elastic_fsdp.checkpoint.io.staging import Stager
 from elastic_fsdp.checkpoint.io.writer import UploadCache, write
-from elastic_fsdp.checkpoint.run.log import new_directory
+from elastic_fsdp.checkpoint.run.attempts import new_directory
 from elastic_fsdp.cli import main
 from elastic_fsdp.data import TextDataset
 from elastic_fsdp.errors import StorageError
@@ -89,7 +89,7 @@ def test_the_policy_allows_a_runs_whole_life(restricted, s3_server, tmp_path):
 
 
 def test_the_policy_allows_multipart_uploads_and_copies_inside_the_store(restricted, monkeypatch):
-    monkeypatch.setattr(s3, "LARGEST_PUT", 5 << 20)
+    monkeypatch.setattr(s3, "MAX_PUT_BYTES", 5 << 20)
     monkeypatch.setattr(s3, "PART_SIZE", 5 << 20)
     storage, cache = Storage(f"{restricted}/runs/frozen"), UploadCache()
     state = {("model", "weight"): torch.ones(6 << 20, dtype=torch.uint8)}

@@ -96,7 +96,7 @@ def test_a_refusal_is_not_retried(proxy, bucket, fault, message):
 
 
 def test_a_failed_multipart_upload_is_aborted(proxy, bucket, monkeypatch):
-    monkeypatch.setattr(s3, "LARGEST_PUT", 10)
+    monkeypatch.setattr(s3, "MAX_PUT_BYTES", 10)
     proxy.inject("denied", when=lambda request: "partNumber" in request.path)
     with pytest.raises(StorageError):
         Storage(bucket).put("large", [bytes(100)])

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from elastic_fsdp.errors import ObjectMissing, StorageError, StorageUnavailable
 from elastic_fsdp.storage import ObjectTooLarge, Storage, open_filesystem, s3
-from elastic_fsdp.storage.fsspec_backend import GenericBackend
+from elastic_fsdp.storage.fsspec_backend import FsspecBackend
 
 
 @pytest.fixture(params=["local", "s3", "s3fs", "memory"])
@@ -100,7 +100,7 @@ def test_a_forked_child_gets_its_own_connections(bucket):
 
 
 def test_an_object_larger_than_one_put_goes_up_in_parts(bucket, monkeypatch):
-    monkeypatch.setattr(s3, "LARGEST_PUT", 1 << 20)
+    monkeypatch.setattr(s3, "MAX_PUT_BYTES", 1 << 20)
     monkeypatch.setattr(s3, "PART_SIZE", 5 << 20)
     parts = [os.urandom(4_000_000) for _ in range(3)]
     assert "-3" in Storage(bucket).put("large", parts)
@@ -200,9 +200,9 @@ def test_a_plain_file_system_gives_no_empty_listing_in_an_outage_and_no_false_cr
             raise ConnectionError("down")
 
     with pytest.raises(ConnectionError):
-        GenericBackend(Plain()).scan("/run", "", "")
+        FsspecBackend(Plain()).scan("/run", "", "")
     with pytest.raises(StorageError, match="no atomic create-only write"):
-        GenericBackend(Plain()).create("/run/claim", b"1")
+        FsspecBackend(Plain()).create("/run/claim", b"1")
 
 
 def test_a_file_in_the_way_and_a_pipe_are_refused(tmp_path):
