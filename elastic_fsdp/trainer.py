@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import ray
 from ray.exceptions import RayError
 
-from elastic_fsdp.checkpoint.run.log import Commit
+from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster.actors.actor_options import evict
 from elastic_fsdp.cluster.console import without_ray_chatter
 from elastic_fsdp.cluster.driver.committer import Committer

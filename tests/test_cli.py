@@ -10,8 +10,8 @@ import time
 import pytest
 
 from elastic_fsdp import load_full
-from elastic_fsdp.checkpoint.run.attempts import list_attempts
-from elastic_fsdp.checkpoint.run.log import RunLog, new_directory
+from elastic_fsdp.checkpoint.run.attempts import list_attempts, new_directory
+from elastic_fsdp.checkpoint.run.log import RunLog
 from elastic_fsdp.cli import main
 from elastic_fsdp.errors import TakenOver
 from elastic_fsdp.storage import Storage

@@ -18,7 +18,8 @@ from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.io.staging import Stager
 from elastic_fsdp.checkpoint.io.transfer import THREADS
 from elastic_fsdp.checkpoint.io.writer import UploadCache, publish, write
-from elastic_fsdp.checkpoint.run.log import RunLog, new_directory
+from elastic_fsdp.checkpoint.run.attempts import new_directory
+from elastic_fsdp.checkpoint.run.log import RunLog
 from elastic_fsdp.storage import Storage
 
 OURS, SHARD, STOCK, CONNECTOR = "this product", "ShardWriter, ShardReader", "stock DCP", "connector"

@@ -1,4 +1,14 @@
-"""Checkpoints. Names are imported on first use, so that the tools that read no tensors import no torch."""
+"""Saving and loading sharded state.
+
+    state_dict, dcp, full   the public API
+    state                   a model's and an optimizer's state as flat entries
+    format/                 the bytes of one checkpoint
+    io/                     writing them, reading them and verifying their checksums
+    run/                    a run's directory: which checkpoints it has committed, and which it keeps
+    importers/, export/     the formats of other tools
+
+Names are imported on first use, so that the tools that read no tensors import no torch.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
-from elastic_fsdp.checkpoint.run.locate import reading
+from elastic_fsdp.checkpoint.run.locate import open_checkpoint
 from elastic_fsdp.errors import CheckpointError
 
 
@@ -14,11 +14,12 @@ def load_full(run: str | os.PathLike[str], step: int | None = None) -> dict[str,
     Returns `{"model": {name: tensor}, "optimizer": [{"state": {name: {...}}, "param_groups": [...]}], "step": n}`
     with the names of the unwrapped model's `state_dict()`. `run` may also be one checkpoint's directory.
     """
-    with reading(run, step) as checkpoint:
+    with open_checkpoint(run, step) as checkpoint:
         return read_full(checkpoint)
 
 
 def read_full(checkpoint: Checkpoint, *, optimizer: bool = True) -> dict[str, Any]:
+    """`load_full` for a checkpoint that is open. Without `optimizer`, the list of optimizers is empty."""
     entries = checkpoint.manifest.entries
     if ("step",) not in entries:
         raise CheckpointError("this checkpoint was not saved by a run; read it with dcp.load and ShardReader")

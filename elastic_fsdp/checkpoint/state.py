@@ -5,24 +5,22 @@ What is stored decides what is loaded. Fresh objects are never used as a templat
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from elastic_fsdp.checkpoint.format.manifest import Key
+from elastic_fsdp.checkpoint.format.manifest import Key, dtype_name
+from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.distributed.dtensor import local
 from elastic_fsdp.distributed.fqn import cleaner
 from elastic_fsdp.errors import RecipeError, ResumeMismatch
 from elastic_fsdp.text import listing
 
-if TYPE_CHECKING:
-    from elastic_fsdp.checkpoint.io.reader import Checkpoint
-
-Layout = tuple[tuple[int, ...], torch.dtype]
-Group = dict[str, Any]
+Layout = tuple[tuple[int, ...], torch.dtype]  # A tensor's shape and dtype.
+Group = dict[str, Any]  # An optimizer's parameter group.
 
 # These options choose an implementation, which is the business of the running process.
 _LOCAL_OPTIONS = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
@@ -30,25 +28,21 @@ _LOCAL_OPTIONS = frozenset({"params", "param_names", "foreach", "fused", "captur
 
 @dataclass(frozen=True)
 class Stored:
-    """State that can be read in parts with no collectives, wherever it lies."""
+    """State that can be read in parts, with no collectives: a checkpoint, another tool's files, or a dict."""
 
-    entries: Mapping[Key, Layout | None]
-    """The shape and dtype of each tensor, and None for other values."""
+    entries: Mapping[Key, Layout | None]  # The shape and dtype of each tensor, and None for other values.
     read_into: Callable[[Mapping[Key, Tensor]], None]
     read: Callable[[list[Key]], Mapping[Key, Any]]
+    # From each later name of a tied tensor to its first, or None where ties were not recorded.
     ties: Mapping[Key, Key] | None = None
-    """From each later name of a tied tensor to its first, or None where ties were not recorded."""
 
     @classmethod
-    def of(cls, checkpoint: "Checkpoint") -> "Stored":
+    def of(cls, checkpoint: Checkpoint) -> "Stored":
         entries = {
             key: None if entry.shape is None else (tuple(entry.shape), entry.torch_dtype)
             for key, entry in checkpoint.manifest.entries.items()
         }
         return cls(entries, checkpoint.read_into, checkpoint.read, checkpoint.manifest.ties)
-
-    def value(self, key: Key, default: Any = None) -> Any:
-        return self.read([key])[key] if key in self.entries else default
 
 
 def model_state(model: nn.Module) -> dict[str, Any]:
@@ -63,26 +57,23 @@ def differences(state: Mapping[str, Any], stored: Stored) -> list[str]:
     saved = {str(key[1]): layout for key, layout in stored.entries.items() if key[0] == "model"}
     found = [f"{name} is only in the checkpoint" for name in saved if name not in state]
     for name, value in state.items():
+        layout = layout_of(value)
         if name not in saved:
             found.append(f"{name} is only in the model")
-        elif (layout := layout_of(value)) != saved[name] and not is_extra_state(name):
+        elif layout != saved[name] and not is_extra_state(name):
             found.append(f"{name} is {describe(saved[name])} in the checkpoint, {describe(layout)} in the model")
-    if stored.ties is not None:
+    if (ties := stored.ties) is not None:
         names = [name for name in state if saved.get(name) and isinstance(state[name], Tensor)]
         here = sets_of(names, lambda name: id(state[name]))
-        ties = stored.ties
         there = sets_of(names, lambda name: ties.get(("model", name), ("model", name)))
         for ours, theirs, where in ((here, there, "model"), (there, here, "checkpoint")):
-            found += [
-                f"{' and '.join(tied)} are tied only in the {where}"
-                for tied in ours
-                if len(tied) > 1 and not any(set(tied) <= set(other) for other in theirs)
-            ]
+            unmatched = [tied for tied in ours if len(tied) > 1 and not any(set(tied) <= set(each) for each in theirs)]
+            found += [f"{' and '.join(tied)} are tied only in the {where}" for tied in unmatched]
     return found
 
 
 def sets_of(names: Iterable[str], identity: Callable[[str], object]) -> list[list[str]]:
-    """The names, grouped by what they stand for."""
+    """Group the names that have the same `identity`."""
     groups: dict[object, list[str]] = {}
     for name in names:
         groups.setdefault(identity(name), []).append(name)
@@ -94,7 +85,7 @@ def layout_of(value: Any) -> Layout | None:
 
 
 def describe(layout: Layout | None) -> str:
-    return "no tensor" if layout is None else f"{str(layout[1]).removeprefix('torch.')}{list(layout[0])}"
+    return "no tensor" if layout is None else f"{dtype_name(layout[1])}{list(layout[0])}"
 
 
 def is_extra_state(name: str) -> bool:
@@ -145,10 +136,10 @@ def optimizer_groups(optimizer: Optimizer, named: Mapping[str, Tensor]) -> list[
     names = {id(parameter): name for name, parameter in named.items()}
     groups = []
     for group in optimizer.param_groups:
-        if strangers := [describe(layout_of(p)) for p in group["params"] if id(p) not in names]:
+        if foreign := [describe(layout_of(p)) for p in group["params"] if id(p) not in names]:
             raise RecipeError(
                 f"the {type(optimizer).__name__} holds tensors that are not parameters of the model: "
-                f"{listing(strangers)}. Make them parameters of the model, and build the optimizer from "
+                f"{listing(foreign)}. Make them parameters of the model, and build the optimizer from "
                 "model.parameters() after the model is sharded"
             )
         options = {key: value for key, value in group.items() if not callable(value)}
@@ -172,34 +163,36 @@ def read_optimizer(
     keys = [k for k in stored.entries if k[:3] == ("optimizer", index, "state") and k[3] in named]
     sharded = {}
     for key in keys:
-        parameter, layout = named[str(key[3])], stored.entries[key]
-        if layout and layout[0] == tuple(parameter.shape) and key[4] != "step" and key[3:] not in replicated:
-            sharded[key] = torch.empty_like(parameter, dtype=layout[1])
+        name, field = key[3:5]
+        shape, dtype = stored.entries[key] or (None, None)
+        if shape == named[str(name)].shape and field != "step" and (name, field) not in replicated:
+            sharded[key] = torch.empty_like(named[str(name)], dtype=dtype)
     stored.read_into(sharded)
     values = {**stored.read([key for key in keys if key not in sharded]), **sharded}
     # As in torch, step counts stay on the host unless the update reads them on the device.
     on_device = {id(p) for g in optimizer.param_groups if g.get("fused") or g.get("capturable") for p in g["params"]}
     state: dict[Tensor, dict[Any, Any]] = {}
     for key in keys:
-        parameter, value = named[str(key[3])], values[key]
+        name, field = key[3:5]
+        parameter = named[str(name)]
+        value = values[key]
         if key not in sharded and isinstance(value, Tensor):
-            host = key[4] in ("step", "mu_product") and id(parameter) not in on_device
+            host = field in ("step", "mu_product") and id(parameter) not in on_device
             # The copy keeps counters apart that were equal, or one object, where they were stored.
             value = value.to("cpu" if host else parameter.device, copy=True)
-            if key[3:] in replicated and isinstance(parameter, DTensor):
-                mesh = parameter.device_mesh
-                value = DTensor.from_local(value, mesh, [Replicate()] * mesh.ndim)
-        state.setdefault(parameter, {})[key[4]] = value
+            if (name, field) in replicated and isinstance(parameter, DTensor):
+                value = DTensor.from_local(value, parameter.device_mesh)  # Replicated, by default.
+        state.setdefault(parameter, {})[field] = value
     return state
 
 
 def match_groups(groups: list[Group], saved: list[Group]) -> list[int | None]:
     """For each group, the saved group that held its parameters, or None if none did."""
-    homes = {name: number for number, group in enumerate(saved) for name in group["params"]}
+    group_of = {name: number for number, group in enumerate(saved) for name in group["params"]}
     empty = [number for number, group in enumerate(saved) if not group["params"]]
     matches: list[int | None] = []
     for group in groups:
-        members = {homes[name]: name for name in group["params"] if name in homes}
+        members = {group_of[name]: name for name in group["params"] if name in group_of}
         if len(members) > 1:
             raise ResumeMismatch(f"{listing(members.values())} share a parameter group, but did not when saved")
         if not group["params"] and empty:
@@ -207,7 +200,7 @@ def match_groups(groups: list[Group], saved: list[Group]) -> list[int | None]:
             continue
         match = next(iter(members), None)
         if match is not None and match in matches:
-            other = next(name for name in groups[matches.index(match)]["params"] if name in homes)
+            other = next(name for name in groups[matches.index(match)]["params"] if name in group_of)
             raise ResumeMismatch(f"{other} and {members[match]} shared a parameter group when saved, but do not")
         matches.append(match)
     return matches

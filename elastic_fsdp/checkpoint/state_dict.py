@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from elastic_fsdp.checkpoint.format.manifest import Key
 from elastic_fsdp.checkpoint.importers import open_together
 from elastic_fsdp.checkpoint.state import (
-    Key,
     Stored,
     check_ties,
     differences,
@@ -45,8 +45,7 @@ def get_model_state(model: nn.Module, *, full: bool = False, cpu_offload: bool =
     Sharded tensors stay DTensors, unless `full` gathers them whole on every rank, one at a time. With `cpu_offload`
     they are on the CPU, and without it on their device. Like `state_dict()`, the result may share the model's memory.
     """
-    export = _exporter(full, cpu_offload)
-    return {name: export(value) for name, value in model_state(model).items()}
+    return _exporter(full, cpu_offload)(model_state(model))
 
 
 def set_model_state(model: nn.Module, state: Mapping[str, Any]) -> None:
@@ -61,17 +60,12 @@ def get_optimizer_state(
 
     The options are those of `get_model_state`. An optimizer that has never stepped has no state, and stays so.
     """
-    named, export = parameters(model), _exporter(full, cpu_offload)
-    states = [
-        {
-            "state": {
-                name: {field: export(value) for field, value in fields.items()}
-                for name, fields in optimizer_fields(each, named).items()
-            },
-            "param_groups": [{k: export(v) for k, v in group.items()} for group in optimizer_groups(each, named)],
-        }
-        for each in _listed(optimizer)
-    ]
+    named = parameters(model)
+    export = _exporter(full, cpu_offload)
+    states = []
+    for each in _listed(optimizer):
+        state = {name: export(fields) for name, fields in optimizer_fields(each, named).items()}
+        states.append({"state": state, "param_groups": [export(group) for group in optimizer_groups(each, named)]})
     return states[0] if isinstance(optimizer, Optimizer) else states
 
 
@@ -95,23 +89,24 @@ def load_state(
     Each rank reads only its own shards. Unlike `dcp.load`, it takes the optimizer's keys from the checkpoint, so a
     fresh optimizer gets all its state.
     """
-    optimizers, named = _listed(optimizer), parameters(model)
+    optimizers = _listed(optimizer)
+    named = parameters(model)
     groups = [[group["params"] for group in optimizer_groups(each, named)] for each in optimizers]
     source = open_together(uri, trust_pickles=trust_pickles).matching(model_state(model), groups)
     with raise_on_all_ranks():
         if optimizers and source.optimizer_problem:
             raise CheckpointError(source.optimizer_problem)
-    stored = Stored(source.entries, source.read_into, source.read)
-    _load_model(model, stored, source.uri)
+    _load_model(model, source.stored, source.uri)
     if optimizers:
-        _load_optimizers(model, optimizers, stored)
+        _load_optimizers(model, optimizers, source.stored)
 
 
 def _listed(optimizer: Optimizers) -> list[Optimizer]:
     return [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer)
 
 
-def _exporter(full: bool, cpu_offload: bool) -> Callable[[Any], Any]:
+def _exporter(full: bool, cpu_offload: bool) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
+    """A function that gives the values of a dict in the form that the options of `get_model_state` ask for."""
     done: dict[int, Tensor] = {}
 
     def export(value: Any) -> Any:
@@ -122,7 +117,7 @@ def _exporter(full: bool, cpu_offload: bool) -> Callable[[Any], Any]:
             done[id(value)] = tensor.cpu() if cpu_offload else tensor
         return done[id(value)]
 
-    return export
+    return lambda values: {name: export(value) for name, value in values.items()}
 
 
 def _in_memory(values: Mapping[Key, Any]) -> Stored:
@@ -144,11 +139,13 @@ def _in_memory(values: Mapping[Key, Any]) -> Stored:
 
 def _load_model(model: nn.Module, stored: Stored, origin: str) -> None:
     state = model_state(model)
-    if blank := [name for name, value in state.items() if isinstance(value, Tensor) and value.is_meta]:
-        raise CheckpointError(f"{listing(blank, 3)} are on the meta device; call model.to_empty(device=...) first")
+    if on_meta := [name for name, value in state.items() if isinstance(value, Tensor) and value.is_meta]:
+        raise CheckpointError(f"{listing(on_meta, 3)} are on the meta device; call model.to_empty(device=...) first")
     # One name of a tied tensor is enough, which is how safetensors store it.
     ties = sets_of(state, lambda name: id(state[name]) if isinstance(state[name], Tensor) else name)
-    names = [name for tied in ties for name in [n for n in tied if ("model", n) in stored.entries] or tied]
+    names = []
+    for tied in ties:
+        names += [name for name in tied if ("model", name) in stored.entries] or tied
     if found := differences({name: state[name] for name in names}, stored):
         raise ResumeMismatch(f"the model differs from {origin}: {listing(found, separator='; ')}")
     with raise_on_all_ranks():
@@ -163,21 +160,20 @@ def _load_optimizers(model: nn.Module, optimizers: list[Optimizer], stored: Stor
     count = len({key[1] for key in stored.entries if key[0] == "optimizer"})
     if count != len(optimizers):
         raise ResumeMismatch(f"the state is that of {count} optimizers, but {len(optimizers)} were given")
-    plans: list[tuple[Optimizer, list[dict[str, Any]], dict[Tensor, dict[str, Any]]]] = []
+    loaded = []  # Nothing changes until every rank has read everything.
     with raise_on_all_ranks():
         for index, optimizer in enumerate(optimizers):
-            saved, groups = stored.value(("optimizer", index, "param_groups")), optimizer_groups(optimizer, named)
+            (saved,) = stored.read([("optimizer", index, "param_groups")]).values()
+            groups = optimizer_groups(optimizer, named)
             ours, theirs = ({name for group in each for name in group["params"]} for each in (groups, saved))
             if ours != theirs:
                 raise ResumeMismatch(
                     f"the optimizer and the saved one do not both hold {listing(sorted(map(str, ours ^ theirs)))}; "
                     "build it with the same parameters, including groups that were added later"
                 )
-            options: list[dict[str, Any]] = [
-                {} if match is None else saved[match] for match in match_groups(groups, saved)
-            ]
-            plans.append((optimizer, options, read_optimizer(optimizer, index, named, stored)))
-    for optimizer, options, state in plans:
+            options: list[Any] = [{} if match is None else saved[match] for match in match_groups(groups, saved)]
+            loaded.append((optimizer, options, read_optimizer(optimizer, index, named, stored)))
+    for optimizer, options, state in loaded:
         optimizer.state.clear()
         optimizer.state.update(state)
         for group, saved_options in zip(optimizer.param_groups, options, strict=True):

@@ -74,11 +74,11 @@ def stop(arguments: argparse.Namespace) -> None:
 
 def rewind(arguments: argparse.Namespace) -> None:
     """Make the next start resume from another checkpoint. Later ones are set aside, not deleted."""
-    from elastic_fsdp.checkpoint.run.locate import choose
+    from elastic_fsdp.checkpoint.run.locate import find_commit
     from elastic_fsdp.checkpoint.run.verify import check_commit
 
     log = open_log(arguments.run)
-    commit = choose(log, arguments.step)
+    commit = find_commit(log, arguments.step)
     if log.state.driven and not arguments.force:
         raise CheckpointError(
             f"a job is running in {log.storage.uri}, or was killed there; end it with `elastic-fsdp stop "

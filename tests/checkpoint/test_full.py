@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from elastic_fsdp import load_full
-from elastic_fsdp.checkpoint.run.locate import reading
+from elastic_fsdp.checkpoint.run.locate import open_checkpoint
 from elastic_fsdp.errors import CheckpointDamaged, CheckpointError
 from tests.support import foreign, runs
 
@@ -64,7 +64,7 @@ def test_a_checkpoint_deleted_by_hand_blocks_neither_resuming_nor_retention(tmp_
 def test_a_checkpoint_retired_during_the_read_is_not_called_damaged(tmp_path):
     log = runs.claim(tmp_path)
     first = runs.save(log, 10)
-    with pytest.raises(CheckpointError, match="retired step 10 while"), reading(tmp_path) as checkpoint:
+    with pytest.raises(CheckpointError, match="retired step 10 while"), open_checkpoint(tmp_path) as checkpoint:
         runs.save(log, 20)
         log.retire([first])
         checkpoint.read([("model", "weight")])

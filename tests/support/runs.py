@@ -5,7 +5,8 @@ import torch
 from elastic_fsdp.checkpoint.format.manifest import assemble
 from elastic_fsdp.checkpoint.io.staging import Stager
 from elastic_fsdp.checkpoint.io.writer import publish, write
-from elastic_fsdp.checkpoint.run.log import RunLog, new_directory
+from elastic_fsdp.checkpoint.run.attempts import new_directory
+from elastic_fsdp.checkpoint.run.log import RunLog
 from elastic_fsdp.storage import Storage
 
 

@@ -3,7 +3,8 @@
 import time
 from unittest import mock
 
-from elastic_fsdp.checkpoint.run.log import RunLog, new_directory
+from elastic_fsdp.checkpoint.run.attempts import new_directory
+from elastic_fsdp.checkpoint.run.log import RunLog
 from elastic_fsdp.observe.event_writer import EventWriter
 from elastic_fsdp.observe.events import Event
 from elastic_fsdp.observe.summary import SummaryBuilder

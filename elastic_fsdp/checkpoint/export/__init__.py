@@ -1,1 +1,1 @@
-"""Writing a checkpoint's weights in the formats of other tools."""
+"""Writing a checkpoint's weights for other tools: `weights` writes the files, with `peft` and `tokenizer`."""

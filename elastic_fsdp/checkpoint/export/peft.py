@@ -23,12 +23,16 @@ class Weight:
     transposed: bool = False
 
 
+Weights = dict[str, Weight]  # By their exported names.
+
+
 def describe_adapter(model: Any) -> dict[str, Any] | None:
     """Plain data about a peft model's active adapter, for the checkpoint; None for any other model."""
-    configs, active = getattr(model, "peft_config", None), getattr(model, "active_adapter", None)
+    configs = getattr(model, "peft_config", None)
     if not isinstance(configs, dict) or not configs:
         return None
     # A model that got its adapter from transformers' add_adapter does not name the active one here.
+    active = getattr(model, "active_adapter", None)
     name = active if isinstance(active, str) and active in configs else next(iter(configs))
     layers = {
         unwrapped(f"{path}.")[:-1]: [float(layer.scaling[name]), bool(getattr(layer, "fan_in_fan_out", False))]
@@ -41,7 +45,7 @@ def describe_adapter(model: Any) -> dict[str, Any] | None:
     return {"name": name, "config": text, "layers": layers}
 
 
-def adapter_weights(names: Iterable[str], adapter: dict[str, Any]) -> dict[str, Weight]:
+def adapter_weights(names: Iterable[str], adapter: dict[str, Any]) -> Weights:
     """The adapter's own weights, under the names that peft gives them in adapter_model.safetensors."""
     mark = re.compile(rf"(\.modules_to_save)?\.{re.escape(adapter['name'])}(?=\.|$)")
     bias = json.loads(adapter["config"]).get("bias", "none")
@@ -56,9 +60,10 @@ def adapter_weights(names: Iterable[str], adapter: dict[str, Any]) -> dict[str, 
     return {_PREFIX + name.removeprefix(_PREFIX): weight for name, weight in weights.items()}
 
 
-def merged_weights(shapes: dict[str, tuple[int, ...]], adapter: dict[str, Any]) -> dict[str, Weight]:
+def merged_weights(shapes: dict[str, tuple[int, ...]], adapter: dict[str, Any]) -> Weights:
     """The base model's weights with the adapter folded in, under the base model's names."""
-    weights, folded = {}, set()
+    weights = {}
+    folded = set()
     trained_copy = f".modules_to_save.{adapter['name']}."
     for name, shape in shapes.items():
         layer = name.removesuffix(".base_layer.weight")

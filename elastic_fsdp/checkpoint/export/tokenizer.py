@@ -22,7 +22,7 @@ _FILES = (
 
 
 def tokenizer_files(origin: str | None, *, required: bool) -> dict[str, bytes]:
-    """The tokenizer's files in a folder, at a URL or on the Hub. Without `required`, none is no error."""
+    """The tokenizer's files in a folder, at a URL or on the Hub. It is an error to find none only if `required`."""
     try:
         files = _read(origin) if origin else {}
     except ElasticError as error:

@@ -1,29 +1,30 @@
-"""A checkpoint's weights as files that other tools load."""
+"""Exports a checkpoint's weights as a torch.save file, a safetensors file or a Hugging Face folder."""
 
 import json
-import math
 import os
 import shutil
+import statistics
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from elastic_fsdp.checkpoint.export.peft import Weight, adapter_weights, merged_weights
+from elastic_fsdp.checkpoint.export.peft import Weight, Weights, adapter_weights, merged_weights
 from elastic_fsdp.checkpoint.export.tokenizer import tokenizer_files
+from elastic_fsdp.checkpoint.format.manifest import dtype_name
 from elastic_fsdp.checkpoint.full import read_full
 from elastic_fsdp.checkpoint.importers.safetensors_file import DTYPES
 from elastic_fsdp.checkpoint.importers.torch_file import TORCH_SUFFIXES
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
-from elastic_fsdp.checkpoint.run.locate import reading
+from elastic_fsdp.checkpoint.run.locate import open_checkpoint
 from elastic_fsdp.errors import CheckpointError, ConfigError, StorageError
 
-SHARD_BYTES = 5 * 10**9
-BATCH_BYTES = 128 * 2**20
+SHARD_BYTES = 5 * 10**9  # The most in one file of a Hugging Face folder.
+BATCH_BYTES = 128 * 2**20  # The most that is read at a time.
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
@@ -31,7 +32,7 @@ _CODES = {dtype: code for code, dtype in DTYPES.items()}
 class Exported:
     step: int
     path: str
-    notices: list[str] = field(default_factory=list)
+    notices: list[str]
 
 
 def export(
@@ -54,33 +55,73 @@ def export(
         raise ConfigError("only a torch.save file holds optimizer state; give an output that ends in .pt")
     if (adapter or tokenizer) and not is_folder:
         raise ConfigError("--adapter and --tokenizer need a folder; give an output with no file suffix")
-    with reading(run, step) as checkpoint, new_output(target, is_folder) as staged:
-        entries = checkpoint.manifest.entries
-        if ("step",) not in entries:
+    with open_checkpoint(run, step) as checkpoint, _atomic_output(target, is_folder) as staged:
+        if ("step",) not in checkpoint.manifest.entries:
             raise CheckpointError(f"{run} was not saved by a run; convert it with DCP's dcp_to_torch_save")
-        done = Exported(checkpoint.read([("step",)])[("step",)], str(target))
+        notices = []
         if is_torch:
             _write_torch(checkpoint, staged, dtype, optimizer)
-            return done
-        shapes = {str(key[1]): entry.shape or () for key, entry in entries.items() if key[0] == "model"}
-        if values := [name for name in shapes if not entries["model", name].is_tensor]:
-            raise CheckpointError(f"{values[0]} is not a tensor, which safetensors cannot hold; export to a .pt file")
-        if is_folder:
-            _write_folder(checkpoint, staged, shapes, dtype, adapter, tokenizer, done.notices)
+        elif is_folder:
+            notices = _write_folder(checkpoint, staged, dtype, adapter, tokenizer)
         else:
-            _write_safetensors(checkpoint, staged, {name: Weight(name) for name in shapes}, dtype)
-        return done
+            _write_safetensors(checkpoint, staged, {name: Weight(name) for name in _shapes(checkpoint)}, dtype)
+        return Exported(checkpoint.read([("step",)])[("step",)], str(target), notices)
+
+
+@contextmanager
+def _atomic_output(target: Path, is_folder: bool) -> Iterator[Path]:
+    """Yield a scratch path, which becomes `target` once the block has ended and the bytes are on the disk."""
+    scratch = None
+    try:
+        # An empty folder is filled, not replaced: it may be a mount point, or someone's working directory.
+        fill = is_folder and target.is_dir() and not any(target.iterdir())
+        if not fill:
+            _refuse_existing(target)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=".export-", suffix=".partial", dir=target if fill else target.parent))
+        staged = scratch / target.name
+        if is_folder:
+            staged.mkdir()
+        yield staged
+        files = list(staged.iterdir()) if is_folder else [staged]
+        for path in files:
+            with open(path, "rb") as file:
+                os.fsync(file.fileno())
+        # The files by which a loader recognises a model go last.
+        files.sort(key=lambda path: path.name in ("config.json", "adapter_config.json"))
+        moves = {path: target / path.name for path in files} if fill else {staged: target}
+        for path, final in moves.items():
+            _refuse_existing(final)
+            os.rename(path, final)
+    except OSError as error:
+        raise StorageError(f"cannot write {target}: {error.strerror or error}; choose another place") from None
+    finally:
+        if scratch:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _refuse_existing(path: Path) -> None:
+    if os.path.lexists(path):
+        raise ConfigError(f"{path} exists, and export never overwrites; choose another name, or remove it first")
+
+
+def _shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
+    """The shape of each of the model's tensors. Raises if it has anything else."""
+    entries = {str(key[1]): entry for key, entry in checkpoint.manifest.entries.items() if key[0] == "model"}
+    if values := [name for name, entry in entries.items() if not entry.is_tensor]:
+        raise CheckpointError(f"{values[0]} is not a tensor, which safetensors cannot hold; export to a .pt file")
+    return {name: entry.shape or () for name, entry in entries.items()}
 
 
 def _write_torch(checkpoint: Checkpoint, path: Path, dtype: torch.dtype | None, optimizer: bool) -> None:
     full = read_full(checkpoint, optimizer=optimizer)
-    model, ties = full["model"], checkpoint.manifest.ties
+    model = full["model"]
     if not optimizer:
         del full["optimizer"]
     for name, value in model.items():
         if isinstance(value, torch.Tensor):
             model[name] = _cast(name, value, dtype)
-    for alias, first in ties.items():
+    for alias, first in checkpoint.manifest.ties.items():
         if alias[0] == first[0] == "model":
             model[alias[1]] = model[first[1]]
     with open(path, "wb") as file:
@@ -88,14 +129,11 @@ def _write_torch(checkpoint: Checkpoint, path: Path, dtype: torch.dtype | None, 
 
 
 def _write_folder(
-    checkpoint: Checkpoint,
-    folder: Path,
-    shapes: dict[str, tuple[int, ...]],
-    dtype: torch.dtype | None,
-    adapter: bool,
-    tokenizer: str | None,
-    notices: list[str],
-) -> None:
+    checkpoint: Checkpoint, folder: Path, dtype: torch.dtype | None, adapter: bool, tokenizer: str | None
+) -> list[str]:
+    """Write the weights, and for a transformers model all else that `from_pretrained` reads. Returns notices."""
+    shapes = _shapes(checkpoint)
+    notices = []
     key = ("export", "hf")
     hf = checkpoint.read([key])[key] if key in checkpoint.manifest.entries else {}
     peft = hf.get("peft") or {}
@@ -110,44 +148,42 @@ def _write_folder(
     if adapter:
         _write_safetensors(checkpoint, folder / "adapter_model.safetensors", adapter_weights(shapes, peft), dtype)
         (folder / "adapter_config.json").write_text(peft["config"], encoding="utf-8")
-        return
+        return notices
     weights = merged_weights(shapes, peft) if peft else {name: Weight(name) for name in shapes}
     if peft:
         notices.append("the LoRA adapter is merged into the weights; --adapter exports the adapter alone")
     if hf:
         config = json.loads(hf["config"])
         _drop_tied_head(checkpoint, weights, config)
-        floats = [kind for weight in weights.values() if (kind := _dtype(checkpoint, weight, dtype)).is_floating_point]
-        _set_dtype(config, str(max(floats, key=floats.count, default=torch.float32)).removeprefix("torch."))
+        floats = [meta.dtype for meta in _on_meta(checkpoint, weights, dtype).values() if meta.is_floating_point()]
+        _set_dtype(config, dtype_name(statistics.mode(floats or [torch.float32])))
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
         if hf.get("generation_config"):
             (folder / "generation_config.json").write_text(hf["generation_config"], encoding="utf-8")
-    sizes = {name: _nbytes(checkpoint, weight, dtype) for name, weight in weights.items()}
+    exported = _on_meta(checkpoint, weights, dtype)
     # Only transformers knows what to do with several files.
-    shards = _batches(sizes, SHARD_BYTES) if hf else [list(weights)]
-    homes: dict[str, str] = {}
+    shards = _batches(exported, SHARD_BYTES) if hf else [list(weights)]
+    file_of: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = "model.safetensors" if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         _write_safetensors(checkpoint, folder / file, {name: weights[name] for name in shard}, dtype)
-        homes |= dict.fromkeys(shard, file)
+        file_of |= dict.fromkeys(shard, file)
     if len(shards) > 1:
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": homes}
+        index = {"metadata": {"total_size": sum(meta.nbytes for meta in exported.values())}, "weight_map": file_of}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
+    return notices
 
 
-def _drop_tied_head(checkpoint: Checkpoint, weights: dict[str, Weight], config: dict[str, Any]) -> None:
+def _drop_tied_head(checkpoint: Checkpoint, weights: Weights, config: dict[str, Any]) -> None:
     """Leave out an output layer that transformers ties again. Any other tied name is written as a copy."""
-    head = weights.get("lm_head.weight")
-    if head is None:
+    if "lm_head.weight" not in weights or not config.get("tie_word_embeddings"):
         return
-    ties = checkpoint.manifest.ties
-    stored = [ties.get(key := ("model", weight.name), key) for weight in weights.values() if not weight.down]
-    if head.down or stored.count(ties.get(("model", head.name), ("model", head.name))) < 2:
-        # Untied by an adapter or by the recipe. Left as it is, transformers might tie it again.
-        if config.get("tie_word_embeddings"):
-            config["tie_word_embeddings"] = False
-    elif config.get("tie_word_embeddings"):
+    keys = {name: ("model", weight.name) for name, weight in weights.items() if not weight.down}
+    firsts = {name: checkpoint.manifest.ties.get(key, key) for name, key in keys.items()}
+    if firsts.pop("lm_head.weight", None) in firsts.values():
         del weights["lm_head.weight"]
+    else:  # An adapter or the recipe has untied it, and transformers must not tie it again.
+        config["tie_word_embeddings"] = False
 
 
 def _set_dtype(config: dict[str, Any], name: str) -> None:
@@ -158,30 +194,28 @@ def _set_dtype(config: dict[str, Any], name: str) -> None:
             _set_dtype(part, name)
 
 
-def _write_safetensors(
-    checkpoint: Checkpoint, path: Path, weights: Mapping[str, Weight], dtype: torch.dtype | None
-) -> None:
+def _write_safetensors(checkpoint: Checkpoint, path: Path, weights: Weights, dtype: torch.dtype | None) -> None:
     """Stream the file. The safetensors library would want all of its tensors in memory at once."""
-    kinds = {name: _dtype(checkpoint, weight, dtype) for name, weight in weights.items()}
+    exported = _on_meta(checkpoint, weights, dtype)
     # The widest first, so that every tensor is aligned.
-    order = sorted(weights, key=lambda name: -kinds[name].itemsize)
+    weights = {name: weights[name] for name in sorted(weights, key=lambda name: -exported[name].itemsize)}
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
-    for name in order:
-        if kinds[name] not in _CODES:
-            raise CheckpointError(f"{name} is {kinds[name]}, which safetensors cannot hold; export to a .pt file")
-        start, end = end, end + _nbytes(checkpoint, weights[name], dtype)
-        shape = checkpoint.manifest.entries["model", weights[name].name].shape
-        header[name] = {"dtype": _CODES[kinds[name]], "shape": shape, "data_offsets": [start, end]}
+    for name in weights:
+        meta = exported[name]
+        if meta.dtype not in _CODES:
+            raise CheckpointError(f"{name} is {meta.dtype}, which safetensors cannot hold; export to a .pt file")
+        header[name] = {"dtype": _CODES[meta.dtype], "shape": meta.shape, "data_offsets": [end, end + meta.nbytes]}
+        end += meta.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     with open(path, "wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        for batch in _batches({name: _nbytes(checkpoint, weights[name], None) for name in order}, BATCH_BYTES):
+        for batch in _batches(_on_meta(checkpoint, weights, None), BATCH_BYTES):
             file.writelines(_tensor_bytes(checkpoint, {name: weights[name] for name in batch}, dtype))
 
 
-def _tensor_bytes(checkpoint: Checkpoint, weights: Mapping[str, Weight], dtype: torch.dtype | None) -> Iterator[Any]:
+def _tensor_bytes(checkpoint: Checkpoint, weights: Weights, dtype: torch.dtype | None) -> Iterator[Any]:
     needed = {part for weight in weights.values() for part in (weight.name, weight.down, weight.up) if part}
     stored = {key[1]: tensor for key, tensor in checkpoint.read([("model", name) for name in needed]).items()}
     for name, weight in weights.items():
@@ -204,59 +238,24 @@ def _cast(name: str, tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.T
     return converted
 
 
-def _dtype(checkpoint: Checkpoint, weight: Weight, dtype: torch.dtype | None) -> torch.dtype:
-    stored = checkpoint.manifest.entries["model", weight.name].torch_dtype
-    return dtype if dtype and stored.is_floating_point else stored
+def _on_meta(checkpoint: Checkpoint, weights: Weights, dtype: torch.dtype | None) -> dict[str, torch.Tensor]:
+    """The weights as they will be exported, on the meta device."""
+    tensors = {}
+    for name, weight in weights.items():
+        entry = checkpoint.manifest.entries["model", weight.name]
+        wanted = dtype if dtype and entry.torch_dtype.is_floating_point else entry.torch_dtype
+        tensors[name] = torch.empty(entry.shape or (), dtype=wanted, device="meta")
+    return tensors
 
 
-def _nbytes(checkpoint: Checkpoint, weight: Weight, dtype: torch.dtype | None) -> int:
-    shape = checkpoint.manifest.entries["model", weight.name].shape or ()
-    return math.prod(shape) * _dtype(checkpoint, weight, dtype).itemsize
-
-
-def _batches(sizes: Mapping[str, int], limit: int) -> Sequence[list[str]]:
+def _batches(tensors: Mapping[str, torch.Tensor], limit: int) -> list[list[str]]:
+    """The names, in order, in groups of at most `limit` bytes. A larger tensor stands alone."""
     batches: list[list[str]] = [[]]
     total = 0
-    for name, size in sizes.items():
-        if batches[-1] and total + size > limit:
+    for name, tensor in tensors.items():
+        if batches[-1] and total + tensor.nbytes > limit:
             batches.append([])
             total = 0
         batches[-1].append(name)
-        total += size
+        total += tensor.nbytes
     return batches
-
-
-@contextmanager
-def new_output(target: Path, is_folder: bool) -> Iterator[Path]:
-    """A place to write, which becomes `target` once the block has ended and the bytes are on the disk."""
-    scratch = None
-    try:
-        # An empty folder is filled, not replaced: it may be a mount point, or someone's working directory.
-        fill = is_folder and target.is_dir() and not any(target.iterdir())
-        if not fill:
-            _refuse_existing(target)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=".export-", suffix=".partial", dir=target if fill else target.parent))
-        staged = scratch / target.name
-        if is_folder:
-            staged.mkdir()
-        yield staged
-        files = list(staged.iterdir()) if is_folder else [staged]
-        for path in files:
-            with open(path, "rb") as file:
-                os.fsync(file.fileno())
-        # The files by which a loader recognises a model go last.
-        files.sort(key=lambda path: path.name in ("config.json", "adapter_config.json"))
-        for path, final in [(path, target / path.name) for path in files] if fill else [(staged, target)]:
-            _refuse_existing(final)
-            os.rename(path, final)
-    except OSError as error:
-        raise StorageError(f"cannot write {target}: {error.strerror or error}; choose another place") from None
-    finally:
-        if scratch:
-            shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _refuse_existing(path: Path) -> None:
-    if os.path.lexists(path):
-        raise ConfigError(f"{path} exists, and export never overwrites; choose another name, or remove it first")

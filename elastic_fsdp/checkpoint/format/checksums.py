@@ -42,8 +42,7 @@ class Item(NamedTuple):
 
 class Index(NamedTuple):
     items: dict[int, Item]
-    frames: bytes
-    """Digest of all that lies before the index and in no item."""
+    frames: bytes  # Digest of all that lies before the index and in no item.
 
 
 def checksum(parts: Iterable[bytes | memoryview]) -> str:

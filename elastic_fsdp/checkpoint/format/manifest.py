@@ -89,11 +89,10 @@ class Receipt:
     """What one rank has written."""
 
     rank: int
-    catalogue: bytes
-    """From `catalogue()`. Ranks usually have the same one, which is then parsed once."""
+    catalogue: bytes  # From `catalogue()`. Ranks usually have the same one, which is then parsed once.
     stored: tuple[StoredObject, ...]
+    # By number of dimensions: the chunks' tables, after two columns for the entry and the piece of it.
     tables: dict[int, np.ndarray]
-    """By number of dimensions: the chunks' tables, after two columns for the entry and the piece of it."""
 
     @property
     def objects(self) -> dict[str, int]:
@@ -103,13 +102,11 @@ class Receipt:
 @dataclass(frozen=True)
 class Manifest:
     info: dict[str, Any]
-    entries: dict[Key, Entry] = field(repr=False)
-    """Every key. Tied keys share one entry."""
+    entries: dict[Key, Entry] = field(repr=False)  # Every key. Tied keys share one entry.
+    # For each key that names the same tensor as an earlier one, the first of them.
     ties: dict[Key, Key] = field(repr=False)
-    """For each key that names the same tensor as an earlier one, the first of them."""
     stored: tuple[StoredObject, ...] = field(repr=False)
-    metadata: tuple[int, str] | None = None
-    """Size and checksum of stock DCP's file, once that has been written."""
+    metadata: tuple[int, str] | None = None  # Size and checksum of stock DCP's file, once that has been written.
 
     @property
     def objects(self) -> dict[str, int]:

@@ -26,10 +26,8 @@ class Shard(NamedTuple):
     dtype: str | None = None
     sizes: Shape = ()
     offsets: Shape = ()
-    trained: bool = True
-    """Whether training is known to change it."""
-    root: str | int = ""
-    """The first element of its key."""
+    trained: bool = True  # Whether training is known to change it.
+    root: str | int = ""  # The first element of its key.
 
 
 class Piece(NamedTuple):

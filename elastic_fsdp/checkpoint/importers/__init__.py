@@ -1,4 +1,7 @@
-"""Checkpoints that a new run can start from, whichever tool wrote them."""
+"""Reading the checkpoints that a new run can start from, whichever tool wrote them.
+
+`detect` picks the reader of a format, which lists `lazy_tensors`. `source` presents them under the model's names.
+"""
 
 from elastic_fsdp.checkpoint.importers.detect import open_source, open_together
 from elastic_fsdp.checkpoint.importers.source import Source

@@ -1,23 +1,25 @@
 """Directories from stock `torch.distributed.checkpoint`: a pickled index, and a `torch.save` zip for each chunk."""
 
 import pickle
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 
-from elastic_fsdp.checkpoint.format.boxes import Shape
-from elastic_fsdp.checkpoint.format.manifest import METADATA, Key
+from elastic_fsdp.checkpoint.format.boxes import Box, Shape
+from elastic_fsdp.checkpoint.format.manifest import METADATA
 from elastic_fsdp.checkpoint.importers import safe_pickle
-from elastic_fsdp.checkpoint.importers.lazy_tensors import Chunk, Region, StoredTensor, StoredValue, View
+from elastic_fsdp.checkpoint.importers.lazy_tensors import Items, LazyTensor, OpenChunk, Region, View
 from elastic_fsdp.checkpoint.importers.safe_pickle import StandIn, attributes
-from elastic_fsdp.checkpoint.importers.torch_file import load_tree, realize
+from elastic_fsdp.checkpoint.importers.torch_file import load_tree, materialize
 from elastic_fsdp.errors import CheckpointDamaged, CheckpointError
 from elastic_fsdp.storage import Readable
 
+_Regions = dict[tuple[str, Shape], Region]  # By a chunk's name and offsets.
 
-def dcp_items(store: Readable, files: Mapping[str, int], *, trust: bool) -> dict[Key, StoredTensor | StoredValue]:
+
+def dcp_items(store: Readable, files: Mapping[str, int], *, trust: bool) -> Items:
     """The directory's items. `files` has the size of each file in it, and no other is ever read."""
     if files[METADATA] > safe_pickle.MAX_BYTES:
         raise CheckpointError(f"{METADATA} is larger than {safe_pickle.MAX_BYTES >> 30} GiB")
@@ -26,8 +28,8 @@ def dcp_items(store: Readable, files: Mapping[str, int], *, trust: bool) -> dict
         metadata = attributes(pickle.loads(data) if trust else safe_pickle.load(data, METADATA))
         regions = {}
         for index, place in metadata["storage_data"].items():
-            corner = attributes(index).get("offset")
-            regions[attributes(index)["fqn"], tuple(corner or ())] = _region(store, files, attributes(place))
+            offsets = attributes(index).get("offset")
+            regions[attributes(index)["fqn"], tuple(offsets or ())] = _region(store, files, attributes(place))
         paths = metadata.get("planner_data") or {}
         return {
             tuple(paths.get(name, (name,))): _item(name, attributes(entry), regions, trust)
@@ -49,25 +51,24 @@ def _region(store: Readable, files: Mapping[str, int], place: dict[str, Any]) ->
     return Region(store, name, 0, files[name]).part(place["offset"], place["length"])
 
 
-def _item(
-    name: str, entry: dict[str, Any], regions: Mapping[tuple[str, Shape], Region], trust: bool
-) -> StoredTensor | StoredValue:
+def _item(name: str, entry: dict[str, Any], regions: _Regions, trust: bool) -> LazyTensor | Callable[[], Any]:
     if "chunks" not in entry:
         region = regions[name, ()]
-        return StoredValue(lambda: realize(load_tree(region, trust=trust), region.name))
-    properties, shape = entry["properties"], tuple(entry["size"])
+        return lambda: materialize(load_tree(region, trust=trust), region.name)
+    shape = tuple(entry["size"])
+    properties = entry["properties"]
     if isinstance(properties, StandIn):
         dtype = properties.state["dtype" if isinstance(properties.state, dict) else 0]
     else:
         dtype = properties.dtype
-    chunks = {}
+    chunks: dict[Box, OpenChunk] = {}
     for fields in map(attributes, entry["chunks"]):
-        corner, sizes = tuple(fields["offsets"]), tuple(fields["sizes"])
-        if not len(corner) == len(sizes) == len(shape) or not isinstance(dtype, torch.dtype):
+        offsets, sizes = tuple(fields["offsets"]), tuple(fields["sizes"])
+        if not len(offsets) == len(sizes) == len(shape) or not isinstance(dtype, torch.dtype):
             raise ValueError(f"a chunk of {name} is malformed")
         if 0 not in sizes:
-            chunks[corner] = Chunk(corner, sizes, partial(_open_chunk, name, regions[name, corner], sizes))
-    return StoredTensor(shape, dtype, list(chunks.values()))
+            chunks[offsets, sizes] = partial(_open_chunk, name, regions[name, offsets], sizes)
+    return LazyTensor(shape, dtype, chunks)
 
 
 def _open_chunk(name: str, region: Region, shape: Shape) -> View | torch.Tensor:

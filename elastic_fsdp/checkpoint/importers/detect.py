@@ -1,31 +1,23 @@
-"""Telling what kind of checkpoint is at a location."""
+"""Tells what kind of checkpoint is at a location, ours or another tool's, and opens it with the right reader."""
 
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cache, partial
-from typing import Any
 
-import torch
-
-from elastic_fsdp.checkpoint.format.manifest import MANIFEST, METADATA, Key, dotted
+from elastic_fsdp.checkpoint.format.manifest import MANIFEST, METADATA, dotted
 from elastic_fsdp.checkpoint.importers.dcp_directory import dcp_items
 from elastic_fsdp.checkpoint.importers.hub import HubModel
-from elastic_fsdp.checkpoint.importers.lazy_tensors import (
-    Contents,
-    Entry,
-    Region,
-    StoredContents,
-    StoredTensor,
-    StoredValue,
-)
+from elastic_fsdp.checkpoint.importers.lazy_tensors import Items, Region, as_stored
+from elastic_fsdp.checkpoint.importers.safe_pickle import NeedsTrust
 from elastic_fsdp.checkpoint.importers.safetensors_file import is_safetensors, safetensors_items
-from elastic_fsdp.checkpoint.importers.source import Source, naming
+from elastic_fsdp.checkpoint.importers.source import Source, loading_from
 from elastic_fsdp.checkpoint.importers.torch_file import TORCH_SUFFIXES, load_tree, tree_items
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.run import replay
-from elastic_fsdp.checkpoint.run.locate import choose, open_run
+from elastic_fsdp.checkpoint.run.locate import find_commit, open_run
 from elastic_fsdp.checkpoint.run.records import record_name
 from elastic_fsdp.checkpoint.state import Stored
 from elastic_fsdp.distributed.collectives import all_gather_object, raise_on_all_ranks
@@ -34,7 +26,7 @@ from elastic_fsdp.paths import in_job_copy
 from elastic_fsdp.storage import Storage
 
 # In the order in which transformers prefers them.
-_STANDARD = (
+_STANDARD_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
@@ -42,9 +34,7 @@ _STANDARD = (
     "adapter_model.safetensors",
 )
 _NUMBERED = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})\.safetensors")
-_MAX_INDEX = 64 * 2**20
-
-Files = Callable[[str], Region]
+_MAX_INDEX_BYTES = 64 * 2**20
 
 
 def open_source(uri: str | os.PathLike[str], *, trust_pickles: bool = False) -> Source:
@@ -56,10 +46,10 @@ def open_source(uri: str | os.PathLike[str], *, trust_pickles: bool = False) -> 
     if hub := HubModel.parse(text):
         return _open_hub(hub, text, trust_pickles)
     storage = Storage(text)
-    with naming(storage.uri):
+    with loading_from(storage.uri):
         kind, pinned, contents = _open(storage, trust_pickles)
     source = Source(kind, pinned, lambda: contents)
-    _ = source.entries  # so that a source with no model in it fails here
+    _ = source.entries  # A source with no model in it fails here.
     return source
 
 
@@ -73,7 +63,8 @@ def open_together(uri: str | os.PathLike[str], *, trust_pickles: bool) -> Source
         return open_source(pinned) if moved_on else source
 
 
-def _open(storage: Storage, trust: bool) -> tuple[str, str, Contents]:
+def _open(storage: Storage, trust: bool) -> tuple[str, str, Stored]:
+    """The kind of checkpoint, a URI that keeps meaning this very one, and its contents."""
     if storage.is_local and not os.path.lexists(storage.uri):
         raise CheckpointError("there is no such file or directory; every node must see it under this path")
     folder, _, name = storage.uri.rpartition("/")
@@ -85,28 +76,40 @@ def _open(storage: Storage, trust: bool) -> tuple[str, str, Contents]:
             return kind, storage.uri, contents
         storage = parent
     if storage.exists(record_name(0)) or replay.read_summary(storage).length:
-        commit = choose(open_run(storage), None)
+        commit = find_commit(open_run(storage), None)
         directory = storage.child(commit.directory)
-        return "run", directory.uri, OwnContents(Checkpoint.open(directory, commit.checksum))
+        return "run", directory.uri, _open_own(Checkpoint.open(directory, commit.checksum))
     files = storage.list()
     if MANIFEST in files and any(name == METADATA or name.endswith(".distcp") for name in files):
-        return "checkpoint", storage.uri, OwnContents(Checkpoint.open(storage))
+        return "checkpoint", storage.uri, _open_own(Checkpoint.open(storage))
     if METADATA in files:
         kind = "lightning-sharded" if "meta.pt" in files else "dcp"
-        return kind, storage.uri, StoredContents(dcp_items(storage, files, trust=trust))
+        return kind, storage.uri, as_stored(dcp_items(storage, files, trust=trust))
     kind, contents = _open_files(partial(_region, storage), _weight_files(files), trust)
     return kind, storage.uri, contents
 
 
+def _open_own(checkpoint: Checkpoint) -> Stored:
+    """One of our checkpoints, converting dtypes as the other formats do."""
+    stored = replace(Stored.of(checkpoint), read_into=partial(checkpoint.read_into, cast=True))
+    if "world_size" in checkpoint.manifest.info and ("step",) in stored.entries:
+        # A run's extras may hold models and optimizers too, which are not the run's own.
+        return replace(stored, entries={k: v for k, v in stored.entries.items() if k[0] in ("model", "optimizer")})
+    return stored
+
+
 def _weight_files(files: Mapping[str, int]) -> list[str]:
+    """The files of a directory that hold its model, or their index."""
     names = [name for name in files if "/" not in name and not name.startswith(".")]
-    if standard := [name for name in _STANDARD if name in names]:
+    if standard := [name for name in _STANDARD_FILES if name in names]:
         return standard[:1]
-    if len(indexes := [name for name in names if name.endswith(".safetensors.index.json")]) == 1:
+    indexes = [name for name in names if name.endswith(".safetensors.index.json")]
+    if len(indexes) == 1:
         return indexes
     if safetensors := [name for name in names if name.endswith(".safetensors")]:
         return _with_siblings(safetensors)
-    if len(saved := [name for name in names if name.endswith(TORCH_SUFFIXES)]) == 1:
+    saved = [name for name in names if name.endswith(TORCH_SUFFIXES)]
+    if len(saved) == 1:
         return saved
     if any(name.endswith(".distcp") for name in names):
         raise CheckpointError(f"it has shards but no {METADATA}: the save did not finish, or a copy left it out")
@@ -116,11 +119,9 @@ def _weight_files(files: Mapping[str, int]) -> list[str]:
     )
     if inside:
         raise CheckpointError(f"it is not one checkpoint; name one of those in it, such as {', '.join(inside[-5:])}")
-    raise CheckpointError(
-        "it holds no run, DCP or Lightning checkpoint, torch.save file or safetensors"
-        if files
-        else "there is nothing there"
-    )
+    if files:
+        raise CheckpointError("it holds no run, DCP or Lightning checkpoint, torch.save file or safetensors")
+    raise CheckpointError("there is nothing there")
 
 
 def _with_siblings(names: list[str]) -> list[str]:
@@ -132,16 +133,14 @@ def _with_siblings(names: list[str]) -> list[str]:
     return sorted(wanted)
 
 
-def _open_files(files: Files, names: Iterable[str], trust: bool) -> tuple[str, Contents]:
+def _open_files(open_file: Callable[[str], Region], names: list[str], trust: bool) -> tuple[str, Stored]:
     """Single files that together hold one model, or the index that lists them."""
-    names = list(names)
-    index = _read_index(files(names[0])) if names[0].endswith(".index.json") else {}
-    items: dict[Key, StoredTensor | StoredValue] = {}
+    index = _read_index(open_file(names[0])) if names[0].endswith(".index.json") else {}
+    items: Items = {}
     kind = "safetensors"
     for name in dict.fromkeys(index.values()) or names:
-        region = files(name)
-        found: Mapping[Key, StoredTensor | StoredValue]
-        if name.endswith(".safetensors") or is_safetensors(region.part(0, min(region.size, 9)).read()):
+        region = open_file(name)
+        if name.endswith(".safetensors") or is_safetensors(region.read(limit=9)):
             found = safetensors_items(region)
         else:
             found = tree_items(load_tree(region, trust=trust), name)
@@ -153,12 +152,12 @@ def _open_files(files: Files, names: Iterable[str], trust: bool) -> tuple[str, C
                 raise CheckpointError(f"{dotted(path)} is in {name} and in another file; name the one to load")
     if missing := sorted(index.keys() - set(map(dotted, items))):
         raise CheckpointDamaged(f"{missing[0]} is not in {index[missing[0]]}, where {names[0]} says it is")
-    return kind, StoredContents(items)
+    return kind, as_stored(items)
 
 
 def _read_index(region: Region) -> dict[str, str]:
     try:
-        weights = json.loads(region.part(0, min(region.size, _MAX_INDEX)).read())["weight_map"]
+        weights = json.loads(region.read(limit=_MAX_INDEX_BYTES))["weight_map"]
         if not weights or any("/" in file or "\\" in file for file in weights.values()):
             raise ValueError("it lists no files, or one in another directory")
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -173,8 +172,8 @@ def _region(storage: Storage, name: str) -> Region:
 
 
 def _open_hub(hub: HubModel, text: str, trust: bool) -> Source:
-    with naming(text):
-        first = hub.first_of(_STANDARD)
+    with loading_from(text):
+        first = hub.first_of(_STANDARD_FILES)
         if first is None:
             raise CheckpointError(
                 "there is no such file or directory, and no weights under that name on the Hugging Face Hub "
@@ -187,29 +186,13 @@ def _open_hub(hub: HubModel, text: str, trust: bool) -> Source:
         return _region(Storage(os.path.dirname(path)), name)
 
     @cache
-    def contents() -> Contents:
+    def contents() -> Stored:
         # A mistyped relative path reads as a Hub name too, whose owner must not get the trust that the path had.
-        withheld = trust and hub.revision is None
         try:
-            return _open_files(download, [first], trust and not withheld)[1]
-        except CheckpointError as error:
-            if withheld and "trust_pickles" in str(error):
+            return _open_files(download, [first], trust and hub.revision is not None)[1]
+        except NeedsTrust as error:
+            if trust and hub.revision is None:
                 raise CheckpointError(f"{error}. A name on the Hub is trusted only as {text}@REVISION") from None
             raise
 
     return Source("hub", text, contents)
-
-
-class OwnContents:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
-        self.entries: dict[Key, Entry] = dict(Stored.of(checkpoint).entries)
-        if "world_size" in checkpoint.manifest.info and ("step",) in self.entries:
-            # A run's extras may hold models and optimizers too, which are not the run's own.
-            self.entries = {key: entry for key, entry in self.entries.items() if key[0] in ("model", "optimizer")}
-
-    def read_into(self, targets: Mapping[Key, torch.Tensor]) -> None:
-        self._checkpoint.read_into(targets, cast=True)
-
-    def read(self, paths: Iterable[Key]) -> dict[Key, Any]:
-        return self._checkpoint.read(list(paths))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from elastic_fsdp.checkpoint.format.manifest import Key, dotted
-from elastic_fsdp.checkpoint.importers.lazy_tensors import Contents, Entry
+from elastic_fsdp.checkpoint.state import Layout, Stored
 from elastic_fsdp.distributed.fqn import unwrapped
 from elastic_fsdp.errors import CheckpointError
 
@@ -16,14 +16,14 @@ _BATCH_NORM = ("running_mean", "running_var", "num_batches_tracked")
 
 @dataclass(frozen=True)
 class StoredOptimizer:
-    state: dict[str, dict[str, Key]]
-    """By parameter, which is a name or the digits of an index, and by field."""
+    state: dict[str, dict[str, Key]]  # By parameter, which is a name or the digits of an index, and by field.
     groups: list[dict[str, Any]]
+    # Flattened state has no groups, but each parameter's hyperparameters. They are by name and option.
     options: dict[str, dict[str, Key]]
-    """Flattened state has no groups, but each parameter's hyperparameters. They are by name and option."""
 
 
-def optimizer_roots(entries: Mapping[Key, Entry]) -> list[Key]:
+def optimizer_roots(entries: Mapping[Key, Layout | None]) -> list[Key]:
+    """The paths under which there are `param_groups`."""
     roots = {
         path[:depth]: None
         for path in entries
@@ -31,7 +31,7 @@ def optimizer_roots(entries: Mapping[Key, Entry]) -> list[Key]:
         if isinstance(part, str) and part.partition(".")[0] == "param_groups"
     }
     # Numbered roots such as optimizer_10 go by their number; others stay in the order in which they were saved.
-    return sorted(roots, key=lambda root: int(digits) if (digits := _trailing_digits(dotted(root))) else 0)
+    return sorted(roots, key=lambda root: _trailing_number(dotted(root)))
 
 
 def _section(path: Key, root: Key) -> str:
@@ -39,11 +39,11 @@ def _section(path: Key, root: Key) -> str:
     return str(path[len(root)]).partition(".")[0] if path[: len(root)] == root and path != root else ""
 
 
-def _trailing_digits(text: str) -> str:
-    return text[len(text.rstrip("0123456789")) :][:9]
+def _trailing_number(text: str) -> int:
+    return int(text[len(text.rstrip("0123456789")) :][:9] or 0)
 
 
-def find_model(entries: Mapping[Key, Entry]) -> dict[str, Key]:
+def find_model(entries: Mapping[Key, Layout | None]) -> dict[str, Key]:
     """The path of each of the model's tensors, and the root of each module's extra state, by unwrapped name."""
     roots = optimizer_roots(entries)
     paths = [path for path in entries if not any(_section(path, root) in ("state", "param_groups") for root in roots)]
@@ -52,16 +52,14 @@ def find_model(entries: Mapping[Key, Entry]) -> dict[str, Key]:
         raise CheckpointError("it holds no model: save the model's state_dict(), alone or under the key 'model'")
     root = _model_root(tensors)
     inside = [path for path in paths if path[: len(root)] == root]
-    # A flat state dict may have other things beside it, in dicts of their own.
-    flat = 2 * sum(len(path) == len(root) + 1 for path in tensors if path[: len(root)] == root) > sum(
-        path[: len(root)] == root for path in tensors
-    )
+    # A flat state dict at the top may have other things beside it, in dicts of their own.
+    flat = not root and 2 * sum(len(path) == 1 for path in tensors) > len(tensors)
     model: dict[str, Key] = {}
     for path in inside:
         extra = [depth for depth, part in enumerate(path) if str(part).rpartition(".")[2] == "_extra_state"]
         if extra:
             model[unwrapped(dotted(path[len(root) : extra[0] + 1]))] = path[: extra[0] + 1]
-        elif entries[path] is not None and (root or not flat or len(path) == 1):
+        elif entries[path] is not None and (not flat or len(path) == 1):
             model[unwrapped(dotted(path[len(root) :]))] = path
     if any(name.rpartition(".")[2] in ("_flat_param", "flat_param") for name in model):
         raise CheckpointError(
@@ -71,7 +69,7 @@ def find_model(entries: Mapping[Key, Entry]) -> dict[str, Key]:
     return model
 
 
-def rivals(entries: Mapping[Key, Entry], model: Mapping[str, Key]) -> list[str]:
+def other_copies(entries: Mapping[Key, Layout | None], model: Mapping[str, Key]) -> list[str]:
     """The other places that hold tensors with the model's names, such as its moving average."""
     chosen = set(model.values())
     others = (path for path, entry in entries.items() if entry and len(path) > 1 and path not in chosen)
@@ -92,11 +90,7 @@ def _model_root(tensors: Sequence[Key]) -> Key:
         root = (*root, *branches)
 
 
-def find_optimizers(contents: Contents) -> list[StoredOptimizer]:
-    return [_optimizer(contents, root) for root in optimizer_roots(contents.entries)]
-
-
-def _optimizer(contents: Contents, root: Key) -> StoredOptimizer:
+def find_optimizer(contents: Stored, root: Key) -> StoredOptimizer:
     state: dict[str, dict[str, Key]] = defaultdict(dict)
     flattened: dict[str, dict[str, Key]] = defaultdict(dict)
     for path in contents.entries:
@@ -115,24 +109,25 @@ def _optimizer(contents: Contents, root: Key) -> StoredOptimizer:
             raise CheckpointError(f"{dotted(path)} is nested state, which cannot be matched to a parameter")
     if flattened:
         return StoredOptimizer(dict(state), [{"params": list(flattened)}], dict(flattened))
-    groups = gather(contents, (*root, "param_groups"))
+    groups = read_subtree(contents, (*root, "param_groups"))
     if not isinstance(groups, list) or not all(isinstance(group, dict) and "params" in group for group in groups):
         raise CheckpointError(f"{dotted((*root, 'param_groups'))} is not a list of parameter groups")
     return StoredOptimizer(dict(state), groups, {})
 
 
-def regroup(contents: Contents, optimizer: StoredOptimizer, groups: Sequence[Sequence[str]]) -> list[dict[str, Any]]:
+def regroup(contents: Stored, optimizer: StoredOptimizer, groups: Sequence[Sequence[str]]) -> list[dict[str, Any]]:
     """Flattened state in these groups of its parameters, and one more for those that they leave out."""
     grouped = {name for group in groups for name in group}
     rest = [name for name in optimizer.options if name not in grouped]
     return [
-        {option: gather(contents, path) for option, path in optimizer.options[group[0]].items()} | {"params": group}
+        {option: read_subtree(contents, path) for option, path in optimizer.options[group[0]].items()}
+        | {"params": group}
         for group in (*groups, rest)
         if group
     ]
 
 
-def gather(contents: Contents, root: Key) -> Any:
+def read_subtree(contents: Stored, root: Key) -> Any:
     """The value at `root`, with the dicts and lists that flattening took apart."""
     values = contents.read([path for path in contents.entries if path[: len(root)] == root])
     return _nest({path[len(root) :]: value for path, value in values.items()})

@@ -56,7 +56,7 @@ class HubModel:
                 return file
         except hub.errors.EntryNotFoundError:
             pass
-        except Exception as error:  # the Hub's client raises its HTTP library's errors as well as its own
+        except Exception as error:  # The Hub's client raises its HTTP library's errors as well as its own.
             raise CheckpointError(
                 f"there is no such file or directory, and the Hugging Face Hub did not give {file} "
                 f"({type(error).__name__}); check the name and the network, or set HF_TOKEN if the model is gated"

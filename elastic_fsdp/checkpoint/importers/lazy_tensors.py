@@ -1,34 +1,26 @@
 """Tensors that stay in their files until a part of them is asked for. Every foreign format comes down to these."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 import torch
 
-from elastic_fsdp.checkpoint.format.boxes import Shape, position, span
+from elastic_fsdp.checkpoint.format import boxes
+from elastic_fsdp.checkpoint.format.boxes import Shape
 from elastic_fsdp.checkpoint.format.manifest import Key, dotted
 from elastic_fsdp.checkpoint.io.local_shards import ShardLocator
+from elastic_fsdp.checkpoint.io.read_plan import synchronize
+from elastic_fsdp.checkpoint.state import Stored
 from elastic_fsdp.errors import CheckpointDamaged, ObjectMissing
 from elastic_fsdp.storage import Readable
 
-Entry = tuple[Shape, torch.dtype] | None
-
-# A load holds at most _THREADS blocks beside its targets.
 _BLOCK_BYTES = 8 * 2**20
-_THREADS = 8
-
-
-class Contents(Protocol):
-    """What a file or directory holds, under the paths that its writer chose."""
-
-    entries: dict[Key, Entry]
-
-    def read_into(self, targets: Mapping[Key, torch.Tensor]) -> None: ...
-
-    def read(self, paths: Iterable[Key]) -> dict[Key, Any]: ...
+_THREADS = 8  # Each holds one block beside the targets.
 
 
 @dataclass(frozen=True)
@@ -52,8 +44,9 @@ class Region:
         except ObjectMissing as error:
             raise CheckpointDamaged(f"{self.name} is missing or cut short") from error
 
-    def read(self) -> bytes:
-        buffer = bytearray(self.size)
+    def read(self, limit: int | None = None) -> bytes:
+        """The region's bytes, or at most the first `limit` of them."""
+        buffer = bytearray(self.size if limit is None else min(self.size, limit))
         self.read_into(memoryview(buffer))
         return bytes(buffer)
 
@@ -68,111 +61,89 @@ class View:
     offset: int
     locate: Callable[[], Region]
 
-    def blocks(self, corner: Shape, out: torch.Tensor) -> Iterator[tuple[Shape, torch.Tensor]]:
-        """Cut the box at `corner` into boxes whose bytes lie close together."""
-        if span(out.shape, self.strides) * self.dtype.itemsize <= _BLOCK_BYTES:
-            yield corner, out
-            return
-        axis = max((axis for axis in range(out.ndim) if out.shape[axis] > 1), key=self.strides.__getitem__)
-        count = max(1, min(_BLOCK_BYTES // (self.strides[axis] * self.dtype.itemsize), out.shape[axis] - 1))
-        for first in range(0, out.shape[axis], count):
-            moved = (*corner[:axis], corner[axis] + first, *corner[axis + 1 :])
-            yield from self.blocks(moved, out.narrow(axis, first, min(count, out.shape[axis] - first)))
+    def reads(self, offsets: Shape, out: torch.Tensor) -> Iterator[Callable[[], None]]:
+        """The reads, of at most one block each, that fill `out` with the box at `offsets`."""
+        # With the longest stride first, each read takes bytes that lie close together.
+        axes = sorted(range(out.ndim), key=lambda axis: -self.strides[axis])
+        strides = tuple(self.strides[axis] for axis in axes)
+        out = out.permute(axes)
+        first = self.offset + boxes.position(offsets, self.strides)
+        for within, sizes in boxes.split(out.shape, strides, _BLOCK_BYTES // self.dtype.itemsize):
+            start = first + boxes.position(within, strides)
+            yield partial(self._read, start, strides, out[boxes.slices(within, sizes)])
 
-    def fill(self, corner: Shape, out: torch.Tensor) -> None:
-        first = self.offset + position(corner, self.strides)
-        region = self.locate().part(first * self.dtype.itemsize, span(out.shape, self.strides) * self.dtype.itemsize)
+    def _read(self, start: int, strides: Shape, out: torch.Tensor) -> None:
+        region = self.locate().part(start * self.dtype.itemsize, boxes.span(out.shape, strides) * self.dtype.itemsize)
         # glibc does not reuse the aligned blocks that torch.empty frees, so a thread would pile them up.
-        buffer = torch.from_numpy(np.empty(region.size, np.uint8))
-        region.read_into(memoryview(buffer.numpy()))  # type: ignore[arg-type]
-        out.copy_(buffer.view(self.dtype).as_strided(out.shape, self.strides))
+        buffer = np.empty(region.size, np.uint8)
+        region.read_into(buffer.data)
+        out.copy_(torch.from_numpy(buffer).view(self.dtype).as_strided(out.shape, strides))
+
+
+OpenChunk = Callable[[], View | torch.Tensor]
+_Overlap = tuple[OpenChunk, Shape, torch.Tensor]  # A chunk, offsets in it, and where the box there goes.
 
 
 @dataclass(frozen=True)
-class Chunk:
-    corner: Shape
-    shape: Shape
-    open: Callable[[], View | torch.Tensor]
-
-
-@dataclass(frozen=True)
-class StoredTensor:
+class LazyTensor:
     shape: Shape
     dtype: torch.dtype
-    chunks: Sequence[Chunk]
+    chunks: Mapping[boxes.Box, OpenChunk]
 
     @classmethod
-    def whole(cls, data: View | torch.Tensor) -> "StoredTensor":
+    def whole(cls, data: View | torch.Tensor) -> "LazyTensor":
         shape = tuple(data.shape)
-        return cls(shape, data.dtype, [Chunk((0,) * len(shape), shape, lambda: data)])
+        return cls(shape, data.dtype, {((0,) * len(shape), shape): lambda: data})
 
 
-@dataclass(frozen=True)
-class StoredValue:
-    load: Callable[[], Any]
+Items = dict[Key, LazyTensor | Callable[[], Any]]  # A file's tensors, and a function that loads each other value.
 
 
-class StoredContents:
-    """`Contents` made of stored tensors and values."""
-
-    def __init__(self, items: Mapping[Key, StoredTensor | StoredValue]) -> None:
-        self._items = items
-        self.entries: dict[Key, Entry] = {
-            path: (item.shape, item.dtype) if isinstance(item, StoredTensor) else None for path, item in items.items()
-        }
-
-    def read_into(self, targets: Mapping[Key, torch.Tensor]) -> None:
-        locator, pieces = ShardLocator(), []
-        with torch.no_grad():
-            for path, target in targets.items():
-                if found := locator.locate(dotted(path), target):
-                    pieces += self._pieces(path, found[0].detach(), found[1])
-        # The threads copy on the default stream, which need not be the caller's.
-        gpus = {out.device for _, _, out in pieces if out.is_cuda}
-        for gpu in gpus:
-            torch.cuda.synchronize(gpu)
-        with ThreadPoolExecutor(_THREADS) as pool:
-            blocks = []
-            for data, (_, corner, out) in zip(pool.map(lambda piece: piece[0].open(), pieces), pieces, strict=True):
-                if isinstance(data, View):
-                    blocks += [(data, *block) for block in data.blocks(corner, out)]
-                else:
-                    out.copy_(_box(data.detach(), corner, out.shape))
-            for _ in pool.map(lambda block: block[0].fill(*block[1:]), blocks):
-                pass
-        for gpu in gpus:
-            torch.cuda.synchronize(gpu)
-
-    def read(self, paths: Iterable[Key]) -> dict[Key, Any]:
-        items = {path: self._items[path] for path in paths}
-        tensors = {
-            path: torch.empty(item.shape, dtype=item.dtype, device="cpu")
-            for path, item in items.items()
-            if isinstance(item, StoredTensor)
-        }
-        self.read_into(tensors)
-        return {path: item.load() if isinstance(item, StoredValue) else tensors[path] for path, item in items.items()}
-
-    def _pieces(self, path: Key, local: torch.Tensor, origin: Shape) -> list[tuple[Chunk, Shape, torch.Tensor]]:
-        """Each chunk that overlaps the box `local` at `origin`, the overlap's corner in it, and where that goes."""
-        item = self._items[path]
-        assert isinstance(item, StoredTensor)
-        pieces = []
-        for chunk in item.chunks:
-            low = tuple(map(max, origin, chunk.corner))
-            high = [
-                min(a + m, b + n) for a, m, b, n in zip(origin, local.shape, chunk.corner, chunk.shape, strict=True)
-            ]
-            if all(start < end for start, end in zip(low, high, strict=True)):
-                pieces.append((chunk, _minus(low, chunk.corner), _box(local, _minus(low, origin), _minus(high, low))))
-        if sum(out.numel() for _, _, out in pieces) != local.numel():
-            raise CheckpointDamaged(f"the stored chunks of {dotted(path)} do not cover it exactly")
-        return pieces
+def as_stored(items: Items) -> Stored:
+    entries = {key: (item.shape, item.dtype) if isinstance(item, LazyTensor) else None for key, item in items.items()}
+    return Stored(entries, partial(_read_into, items), partial(_read, items))
 
 
-def _minus(left: Sequence[int], right: Sequence[int]) -> Shape:
-    return tuple(a - b for a, b in zip(left, right, strict=True))
+def _read(items: Items, keys: list[Key]) -> dict[Key, Any]:
+    values = {}
+    for key in keys:
+        item = items[key]
+        values[key] = item() if callable(item) else torch.empty(item.shape, dtype=item.dtype, device="cpu")
+    _read_into(items, {key: value for key, value in values.items() if isinstance(items[key], LazyTensor)})
+    return values
 
 
-def _box(tensor: torch.Tensor, corner: Shape, shape: Sequence[int]) -> torch.Tensor:
-    return tensor[tuple(slice(start, start + size) for start, size in zip(corner, shape, strict=True))]
+@torch.no_grad()
+def _read_into(items: Items, targets: Mapping[Key, torch.Tensor]) -> None:
+    locator = ShardLocator()
+    overlaps = []
+    for key, target in targets.items():
+        if shard := locator.locate(dotted(key), target):
+            overlaps += _overlaps(dotted(key), cast(LazyTensor, items[key]), *shard)
+    gpus = {out.device for _, _, out in overlaps if out.is_cuda}
+    synchronize(gpus)
+    with ThreadPoolExecutor(_THREADS) as pool:
+        opened = pool.map(operator.call, [open_chunk for open_chunk, _, _ in overlaps])
+        reads: list[Callable[[], None]] = []
+        for data, (_, offsets, out) in zip(opened, overlaps, strict=True):
+            if isinstance(data, View):
+                reads += data.reads(offsets, out)
+            else:
+                out.copy_(data.detach()[boxes.slices(offsets, out.shape)])
+        list(pool.map(operator.call, reads))
+    synchronize(gpus)
+
+
+def _overlaps(name: str, stored: LazyTensor, local: torch.Tensor, origin: Shape) -> list[_Overlap]:
+    """Where the stored chunks overlap `local`, which is the box at `origin`."""
+    wanted = (origin, tuple(local.shape))
+    overlaps, covered = [], []
+    for chunk, open_chunk in stored.chunks.items():
+        corner, sizes = boxes.intersect(wanted, chunk)
+        if all(size > 0 for size in sizes):
+            out = local.detach()[boxes.slices(boxes.subtract(corner, origin), sizes)]
+            overlaps.append((open_chunk, boxes.subtract(corner, chunk[0]), out))
+            covered.append((corner, sizes))
+    if not boxes.tile(covered, wanted):
+        raise CheckpointDamaged(f"the stored chunks of {name} do not cover it exactly")
+    return overlaps

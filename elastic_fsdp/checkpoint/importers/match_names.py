@@ -1,4 +1,4 @@
-"""Parameter names, as wrappers leave them and as the model has them."""
+"""Matching the parameter names in a file to the model's, where wrappers or peft have changed them."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -7,7 +7,7 @@ _PEFT = re.compile(
     r"^base_model\.model\.|(?<=\.)base_layer\.|(?<=\.lora_[AB])\.default|(?<=\.lora_embedding_[AB])\.default"
     r"|\.modules_to_save\.default"
 )
-_MAX_PREFIX = 4
+_MAX_PREFIX_DEPTH = 4
 
 
 def without_ddp_prefix(names: Collection[str]) -> dict[str, str]:
@@ -20,7 +20,8 @@ def match(stored: Collection[str], wanted: Collection[str]) -> tuple[dict[str, s
 
     A prefix changes only where no name agrees as it is, and one change is clearly the best.
     """
-    exact, bare = set(wanted), {_PEFT.sub("", name): name for name in wanted}
+    exact = set(wanted)
+    bare = {_PEFT.sub("", name): name for name in wanted}
     plain = {name: _PEFT.sub("", name) for name in stored}
 
     def renamed(drop: str, add: str) -> dict[str, str]:
@@ -34,7 +35,7 @@ def match(stored: Collection[str], wanted: Collection[str]) -> tuple[dict[str, s
         counts = {change: len(renamed(*change)) for change in changes}
         most = max(counts.values(), default=0)
         best = [change for change, count in counts.items() if count == most]
-        if len(best) > 1:  # such as a model and its moving average
+        if len(best) > 1:  # Such as a model and its moving average.
             best = [change for change in best if change[0] in ("model.", "module.")]
         if len(best) == 1 and 2 * most > min(len(stored), len(wanted)):
             drop, add = best[0]
@@ -49,7 +50,7 @@ def _prefixes(names: Iterable[str]) -> list[str]:
     prefixes = set()
     for name in names:
         prefix = ""
-        for part in name.split(".")[:-1][:_MAX_PREFIX]:
+        for part in name.split(".")[:-1][:_MAX_PREFIX_DEPTH]:
             if part.isdigit():
                 break
             prefix += f"{part}."

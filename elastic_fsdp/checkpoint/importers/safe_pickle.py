@@ -35,12 +35,12 @@ class StandIn:
     origin: ClassVar[str] = ""
     arguments: tuple[Any, ...] = ()
     state: Any = None
-    items: dict[Any, Any]
-    """Those of a subclass of dict."""
+    items: dict[Any, Any]  # Those of a subclass of dict.
 
     def __new__(cls, *arguments: Any, **_: Any) -> "StandIn":
         instance = super().__new__(cls)
-        instance.arguments, instance.items = arguments, {}
+        instance.arguments = arguments
+        instance.items = {}
         return instance
 
     def __init__(self, *_: Any) -> None:
@@ -60,8 +60,19 @@ class StandIn:
     append = add = extend
 
 
+class NeedsTrust(CheckpointError):
+    """Only an unrestricted load can read this pickle."""
+
+    @classmethod
+    def because(cls, name: str, finding: str) -> "NeedsTrust":
+        return cls(
+            f"{name} is a pickle that {finding}, which the restricted loader does not allow. "
+            "If you trust the file to run code on your machines, set trust_pickles (--trust-pickles)"
+        )
+
+
 class _Refused(Exception):
-    pass
+    """The pickle calls the function of this name."""
 
 
 class _Unpickler(pickle.Unpickler):
@@ -91,7 +102,7 @@ def load(
         _check_sizes(data)
         return unpickler.load()
     except _Refused as refused:
-        raise needs_trust(name, f"calls {str(refused)[:200]!a}") from None
+        raise NeedsTrust.because(name, f"calls {str(refused)[:200]!a}") from None
     except ElasticError:
         raise
     except Exception as error:
@@ -99,17 +110,10 @@ def load(
 
 
 def _check_sizes(data: bytes) -> None:
-    """The unpickler allocates for a length or a memo index before it checks it, so one bad byte can take gigabytes."""
-    for opcode, argument, position in pickletools.genops(data):  # raises on a length that the data does not have
+    """Refuse lengths and memo indexes that the data cannot have. The unpickler would allocate for them first."""
+    for opcode, argument, position in pickletools.genops(data):  # It checks the lengths.
         if opcode.name.endswith("PUT") and int(argument or 0) > len(data):
             raise ValueError(f"the memo index at byte {position} is too large")
-
-
-def needs_trust(name: str, finding: str) -> CheckpointError:
-    return CheckpointError(
-        f"{name} is a pickle that {finding}, which the restricted loader does not allow. "
-        "If you trust the file to run code on your machines, set trust_pickles (--trust-pickles)"
-    )
 
 
 def attributes(value: Any) -> dict[str, Any]:

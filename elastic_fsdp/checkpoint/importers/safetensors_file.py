@@ -7,9 +7,8 @@ from functools import partial
 import torch
 
 from elastic_fsdp.checkpoint.format.boxes import contiguous_strides
-from elastic_fsdp.checkpoint.format.manifest import Key
-from elastic_fsdp.checkpoint.importers.lazy_tensors import Region, StoredTensor, View
-from elastic_fsdp.checkpoint.importers.torch_file import describe
+from elastic_fsdp.checkpoint.importers.lazy_tensors import Items, LazyTensor, Region, View
+from elastic_fsdp.checkpoint.importers.torch_file import guess_file_type
 from elastic_fsdp.errors import CheckpointDamaged, CheckpointError
 
 DTYPES = {
@@ -30,34 +29,36 @@ DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-_MAX_HEADER = 100_000_000  # the format's own limit
+_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 
 def is_safetensors(start: bytes) -> bool:
-    return start[8:9] == b"{" and int.from_bytes(start[:8], "little") <= _MAX_HEADER
+    return start[8:9] == b"{" and int.from_bytes(start[:8], "little") <= _MAX_HEADER_BYTES
 
 
-def safetensors_items(region: Region) -> dict[Key, StoredTensor]:
-    start = region.part(0, min(region.size, 64)).read()
+def safetensors_items(region: Region) -> Items:
+    start = region.read(limit=64)
     if not is_safetensors(start):
-        raise CheckpointError(f"{region.name} is {describe(start)}, not a safetensors file")
+        raise CheckpointError(f"{region.name} is {guess_file_type(start)}, not a safetensors file")
     length = int.from_bytes(start[:8], "little")
     header = region.part(8, length).read()
-    items: dict[Key, StoredTensor] = {}
+    items: Items = {}
     try:
         for name, fields in json.loads(header).items():
             if name == "__metadata__":
                 continue
             if fields["dtype"] not in DTYPES:
                 raise CheckpointError(f"{name} in {region.name} has the unsupported dtype {fields['dtype']}")
-            shape, dtype, (first, end) = tuple(fields["shape"]), DTYPES[fields["dtype"]], fields["data_offsets"]
+            dtype = DTYPES[fields["dtype"]]
+            shape = tuple(fields["shape"])
+            first, end = fields["data_offsets"]
             if not all(type(n) is int and n >= 0 for n in (*shape, first, end)):
                 raise ValueError(f"the shape or offsets of {name} are not whole numbers")
             if math.prod(shape) * dtype.itemsize != end - first:
                 raise ValueError(f"the shape of {name} does not match its bytes")
             data = region.part(8 + length + first, end - first)
             view = View(shape, dtype, contiguous_strides(shape), 0, partial(data.part, 0, data.size))
-            items[(name,)] = StoredTensor.whole(view)
+            items[(name,)] = LazyTensor.whole(view)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise CheckpointDamaged(f"the header of {region.name} is damaged: {error}") from error
     return items

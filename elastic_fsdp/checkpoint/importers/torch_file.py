@@ -14,16 +14,17 @@ from torch.distributed.tensor import DTensor
 
 from elastic_fsdp.checkpoint.format.boxes import span
 from elastic_fsdp.checkpoint.format.manifest import Key, dotted
+from elastic_fsdp.checkpoint.format.values import map_items
 from elastic_fsdp.checkpoint.importers import safe_pickle
-from elastic_fsdp.checkpoint.importers.lazy_tensors import Region, StoredContents, StoredTensor, StoredValue, View
-from elastic_fsdp.checkpoint.importers.safe_pickle import StandIn
+from elastic_fsdp.checkpoint.importers.lazy_tensors import Items, LazyTensor, Region, View, as_stored
+from elastic_fsdp.checkpoint.importers.safe_pickle import NeedsTrust, StandIn
 from elastic_fsdp.errors import CheckpointDamaged, CheckpointError, ElasticError
 from elastic_fsdp.storage import Storage
 
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 _MAX_DEPTH = 32
 _MAX_NODES = 2_000_000
-_READ_AHEAD = 2048
+_READ_AHEAD_BYTES = 2048
 _STORAGE_TYPES = {
     "Double": torch.float64,
     "Float": torch.float32,
@@ -60,37 +61,37 @@ def load_tree(region: Region, *, trust: bool) -> Any:
         header = file.fetch(member.header_offset, 30, ahead=0)
         return region.part(member.header_offset + 30 + sum(struct.unpack("<HH", header[26:])), member.file_size)
 
-    def small(name: str) -> bytes:
+    def read_member(name: str) -> bytes:
         found = locate(name)
         if found.size > safe_pickle.MAX_BYTES:
             raise CheckpointError(f"the pickle in {region.name} is larger than {safe_pickle.MAX_BYTES >> 30} GiB")
         return file.fetch(found.start - region.start, found.size)
 
     compressed = any(member.compress_type != zipfile.ZIP_STORED for member in members.values())
-    if compressed or ("byteorder" in members and small("byteorder") != b"little"):
+    if compressed or ("byteorder" in members and read_member("byteorder") != b"little"):
         return _load_whole(region, trust=False)
 
-    def persistent(identity: tuple[Any, ...]) -> tuple[torch.dtype, Any, int]:
+    def persistent_load(identity: tuple[Any, ...]) -> tuple[torch.dtype, Any, int]:
         _, dtype, key, _, _ = identity
         if not isinstance(dtype, torch.dtype):
-            raise safe_pickle.needs_trust(region.name, "holds tensors of an unusual kind, such as quantized ones")
+            raise NeedsTrust.because(region.name, "holds tensors of an unusual kind, such as quantized ones")
         return dtype, cache(partial(locate, f"data/{key}")), members[f"data/{key}"].file_size
 
-    return safe_pickle.load(small("data.pkl"), region.name, _TENSOR_NAMES, persistent)
+    return safe_pickle.load(read_member("data.pkl"), region.name, _TENSOR_NAMES, persistent_load)
 
 
 def _view(common: tuple[Any, ...], dtype: Any, flags: Any = None) -> View:
-    """Takes the arguments of torch's `_rebuild_tensor_v3`. Those of v2 lack the dtype, which its storage has."""
-    storage, offset, shape, strides, _requires_grad, _hooks = common
-    dtype = dtype or storage[0]
+    """Stand in for torch's `_rebuild_tensor_v3`, and for v2, which takes the dtype from its storage."""
+    (storage_dtype, locate, nbytes), offset, shape, strides, _requires_grad, _hooks = common
+    dtype = dtype or storage_dtype
     numbers = [offset, *shape, *strides]
     if len(shape) != len(strides) or not all(type(n) is int and n >= 0 for n in numbers):
         raise ValueError("a tensor's shape is malformed")
     if not isinstance(dtype, torch.dtype) or (flags and any(flags.values())):
         raise ValueError("a tensor is a conjugate or negated view, or has no dtype")
-    if 0 not in shape and (offset + span(shape, strides)) * dtype.itemsize > storage[2]:
+    if 0 not in shape and (offset + span(shape, strides)) * dtype.itemsize > nbytes:
         raise ValueError("a tensor is larger than its storage")
-    return View(tuple(shape), dtype, tuple(strides), offset, storage[1])
+    return View(tuple(shape), dtype, tuple(strides), offset, locate)
 
 
 _TENSOR_NAMES: dict[str, Any] = {
@@ -108,9 +109,9 @@ _TENSOR_NAMES: dict[str, Any] = {
 
 
 def _load_whole(region: Region, *, trust: bool) -> Any:
-    start = region.part(0, min(region.size, 64)).read()
+    start = region.read(limit=64)
     if not start.startswith((b"PK\x03\x04", b"\x80")):
-        raise CheckpointError(f"{region.name} is {describe(start)}, not a file from torch.save or safetensors")
+        raise CheckpointError(f"{region.name} is {guess_file_type(start)}, not a file from torch.save or safetensors")
     store = region.store
     path = os.path.join(store.uri, region.name) if isinstance(store, Storage) and store.is_local else ""
     mapped = trust and start.startswith(b"PK") and os.path.isfile(path) and os.path.getsize(path) == region.size
@@ -121,11 +122,11 @@ def _load_whole(region: Region, *, trust: bool) -> Any:
         raise
     except Exception as error:
         if isinstance(error, pickle.UnpicklingError) and not trust:
-            raise safe_pickle.needs_trust(region.name, "holds more than tensors and plain values") from error
+            raise NeedsTrust.because(region.name, "holds more than tensors and plain values") from error
         raise CheckpointError(f"torch.load cannot read {region.name}: {type(error).__name__}: {error}") from error
 
 
-def describe(start: bytes) -> str:
+def guess_file_type(start: bytes) -> str:
     """What a file that is no checkpoint seems to be, from its first bytes."""
     signs = {
         b"version https://git-lfs": "a Git LFS pointer (run `git lfs pull`)",
@@ -133,14 +134,13 @@ def describe(start: bytes) -> str:
         b"GGUF": "a GGUF file",
         b"<": "a web page",
     }
-    return next(
-        (text for sign, text in signs.items() if start.startswith(sign)), "something else" if start else "empty"
-    )
+    fallback = "something else" if start else "empty"
+    return next((text for sign, text in signs.items() if start.startswith(sign)), fallback)
 
 
-def tree_items(tree: Any, name: str) -> dict[Key, StoredTensor | StoredValue]:
+def tree_items(tree: Any, name: str) -> Items:
     """The leaves of a loaded tree."""
-    items: dict[Key, StoredTensor | StoredValue] = {}
+    items: Items = {}
     for count, (path, node) in enumerate(_walk((), tree)):
         if count > _MAX_NODES:
             raise CheckpointError(f"{name} holds more than {_MAX_NODES:,} values; save the model's state_dict() alone")
@@ -149,7 +149,7 @@ def tree_items(tree: Any, name: str) -> dict[Key, StoredTensor | StoredValue]:
                 f"{dotted(path)} in {name} is one rank's shard; save the full state dict, or use dcp.save on all ranks"
             )
         is_tensor = isinstance(node, View | torch.Tensor)
-        items[path] = StoredTensor.whole(node) if is_tensor else StoredValue(partial(realize, node, name))
+        items[path] = LazyTensor.whole(node) if is_tensor else partial(materialize, node, name)
     return items
 
 
@@ -162,7 +162,7 @@ def _walk(path: Key, node: Any) -> Iterator[tuple[Key, Any]]:
         kept = {name: member for name, member in members.items() if member is not None and name not in transient}
         # Dotted names, as from state_dict(), so that a submodule called `model` does not pass for the whole.
         for inner, leaf in _walk(path, kept):
-            yield (*path, dotted(inner[len(path) :])) if inner != path else path, leaf
+            yield (path if inner == path else (*path, dotted(inner[len(path) :]))), leaf
         return
     elif isinstance(node, StandIn) and node.items:
         node = node.items
@@ -178,44 +178,42 @@ def _walk(path: Key, node: Any) -> Iterator[tuple[Key, Any]]:
         yield from _walk((*path, key), child)
 
 
-def realize(node: Any, name: str, depth: int = 0) -> Any:
+def materialize(node: Any, name: str, depth: int = 0) -> Any:
     """A value from `load_tree`, with its tensors read."""
     if depth > _MAX_DEPTH:
         raise CheckpointError(f"a value in {name} is nested more than {_MAX_DEPTH} deep")
     if isinstance(node, View):
-        return StoredContents({(): StoredTensor.whole(node)}).read([()])[()]
+        return as_stored({(): LazyTensor.whole(node)}).read([()])[()]
     if isinstance(node, StandIn) or (isinstance(node, type) and issubclass(node, StandIn)):
-        raise safe_pickle.needs_trust(name, f"needs {node.origin[:200]!a} for a value that is to be loaded")
-    if isinstance(node, dict):
-        return {key: realize(value, name, depth + 1) for key, value in node.items()}
-    if type(node) in (list, tuple):
-        return type(node)(realize(value, name, depth + 1) for value in node)
-    return node
+        raise NeedsTrust.because(name, f"needs {node.origin[:200]!a} for a value that is to be loaded")
+    # A plain dict, because a subclass may carry stand-ins in its attributes.
+    return map_items(dict(node) if isinstance(node, dict) else node, lambda item: materialize(item, name, depth + 1))
 
 
 class _RegionFile(io.RawIOBase):
     """A region as a file. It remembers its small reads, since a zip is opened with many that lie side by side."""
 
     def __init__(self, region: Region) -> None:
-        self._region, self._position = region, 0
-        self._seen: list[tuple[int, bytes]] = []
+        self._region = region
+        self._position = 0
+        self._recent_reads: list[tuple[int, bytes]] = []
 
-    def fetch(self, start: int, size: int, ahead: int = _READ_AHEAD) -> bytes:
+    def fetch(self, start: int, size: int, ahead: int = _READ_AHEAD_BYTES) -> bytes:
         wanted = self._region.part(start, size)
-        for first, data in self._seen:
+        for first, data in self._recent_reads:
             if first <= start and start + size <= first + len(data):
                 return data[start - first : start - first + size]
         if size >= ahead:
             return wanted.read()
         first = max(0, min(start, self._region.size - ahead))
         data = self._region.part(first, min(ahead, self._region.size)).read()
-        self._seen = [(first, data), *self._seen[:3]]
+        self._recent_reads = [(first, data), *self._recent_reads[:3]]
         return data[start - first : start - first + size]
 
     def readinto(self, buffer: Any) -> int:
         out = memoryview(buffer).cast("B")
         size = max(0, min(len(out), self._region.size - self._position))
-        if size >= _READ_AHEAD:
+        if size >= _READ_AHEAD_BYTES:
             self._region.part(self._position, size).read_into(out[:size])
         elif size:
             out[:size] = self.fetch(self._position, size)

@@ -29,8 +29,7 @@ class _Plan:
 
     catalogue: bytes
     shards: list[Shard]
-    starts: list[int]
-    """Where each shard lies in the buffer, and then the buffer's size."""
+    starts: list[int]  # Where each shard lies in the buffer, and then the buffer's size.
     opaque: list[int]
 
 

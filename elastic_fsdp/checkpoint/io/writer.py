@@ -29,10 +29,8 @@ class Staged:
     layout: Layout
     data: Callable[[Piece], memoryview]
     nbytes: int
-    ready: Callable[[], None] = lambda: None
-    """Waits until the data has arrived from the device."""
-    suffix: str = ""
-    """Keeps the names apart from those of an earlier save into the same directory."""
+    ready: Callable[[], None] = lambda: None  # Waits until the data has arrived from the device.
+    suffix: str = ""  # Keeps the names apart from those of an earlier save into the same directory.
     overwritten: bool = False
     indexes: dict[int, bytes] = field(default_factory=dict, repr=False)
 
@@ -51,8 +49,7 @@ class UploadCache:
     """
 
     def __init__(self) -> None:
-        self.copied = 0
-        """Bytes that the last save copied inside the store, and did not upload."""
+        self.copied = 0  # Bytes that the last save copied inside the store, and did not upload.
         self._storage: Storage | None = None
         self._objects: dict[str, _Original] = {}
 

@@ -1,1 +1,4 @@
-"""A run's directory: its log of commits, retention, and the tools that check and repair it."""
+"""A run's directory. `log` says which checkpoints are committed, and `retention` which of them to keep.
+
+`verify`, `repair` and `gc` are the commands of those names. docs/run-directory.md describes the format.
+"""

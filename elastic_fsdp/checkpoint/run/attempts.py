@@ -9,7 +9,7 @@ from elastic_fsdp.storage import Storage
 
 MANIFEST = "manifest.json"
 
-_STAMP = "%Y%m%dT%H%M%S"
+_TIME_FORMAT = "%Y%m%dT%H%M%S"
 _ATTEMPT = re.compile(r"checkpoints/step-([0-9]{8,19})-([0-9]{8}T[0-9]{6})_[0-9a-f]{8}")
 # Spelled out here because the manifest's module imports NumPy, which the quick tools do without.
 _OWN_OBJECT = re.compile(r"manifest\.json|\.metadata|[0-9]{5,10}-[0-9]{4,10}(-[0-9a-f]{8})?\.distcp")
@@ -17,15 +17,16 @@ _OWN_OBJECT = re.compile(r"manifest\.json|\.metadata|[0-9]{5,10}-[0-9]{4,10}(-[0
 
 def new_directory(step: int) -> str:
     """A name that no other attempt has, relative to the run."""
-    return f"checkpoints/step-{step:08d}-{datetime.now(UTC):{_STAMP}}_{secrets.token_hex(4)}"
+    return f"checkpoints/step-{step:08d}-{datetime.now(UTC):{_TIME_FORMAT}}_{secrets.token_hex(4)}"
 
 
 def parse_directory(directory: str) -> tuple[int, float] | None:
     """The step and the time in a name from `new_directory`; None for any other name."""
-    if not (match := _ATTEMPT.fullmatch(directory)):
+    match = _ATTEMPT.fullmatch(directory)
+    if not match:
         return None
     try:
-        return int(match[1]), datetime.strptime(match[2], _STAMP).replace(tzinfo=UTC).timestamp()
+        return int(match[1]), datetime.strptime(match[2], _TIME_FORMAT).replace(tzinfo=UTC).timestamp()
     except ValueError:
         return None
 

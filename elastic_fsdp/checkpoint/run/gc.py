@@ -6,29 +6,27 @@ from dataclasses import dataclass
 
 from elastic_fsdp.checkpoint.run import replay
 from elastic_fsdp.checkpoint.run.attempts import list_attempts, parse_directory, split_name
-from elastic_fsdp.checkpoint.run.locate import choose
+from elastic_fsdp.checkpoint.run.locate import find_commit
 from elastic_fsdp.checkpoint.run.log import RunLog
 from elastic_fsdp.checkpoint.run.records import Commit, RunState, record_number
 from elastic_fsdp.errors import CheckpointError
 from elastic_fsdp.storage import Upload
 
-# A record is written in milliseconds, so a temporary file of this age has lost its writer.
-_STALE_SECONDS = 3600
+_STALE_SECONDS = 3600  # A record is written in milliseconds, so a temporary file of this age has lost its writer.
 
 
 @dataclass(frozen=True)
 class Garbage:
-    directories: dict[str, int]
-    """What is to go, with the bytes in each."""
+    directories: dict[str, int]  # What is to go, with the bytes in each.
     uploads: list[Upload]
-    spared: list[str]
-    """Attempts that the run's driver may still be writing."""
+    spared: list[str]  # Attempts that the run's driver may still be writing.
 
 
 def find_garbage(log: RunLog, *, force: bool = False, remove: Iterable[int | str] = ()) -> Garbage:
     """Uncommitted attempts, unfinished retirements and abandoned uploads, and the checkpoints named in `remove`."""
     # The log is read last: what a driver claims or commits during the listing is then known, and is left alone.
-    attempts, uploads = list_attempts(log.storage), log.storage.uploads()
+    attempts = list_attempts(log.storage)
+    uploads = log.storage.uploads()
     log.refresh()
     state = log.state
     owners = {upload: parts[0] for upload in uploads if (parts := split_name(upload.name))}
@@ -40,15 +38,9 @@ def find_garbage(log: RunLog, *, force: bool = False, remove: Iterable[int | str
             "the latest checkpoint cannot be removed, since the run resumes from it; rewind to another one first"
         )
     doomed = [name for name in uncommitted if name not in spared] + [commit.directory for commit in chosen]
-    return Garbage(
-        directories={directory: sum(attempts.get(directory, {}).values()) for directory in doomed},
-        uploads=[
-            upload
-            for upload in uploads
-            if (owners[upload] not in spared if upload in owners else _is_stale_log_write(upload))
-        ],
-        spared=spared,
-    )
+    sizes = {directory: sum(attempts.get(directory, {}).values()) for directory in doomed}
+    abandoned = {upload for upload, owner in owners.items() if owner not in spared}
+    return Garbage(sizes, [upload for upload in uploads if upload in abandoned or _is_stale_log_write(upload)], spared)
 
 
 def collect(log: RunLog, garbage: Garbage) -> list[str]:
@@ -63,16 +55,16 @@ def collect(log: RunLog, garbage: Garbage) -> list[str]:
 
 
 def _only_match(log: RunLog, wanted: int | str) -> Commit:
-    """A step that was damaged or set aside, and then trained again, has two checkpoints. Neither goes by a guess."""
-    twins = [entry for entry in log.state.entries.values() if entry.commit.step == wanted]
-    if len(twins) > 1:
-        listed = "".join(f"\n  {entry.commit.directory} ({entry.status})" for entry in twins)
-        raise CheckpointError(f"step {wanted} has {len(twins)} checkpoints; give --remove one of these:{listed}")
-    return choose(log, wanted)
+    """Find a commit, but refuse to guess between two at one step, as there are after damage or a rewind."""
+    matches = [entry for entry in log.state.entries.values() if entry.commit.step == wanted]
+    if len(matches) > 1:
+        listed = "".join(f"\n  {entry.commit.directory} ({entry.status})" for entry in matches)
+        raise CheckpointError(f"step {wanted} has {len(matches)} checkpoints; give --remove one of these:{listed}")
+    return find_commit(log, wanted)
 
 
 def _may_be_in_flight(directory: str, state: RunState) -> bool:
-    """A guess from the names' clocks. A wrong one costs the driver a save, never a commit: the log refuses that."""
+    """Guess from the times in the names. A wrong guess costs the driver a save, never a commit: the log sees to it."""
     attempt = parse_directory(directory)
     if attempt is None or state.driver is None or not state.driven or directory in state.undeleted:
         return False

@@ -1,7 +1,5 @@
 """Finding the checkpoint that a user means."""
 
-from __future__ import annotations
-
 import os
 import shlex
 from collections.abc import Iterator
@@ -29,26 +27,23 @@ def open_run(storage: Storage) -> RunLog:
     """The log of a run that must exist."""
     log = RunLog(storage)
     if not log.summary.length:
-        raise no_run(storage)
+        hint = ", only one checkpoint" if storage.exists(MANIFEST) else ""
+        raise CheckpointError(f"there is no run at {storage.uri}{hint}; give the location that training had as --run")
     return log
 
 
-def no_run(storage: Storage) -> CheckpointError:
-    hint = ", only one checkpoint" if storage.exists(MANIFEST) else ""
-    return CheckpointError(f"there is no run at {storage.uri}{hint}; give the location that training had as --run")
-
-
-def choose(log: RunLog, wanted: int | str | None) -> Commit:
+def find_commit(log: RunLog, wanted: int | str | None) -> Commit:
     """The latest commit, the one at a step, or the one in a directory of that name.
 
     Of several at one step, a live one goes before one that was set aside, and that before a damaged one.
     """
     if wanted is None:
-        if (latest := log.resume_point()) is None:
+        latest = log.resume_point()
+        if latest is None:
             raise CheckpointError(f"{log.storage.uri} has no checkpoint yet; try again after its first save")
         return latest
     for status in ("live", "set aside", "damaged"):
-        for commit in reversed(log.state.having(status)):
+        for commit in reversed(log.state.with_status(status)):
             if wanted in (commit.step, commit.directory, commit.directory.rpartition("/")[2]):
                 return commit
     steps = sorted({entry.commit.step for entry in log.state.entries.values()})
@@ -60,7 +55,7 @@ def choose(log: RunLog, wanted: int | str | None) -> Commit:
 
 
 @contextmanager
-def reading(location: str | os.PathLike[str], step: int | str | None = None) -> Iterator[Checkpoint]:
+def open_checkpoint(location: str | os.PathLike[str], step: int | str | None = None) -> Iterator["Checkpoint"]:
     """Open a run's checkpoint, or a checkpoint's own directory, and explain damage that is met in the block."""
     from elastic_fsdp.checkpoint.io.reader import Checkpoint
 
@@ -75,7 +70,7 @@ def reading(location: str | os.PathLike[str], step: int | str | None = None) -> 
         yield checkpoint
         return
     log = open_run(storage)
-    commit = choose(log, step)
+    commit = find_commit(log, step)
     try:
         yield Checkpoint.open(storage.child(commit.directory), commit.checksum)
     except CheckpointDamaged as error:

@@ -15,13 +15,11 @@ from datetime import UTC, datetime
 from typing import Any
 
 from elastic_fsdp.checkpoint.run import records, replay
-from elastic_fsdp.checkpoint.run.attempts import delete_attempt, new_directory
-from elastic_fsdp.checkpoint.run.records import Commit, Event, RunState, Summary
+from elastic_fsdp.checkpoint.run.attempts import delete_attempt
+from elastic_fsdp.checkpoint.run.records import Commit, LogSummary, RecordBody, RunState
 from elastic_fsdp.checkpoint.run.retention import is_pinned
 from elastic_fsdp.errors import CheckpointDamaged, CheckpointError, StorageError, StorageUnavailable, TakenOver
 from elastic_fsdp.storage import Storage, redact
-
-__all__ = ["Commit", "RunLog", "new_directory"]
 
 
 class RunLog:
@@ -32,11 +30,10 @@ class RunLog:
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
-        self.driver: str | None = None
-        """The id of our claim."""
-        self._summary: Summary | None = None
+        self.driver: str | None = None  # The id of our claim.
+        self._summary: LogSummary | None = None
         self._unconfirmed_claim: str | None = None
-        self._deleted: list[str] = []
+        self._deleted: list[str] = []  # Directories whose deletion our next record reports.
         self._retired: set[str] = set()
 
     def refresh(self) -> None:
@@ -44,7 +41,7 @@ class RunLog:
         self._summary = replay.load(self.storage, self._summary)
 
     @property
-    def summary(self) -> Summary:
+    def summary(self) -> LogSummary:
         if self._summary is None:
             self._summary = replay.load(self.storage)
         return self._summary
@@ -56,11 +53,11 @@ class RunLog:
     @property
     def commits(self) -> list[Commit]:
         """The checkpoints that a resume may use, oldest commit first."""
-        return self.state.having("live")
+        return self.state.with_status("live")
 
     @property
     def damaged(self) -> list[Commit]:
-        return self.state.having("damaged")
+        return self.state.with_status("damaged")
 
     @property
     def latest(self) -> Commit | None:
@@ -87,17 +84,18 @@ class RunLog:
     def claim(self, settings: Mapping[str, Any] | None = None) -> None:
         """Become the run's driver, and fence the one before. `settings` are JSON values for the tools to show."""
         self.refresh()
-        self._probe()
+        self._check_create_only()
         self.driver = None
-        claimant = self._unconfirmed_claim = self._unconfirmed_claim or secrets.token_hex(8)
+        claimant = self._unconfirmed_claim or secrets.token_hex(8)
+        self._unconfirmed_claim = claimant  # A second call finds its record, if only the reply was lost.
         claim = records.Claim(host=socket.gethostname(), settings=dict(settings or {}))
         self._append(lambda state: None if state.driver and state.driver.id == claimant else claim, claimant)
-        self.driver, self._unconfirmed_claim = claimant, None
+        self.driver = claimant
+        self._unconfirmed_claim = None
 
     def check(self) -> None:
         """Look for new records, usually with one request. Raises TakenOver if our claim has ended."""
-        while self._read_next():
-            pass
+        self._catch_up()
         self._require_claim()
 
     def commit(
@@ -110,23 +108,23 @@ class RunLog:
         values = {name: float(value) for name, value in metrics.items()}
         commit = Commit(step, _checked(directory), checksum, world_size, nbytes, values, time.time(), pinned)
 
-        def decide(state: RunState) -> Event | None:
+        def decide(state: RunState) -> RecordBody | None:
             if directory in state.barred or directory in self._retired:
                 raise CheckpointError(f"{directory} was discarded before it was committed; save again")
             return None if directory in state.entries else records.Committed(commit=commit)
 
-        self._append(decide, self.driver)
+        self._append(decide)
         return self.state.entries[directory].commit
 
     def mark_damaged(self, commit: Commit, reason: str) -> None:
         """Pass over `commit` from now on. Its files stay, for inspection."""
-        damage = records.Damage(directory=commit.directory, reason=_printable(reason))
+        damage = records.Damage(directory=commit.directory, reason=_sanitized(reason))
 
-        def decide(state: RunState) -> Event | None:
+        def decide(state: RunState) -> RecordBody | None:
             entry = state.entries.get(commit.directory)
             return damage if entry and entry.status != "damaged" else None
 
-        self._append(decide, self.driver)
+        self._append(decide)
 
     def rewind(self, commit: Commit) -> list[Commit]:
         """Make `commit` the latest. Returns the later ones, which are set aside: kept, but no longer used.
@@ -134,13 +132,13 @@ class RunLog:
         A tool's rewind fences the run's driver.
         """
 
-        def decide(state: RunState) -> Event | None:
+        def decide(state: RunState) -> RecordBody | None:
             order = {directory: position for position, directory in enumerate(state.entries)}
             if commit.directory not in order:
                 raise CheckpointError(f"{commit.directory} has been retired, so the run cannot go back to it")
             later[:] = [
                 other
-                for other in state.having("live")
+                for other in state.with_status("live")
                 if order[other.directory] > order[commit.directory] or other.step > commit.step
             ]
             is_live = state.entries[commit.directory].status == "live"
@@ -149,7 +147,7 @@ class RunLog:
             return records.Rewind(directory=commit.directory, set_aside=[other.directory for other in later])
 
         later: list[Commit] = []
-        self._append(decide, self.driver)
+        self._append(decide)
         return later
 
     def retire(self, commits: Iterable[Commit]) -> None:
@@ -160,7 +158,7 @@ class RunLog:
         directories = [commit.directory for commit in commits]
 
         def removable(state: RunState) -> list[str]:
-            stay = state.having("live")[-1:] + (state.having("damaged") if self.driver else [])
+            stay = state.with_status("live")[-1:] + (state.with_status("damaged") if self.driver else [])
             allowed = state.entries.keys() - {commit.directory for commit in stay}
             return [directory for directory in directories if directory in allowed]
 
@@ -178,67 +176,55 @@ class RunLog:
         if target is None or target.outcome is not None:
             return False
 
-        def decide(state: RunState) -> Event | None:
+        def decide(state: RunState) -> RecordBody | None:
             claim = state.driver
             unasked = claim and claim.id == target.id and claim.outcome is None and not claim.stop_requested
             return records.StopRequest() if unasked else None
 
-        self._append(decide, self.driver)
+        self._append(decide)
         return True
 
     def release(self, outcome: str) -> None:
         """End our claim, saying why: "finished", "stopped" or "failed". Does nothing if it has ended already."""
         if self.driver is not None:
             with suppress(TakenOver):
-                self._append(lambda _: records.Release(outcome=_printable(outcome)), self.driver)
+                self._append(lambda _: records.Release(outcome=_sanitized(outcome)))
 
     def _remove(self, choose: Callable[[RunState], list[str]]) -> None:
-        def decide(state: RunState) -> Event | None:
+        def decide(state: RunState) -> RecordBody | None:
             chosen = [directory for directory in choose(state) if directory not in state.undeleted]
             return records.Retirement(directories=chosen) if chosen else None
 
-        self._append(decide, self.driver)
+        self._append(decide)
         self._retired.update(self.state.undeleted)
         for directory in self.state.undeleted:
             if directory not in self._deleted and directory not in self.state.entries:
                 delete_attempt(self.storage, directory)
                 self._deleted.append(directory)
 
-    def _append(self, decide: Callable[[RunState], Event | None], driver: str | None) -> None:
+    def _append(self, decide: Callable[[RunState], RecordBody | None], claimant: str | None = None) -> None:
         """Append what `decide` makes of the state just before the new record, unless that is None."""
         while True:
             self._require_claim()
-            event = decide(self.state)
-            if event is None:
+            body = decide(self.state)
+            if body is None:
                 return
-            summary = self.summary
-            record = records.Record(
-                number=summary.length,
-                previous=summary.last,
-                nonce=secrets.token_hex(8),
-                time=time.time(),
-                driver=driver,
-                event=event,
-                deleted=self._deleted,
-            )
-            if append(self.storage, summary, record):
+            if append(self.storage, self.summary, body, claimant or self.driver, self._deleted):
                 self._deleted = []
                 return
-            if not self._read_next():
-                name = records.record_name(record.number)
+            if not self._catch_up():
+                name = records.record_name(self.summary.length)
                 raise StorageUnavailable(f"{self.storage.uri}/{name} exists, but cannot be read yet")
-            while self._read_next():
-                pass
 
-    def _read_next(self) -> bool:
-        reading = replay.read_record(self.storage, self.summary.length)
-        if reading.missing:
-            return False
-        if reading.record and not replay.fault_of(reading, self.summary.last):
-            replay.apply(self.summary, reading.record, reading.checksum)
-        else:
-            self.refresh()  # raises, unless a repair follows
-        return True
+    def _catch_up(self) -> bool:
+        """Read new records one by one, with no listing. Returns whether there were any."""
+        known = self.summary.length
+        while not (found := replay.read_record(self.storage, self.summary.length)).missing:
+            if found.record and not replay.fault_of(found, self.summary.last):
+                replay.apply(self.summary, found.record, found.checksum)
+            else:
+                self.refresh()  # It raises, unless a repair follows.
+        return self.summary.length > known
 
     def _require_claim(self) -> None:
         claim = self.state.driver
@@ -248,10 +234,10 @@ class RunLog:
             cause = f"this driver's claim on {self.storage.uri} has ended ({claim.outcome if claim else 'lost'})"
         else:
             when = f"{datetime.fromtimestamp(claim.time, UTC):%Y-%m-%d %H:%M:%S} UTC"
-            cause = f"a newer driver on {_printable(claim.host)} took over {self.storage.uri} at {when}"
+            cause = f"a newer driver on {_sanitized(claim.host)} took over {self.storage.uri} at {when}"
         raise TakenOver(f"{cause}, so this one stops and commits nothing more")
 
-    def _probe(self) -> None:
+    def _check_create_only(self) -> None:
         # The name is fixed and stays, so two drivers can probe at once and a crash leaves nothing to clean up.
         if all(self.storage.create(replay.PROBE, secrets.token_hex(16).encode()) for _ in range(2)):
             raise StorageError(
@@ -261,14 +247,23 @@ class RunLog:
             )
 
 
-def append(storage: Storage, summary: Summary, record: records.Record) -> bool:
-    """Write `record` and advance `summary` past it. False if someone else has taken its number."""
+def append(storage: Storage, summary: LogSummary, body: RecordBody, driver: str | None, deleted: list[str]) -> bool:
+    """Write the next record and advance `summary` past it. False if someone else has taken its number."""
+    record = records.Record(
+        number=summary.length,
+        previous="" if isinstance(body, records.Repair) else summary.last,
+        nonce=secrets.token_hex(8),
+        time=time.time(),
+        driver=driver,
+        event=body,
+        deleted=deleted,
+    )
     data, checksum = records.encode(record)
     try:
         # What cannot be read back must never be written: it would stop every later start.
-        stored, _ = records.decode_record(data, storage.uri)
+        stored, _ = records.decode(records.Record, data, storage.uri)
     except records.Unreadable as error:
-        raise CheckpointError(f"cannot log a {record.event.kind} in {storage.uri}: the record {error}") from None
+        raise CheckpointError(f"cannot log a {body.kind} in {storage.uri}: the record {error}") from None
     if not storage.create(records.record_name(record.number), data):
         return False
     replay.apply(summary, stored, checksum)
@@ -284,5 +279,6 @@ def _checked(directory: str) -> str:
     return directory
 
 
-def _printable(text: str) -> str:
+def _sanitized(text: str) -> str:
+    """`text` with no secrets, no control characters and a bounded length."""
     return "".join(character if character.isprintable() else " " for character in redact(text)[:2000])

@@ -1,4 +1,4 @@
-"""The records of a run's log, and their bytes. docs/run-directory.md describes the format."""
+"""The records of a run's log, and their bytes."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeVar
 
 import xxhash
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, Strict, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, Strict, ValidationError
 
 from elastic_fsdp.errors import CheckpointError
 
@@ -23,7 +23,7 @@ Time = Annotated[float, Field(ge=0, lt=2**37)]
 Metric = Annotated[float, Strict(False)]
 
 _SEAL = re.compile(rb',"checksum":"([0-9a-f]{32})"\}\s*\Z')
-_T = TypeVar("_T")
+Model = TypeVar("Model", bound=BaseModel)
 
 
 class Unreadable(CheckpointError):
@@ -35,16 +35,13 @@ class Commit:
     """A checkpoint that every rank confirmed."""
 
     step: Count
-    directory: Directory
-    """Relative to the run."""
-    checksum: str
-    """Of the directory's manifest."""
+    directory: Directory  # Relative to the run.
+    checksum: str  # Of the directory's manifest.
     world_size: Count
     nbytes: Count
     metrics: dict[str, Metric] = field(hash=False)
     time: Time
-    pinned: bool = False
-    """Saved under keep_every, and so kept for good whatever a later driver's settings are."""
+    pinned: bool = False  # Saved under keep_every, and so kept for good whatever a later driver's settings are.
 
 
 class _Stored(BaseModel):
@@ -68,28 +65,25 @@ class Driver(_Stored):
     host: str
     settings: dict[str, JsonValue]
     stop_requested: bool = False
-    outcome: str | None = None
-    """None until the driver releases the run or is fenced."""
+    outcome: str | None = None  # None until the driver releases the run or is fenced.
 
 
 class RunState(_Stored):
     """What the records up to some number add up to."""
 
     driver: Driver | None = None
-    entries: dict[Directory, Entry] = {}
-    """In the order of their commits."""
+    entries: dict[Directory, Entry] = {}  # In the order of their commits.
     ever_committed: bool = False
-    undeleted: list[Directory] = []
-    """Retired, but perhaps still there."""
+    undeleted: list[Directory] = []  # Retired, but perhaps still there.
+    # Attempts that were retired behind the current driver's back, and that it must not commit.
     barred: list[Directory] = []
-    """Attempts that were retired behind the current driver's back, and that it must not commit."""
 
     @property
     def driven(self) -> bool:
         """Whether a driver holds the run. One that was killed still does, as far as the log can tell."""
         return self.driver is not None and self.driver.outcome is None
 
-    def having(self, status: str) -> list[Commit]:
+    def with_status(self, status: str) -> list[Commit]:
         return [entry.commit for entry in self.entries.values() if entry.status == status]
 
 
@@ -135,35 +129,27 @@ class Repair(_Stored):
     state: RunState
 
 
-Event = Claim | Committed | Retirement | Damage | Rewind | StopRequest | Release | Repair
+RecordBody = Claim | Committed | Retirement | Damage | Rewind | StopRequest | Release | Repair
 
 
 class Record(_Stored):
     version: int = VERSION
     number: Count
-    previous: str
-    """The checksum of the record before; empty in the first record and in a repair."""
+    previous: str  # The checksum of the record before; empty in the first record and in a repair.
     nonce: str
     time: Time
-    driver: str | None
-    """None in a record that a tool wrote."""
-    event: Annotated[Event, Field(discriminator="kind")]
-    deleted: list[Directory] = []
-    """Retired directories that the writer has finished deleting."""
+    driver: str | None  # None in a record that a tool wrote.
+    event: Annotated[RecordBody, Field(discriminator="kind")]
+    deleted: list[Directory] = []  # Retired directories that the writer has finished deleting.
 
 
-class Summary(_Stored):
+class LogSummary(_Stored):
     """The state after the first `length` records. It saves reading them, and shows when the newest are lost."""
 
     version: int = VERSION
     length: Count = 0
-    last: str = ""
-    """The checksum of the last of those records."""
+    last: str = ""  # The checksum of the last of those records.
     state: RunState = Field(default_factory=RunState)
-
-
-_RECORD = TypeAdapter(Record)
-_SUMMARY = TypeAdapter(Summary)
 
 
 def record_name(number: int) -> str:
@@ -175,7 +161,7 @@ def record_number(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def encode(value: Record | Summary) -> tuple[bytes, str]:
+def encode(value: Record | LogSummary) -> tuple[bytes, str]:
     """The stored bytes and their checksum."""
     return seal(value.model_dump_json().encode())
 
@@ -187,15 +173,8 @@ def seal(document: bytes) -> tuple[bytes, str]:
     return body + f',"checksum":"{checksum}"}}\n'.encode(), checksum
 
 
-def decode_record(data: bytes, where: str) -> tuple[Record, str]:
-    return _decode(_RECORD, data, where)
-
-
-def decode_summary(data: bytes, where: str) -> Summary:
-    return _decode(_SUMMARY, data, where)[0]
-
-
-def _decode(adapter: TypeAdapter[_T], data: bytes, where: str) -> tuple[_T, str]:
+def decode(model: type[Model], data: bytes, where: str) -> tuple[Model, str]:
+    """A `Record` or `LogSummary`, and its checksum. Raises `Unreadable`, or `CheckpointError` if it is too new."""
     if len(data) > MAX_BYTES:
         raise Unreadable(TOO_LARGE)
     match = _SEAL.search(data, max(0, len(data) - 64))
@@ -210,7 +189,7 @@ def _decode(adapter: TypeAdapter[_T], data: bytes, where: str) -> tuple[_T, str]
     if int(version[1]) != VERSION:
         raise _too_new(where, f"has format version {int(version[1])}")
     try:
-        return adapter.validate_json(data), checksum
+        return model.model_validate_json(data), checksum
     except ValidationError as error:
         first: Any = error.errors(include_url=False, include_input=False)[0]
         if first["type"] == "union_tag_invalid":

@@ -1,8 +1,7 @@
 """Checking every record of a log, and the way back when some are damaged or gone."""
 
 import json
-import secrets
-import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from elastic_fsdp.checkpoint.format.manifest import wrong_size
@@ -10,7 +9,7 @@ from elastic_fsdp.checkpoint.format.manifest_json import MAX_MANIFEST_BYTES, dec
 from elastic_fsdp.checkpoint.run import records, replay
 from elastic_fsdp.checkpoint.run.attempts import MANIFEST, list_attempts, parse_directory
 from elastic_fsdp.checkpoint.run.log import append
-from elastic_fsdp.checkpoint.run.records import Commit, Entry, RunState, Summary
+from elastic_fsdp.checkpoint.run.records import Commit, Entry, LogSummary, RunState
 from elastic_fsdp.checkpoint.run.retention import is_pinned
 from elastic_fsdp.errors import CheckpointDamaged
 from elastic_fsdp.storage import Storage
@@ -18,14 +17,12 @@ from elastic_fsdp.storage import Storage
 
 @dataclass(frozen=True)
 class Repaired:
-    faults: list[str]
-    """What was wrong. With none, nothing was written."""
-    exact: bool
-    """Whether the summary or the records held the whole state, so that nothing had to be inferred."""
-    recovered: list[Entry]
-    """Checkpoints of which no record was left. Those that lack an object are marked as damaged."""
-    left_out: list[str]
-    """Directories without a record or a readable manifest, which count as attempts that were never committed."""
+    faults: list[str]  # What was wrong. With none, nothing was written.
+    exact: bool  # Whether the summary or the records held the whole state, so that nothing had to be inferred.
+    # Checkpoints of which no record was left. Those that lack an object are marked as damaged.
+    recovered: Sequence[Entry] = ()
+    # Directories without a record or a readable manifest, which count as attempts that were never committed.
+    left_out: Sequence[str] = ()
 
 
 def audit(storage: Storage) -> list[str]:
@@ -34,15 +31,15 @@ def audit(storage: Storage) -> list[str]:
     faults: list[str] = []
     previous: str | None = ""
     length = 0
-    for reading in replay.scan(storage, 0, replay.list_numbers(storage, 0)):
-        record, length = reading.record, reading.number + 1
-        if record and isinstance(record.event, records.Repair):
+    for found in replay.scan(storage, 0):
+        length = found.number + 1
+        if found.is_repair:
             faults = []
-        elif fault := replay.fault_of(reading, record.previous if record and previous is None else previous or ""):
+        elif fault := replay.fault_of(found, previous):
             faults.append(fault)
-        if record and length == summary.length and reading.checksum != summary.last:
-            faults.append(f"{replay.SUMMARY} does not match {records.record_name(reading.number)}")
-        previous = reading.checksum if record else None
+        if found.record and length == summary.length and found.checksum != summary.last:
+            faults.append(f"{replay.SUMMARY} does not match {records.record_name(found.number)}")
+        previous = found.checksum or None
     if length < summary.length:
         more = " and those after it are" if summary.length - length > 1 else " is"
         faults.append(f"{records.record_name(length)}{more} missing")
@@ -50,7 +47,7 @@ def audit(storage: Storage) -> list[str]:
     if not summary.length and not replay.read_summary(storage).length:
         if storage.exists(replay.SUMMARY) and length:
             faults.append(f"{replay.SUMMARY} is damaged")
-        if not faults and (fault := replay.lost_end(storage, _salvage(storage)[0])):
+        if not faults and (fault := replay.missing_records(storage, _salvage(storage)[0])):
             faults.append(fault)
     return faults
 
@@ -63,38 +60,31 @@ def repair(storage: Storage, *, known_length: int = 0) -> Repaired:
     faults = audit(storage)
     while faults:
         summary, exact = _salvage(storage)
-        recovered, left_out = ([], []) if exact else _reconcile(storage, summary.state)
+        result = Repaired(faults, exact)
         if not exact:
+            result = Repaired(faults, exact, *_reconcile(storage, summary.state))
             summary.length = max(summary.length, known_length)
-        record = records.Record(
-            number=summary.length,
-            previous="",
-            nonce=secrets.token_hex(8),
-            time=time.time(),
-            driver=None,
-            event=records.Repair(state=summary.state),
-        )
-        if append(storage, summary, record):
-            return Repaired(faults, exact, recovered, left_out)
-    return Repaired([], True, [], [])
+        if append(storage, summary, records.Repair(state=summary.state), driver=None, deleted=[]):
+            return result
+    return Repaired([], exact=True)
 
 
-def _salvage(storage: Storage) -> tuple[Summary, bool]:
-    """The sum of all that can be read, and whether that was everything."""
+def _salvage(storage: Storage) -> tuple[LogSummary, bool]:
+    """Add up all the records that can be read. Also returns whether that was all of them."""
     summary = replay.read_summary(storage)
     if summary.length and replay.read_record(storage, summary.length - 1).checksum not in ("", summary.last):
-        summary = Summary()  # it is another log's
+        summary = LogSummary()  # It is another log's.
     start = summary.length
     exact = True
-    for reading in replay.scan(storage, start, replay.list_numbers(storage, start)):
-        if reading.record and isinstance(reading.record.event, records.Repair):
+    for found in replay.scan(storage, start):
+        if found.is_repair:
             exact = True
-        elif replay.fault_of(reading, summary.last):
+        elif replay.fault_of(found, summary.last):
             exact = False
-        if reading.record:
-            replay.apply(summary, reading.record, reading.checksum)
-        summary.length = reading.number + 1
-    return summary, exact and (start > 0 or not replay.lost_end(storage, summary))
+        if found.record:
+            replay.apply(summary, found.record, found.checksum)
+        summary.length = found.number + 1
+    return summary, exact and (start > 0 or not replay.missing_records(storage, summary))
 
 
 def _reconcile(storage: Storage, state: RunState) -> tuple[list[Entry], list[str]]:
@@ -104,7 +94,7 @@ def _reconcile(storage: Storage, state: RunState) -> tuple[list[Entry], list[str
     attempts = list_attempts(storage)
     entries = [entry for directory, entry in state.entries.items() if directory in attempts]
     unknown = attempts.keys() - state.entries.keys() - set(state.undeleted)
-    recovered = sorted((entry for name in unknown if (entry := _recover(storage, name, attempts[name]))), key=_age)
+    recovered = sorted(filter(None, (_recover(storage, name, attempts[name]) for name in unknown)), key=_age)
     for found in recovered:
         later = (index for index, entry in enumerate(entries) if _age(entry) > _age(found))
         entries.insert(next(later, len(entries)), found)
@@ -115,7 +105,7 @@ def _reconcile(storage: Storage, state: RunState) -> tuple[list[Entry], list[str
 
 
 def _recover(storage: Storage, directory: str, objects: dict[str, int]) -> Entry | None:
-    """The entry that a directory deserves. Its manifest was written only after every rank had confirmed."""
+    """Make a directory's entry from its manifest, which was written only after every rank had confirmed."""
     if not 0 < objects.get(MANIFEST, 0) <= MAX_MANIFEST_BYTES:
         return None
     data = storage.get(f"{directory}/{MANIFEST}", limit=MAX_MANIFEST_BYTES)
@@ -124,7 +114,8 @@ def _recover(storage: Storage, directory: str, objects: dict[str, int]) -> Entry
     except CheckpointDamaged:
         return None
     step, started = parse_directory(directory) or (0, 0.0)
-    info, checksum = manifest.info, json.loads(data)["checksum"]
+    checksum = json.loads(data)["checksum"]
+    info = manifest.info
     metrics = {name: value for name, value in (info.get("metrics") or {}).items() if isinstance(value, int | float)}
     pinned = is_pinned(step, (info.get("config") or {}).get("keep_every"))
     commit = Commit(step, directory, checksum, info.get("world_size", 0), manifest.nbytes, metrics, started, pinned)

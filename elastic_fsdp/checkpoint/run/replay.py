@@ -1,74 +1,71 @@
-"""Reading a run's log, and adding its records up to a state."""
+"""ReadResult a run's log, and adding its records up to a state."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from elastic_fsdp.checkpoint.run import records
 from elastic_fsdp.checkpoint.run.attempts import MANIFEST, list_attempts
-from elastic_fsdp.checkpoint.run.records import Record, RunState, Summary, Unreadable, record_name
+from elastic_fsdp.checkpoint.run.records import Driver, LogSummary, Record, RunState, Unreadable, record_name
 from elastic_fsdp.errors import CheckpointError, ObjectMissing
 from elastic_fsdp.storage import ObjectTooLarge, Storage
 
 SUMMARY = "summary.json"
 PROBE = "log/.probe"
-_BATCH = 64
+_BATCH_RECORDS = 64  # Read ahead at a time.
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadResult:
     """What was found under one number: a record, or what is wrong with it."""
 
     number: int
     record: Record | None = None
     checksum: str = ""
     fault: str = ""
+    missing: bool = False
 
     @property
-    def missing(self) -> bool:
-        return self.fault == "is missing"
-
-    def __str__(self) -> str:
-        return f"{record_name(self.number)} {self.fault}"
+    def is_repair(self) -> bool:
+        return self.record is not None and isinstance(self.record.event, records.Repair)
 
 
-def apply(summary: Summary, record: Record, checksum: str) -> None:
+def apply(summary: LogSummary, record: Record, checksum: str) -> None:
     """Advance `summary` past `record`."""
-    summary.length, summary.last = record.number + 1, checksum
-    state, event = summary.state, record.event
+    summary.length = record.number + 1
+    summary.last = checksum
+    state = summary.state
     if record.deleted:
         deleted = set(record.deleted)
         state.undeleted = [directory for directory in state.undeleted if directory not in deleted]
-    match event:
-        case records.Claim():
-            state.driver = records.Driver(
-                id=record.driver or record.nonce, time=record.time, host=event.host, settings=event.settings
-            )
+    match record.event:
+        case records.Claim(host=host, settings=settings):
+            state.driver = Driver(id=record.driver or record.nonce, time=record.time, host=host, settings=settings)
             state.barred = []
-        case records.Committed():
-            state.entries[event.commit.directory] = records.Entry(commit=event.commit)
+        case records.Committed(commit=commit):
+            state.entries[commit.directory] = records.Entry(commit=commit)
             state.ever_committed = True
-        case records.Retirement():
-            for directory in event.directories:
+        case records.Retirement(directories=directories):
+            for directory in directories:
                 if state.entries.pop(directory, None) is None and record.driver is None:
                     state.barred.append(directory)
-            state.undeleted = list(dict.fromkeys(state.undeleted + event.directories))
-        case records.Damage():
-            _set_status(state, event.directory, "damaged", event.reason)
-        case records.Rewind():
-            for directory in event.set_aside:
-                _set_status(state, directory, "set aside")
-            _set_status(state, event.directory, "live")
+            state.undeleted = list(dict.fromkeys(state.undeleted + directories))
+        case records.Damage(directory=directory, reason=reason):
+            _set_status(state, directory, "damaged", reason)
+        case records.Rewind(directory=directory, set_aside=set_aside):
+            for later in set_aside:
+                _set_status(state, later, "set aside")
+            _set_status(state, directory, "live")
             if record.driver is None:
                 end_claim(state, "fenced by a rewind")
         case records.StopRequest():
             if state.driver:
                 state.driver.stop_requested = True
-        case records.Release():
-            end_claim(state, event.outcome)
-        case records.Repair():
-            summary.state = event.state.model_copy(deep=True)
+        case records.Release(outcome=outcome):
+            end_claim(state, outcome)
+        case records.Repair(state=repaired):
+            summary.state = repaired.model_copy(deep=True)
 
 
 def end_claim(state: RunState, outcome: str) -> None:
@@ -81,99 +78,92 @@ def _set_status(state: RunState, directory: str, status: str, reason: str = "") 
         state.entries[directory] = entry.model_copy(update={"status": status, "reason": reason})
 
 
-def read_record(storage: Storage, number: int) -> Reading:
+def read_record(storage: Storage, number: int) -> ReadResult:
     name = record_name(number)
     try:
-        record, checksum = records.decode_record(_get(storage, name), f"{storage.uri}/{name}")
+        record, checksum = _read(storage, name, Record)
     except ObjectMissing:
-        return Reading(number, fault="is missing")
+        return ReadResult(number, fault=f"{name} is missing", missing=True)
     except Unreadable as error:
-        return Reading(number, fault=str(error))
+        return ReadResult(number, fault=f"{name} {error}")
     if record.number != number:
-        return Reading(number, fault=f"holds record {record.number}")
-    return Reading(number, record, checksum)
+        return ReadResult(number, fault=f"{name} holds record {record.number}")
+    return ReadResult(number, record, checksum)
 
 
-def read_summary(storage: Storage) -> Summary:
+def read_summary(storage: Storage) -> LogSummary:
     """The stored summary. One that is absent or damaged counts as that of no records, since they can replace it."""
     try:
-        return records.decode_summary(_get(storage, SUMMARY), f"{storage.uri}/{SUMMARY}")
+        return _read(storage, SUMMARY, LogSummary)[0]
     except (ObjectMissing, Unreadable):
-        return Summary()
+        return LogSummary()
 
 
-def _get(storage: Storage, name: str) -> bytes:
+def _read(storage: Storage, name: str, model: type[records.Model]) -> tuple[records.Model, str]:
     try:
-        return storage.get(name, limit=records.MAX_BYTES)
+        return records.decode(model, storage.get(name, limit=records.MAX_BYTES), f"{storage.uri}/{name}")
     except ObjectTooLarge:
         raise Unreadable(records.TOO_LARGE) from None
 
 
-def list_numbers(storage: Storage, start: int) -> list[int]:
-    names = storage.list("log/", after=record_name(start - 1) if start else "")
-    numbers = map(records.record_number, names)
-    return sorted(number for number in numbers if number is not None and number >= start)
-
-
-def scan(storage: Storage, start: int, numbers: Sequence[int]) -> Iterator[Reading]:
-    """Read the records `numbers`, none of them below `start`. Of a gap, only the first number is reported."""
+def scan(storage: Storage, start: int) -> Iterator[ReadResult]:
+    """Read the records from `start` on. Of a gap, only the first number is reported."""
+    listed = map(records.record_number, storage.list("log/", after=record_name(start - 1) if start else ""))
+    numbers = sorted(number for number in listed if number is not None and number >= start)
     expected = start
-    with ThreadPoolExecutor(1 if storage.is_local else 16) as pool:
-        for first in range(0, len(numbers), _BATCH):
-            batch = numbers[first : first + _BATCH]
-            spread = map if storage.is_local or len(batch) == 1 else pool.map
-            for reading in spread(lambda number: read_record(storage, number), batch):
+    with ThreadPoolExecutor(16) as pool:
+        for first in range(0, len(numbers), _BATCH_RECORDS):
+            batch = numbers[first : first + _BATCH_RECORDS]
+            mapper = map if storage.is_local or len(batch) == 1 else pool.map
+            for found in mapper(lambda number: read_record(storage, number), batch):
                 # A listing may overlook a record that was created while it ran.
-                while expected < reading.number:
+                while expected < found.number:
                     unlisted = read_record(storage, expected)
                     yield unlisted
-                    expected = reading.number if unlisted.missing else expected + 1
-                yield reading
+                    expected = found.number if unlisted.missing else expected + 1
+                yield found
                 expected += 1
 
 
-def fault_of(reading: Reading, previous: str) -> str:
-    """What keeps `reading` from following the record whose checksum is `previous`; empty if nothing does."""
-    if reading.record is None:
-        return str(reading)
-    if reading.record.previous != previous and not isinstance(reading.record.event, records.Repair):
-        return f"{record_name(reading.number)} does not follow from the record before it (are two runs mixed?)"
-    return ""
+def fault_of(found: ReadResult, previous: str | None) -> str:
+    """What keeps a record from following the one whose checksum is `previous`, if known. Empty if nothing does."""
+    if found.record and not found.is_repair and previous not in (None, found.record.previous):
+        return f"{record_name(found.number)} does not follow from the record before it (are two runs mixed?)"
+    return found.fault
 
 
-def load(storage: Storage, known: Summary | None = None) -> Summary:
+def load(storage: Storage, known: LogSummary | None = None) -> LogSummary:
     """The run's present state, read on from `known` or from the stored summary."""
     summary = known.model_copy(deep=True) if known and known.length else read_summary(storage)
-    start, fault = summary.length, ""
+    start = summary.length
+    fault = ""
     if start and not (known and known.length):
         newest = read_record(storage, start - 1)
         if newest.checksum != summary.last:
-            fault = str(newest) if newest.fault else f"{SUMMARY} does not match {record_name(newest.number)}"
-    for reading in scan(storage, start, list_numbers(storage, start)):
-        repaired = reading.record is not None and isinstance(reading.record.event, records.Repair)
-        fault = "" if repaired else fault or fault_of(reading, summary.last)
-        if reading.record and not fault:
-            apply(summary, reading.record, reading.checksum)
-    if not fault and not start and (fault := lost_end(storage, summary)) and read_summary(storage).length:
-        return load(storage)  # a driver began meanwhile
+            fault = newest.fault or f"{SUMMARY} does not match {record_name(newest.number)}"
+    for found in scan(storage, start):
+        if found.is_repair or not fault:
+            fault = fault_of(found, summary.last)
+        if found.record and not fault:
+            apply(summary, found.record, found.checksum)
+    if not fault and not start:
+        fault = missing_records(storage, summary)
+        if fault and read_summary(storage).length:  # A driver began meanwhile.
+            return load(storage)
     if fault:
-        raise damaged_log(storage, fault)
+        raise CheckpointError(
+            f"the log of {storage.uri} is damaged: {fault}. If the run is being copied, let the copy finish. Otherwise "
+            f"`elastic-fsdp repair {shlex.quote(storage.uri)}` rebuilds the log from what is left, and deletes nothing"
+        )
     return summary
 
 
-def lost_end(storage: Storage, summary: Summary) -> str:
-    """With no stored summary to say how long the log was: any sign in the directories that it was longer."""
-    attempts, state = list_attempts(storage), summary.state
+def missing_records(storage: Storage, summary: LogSummary) -> str:
+    """Describe any sign in the directories that the log was longer. It serves where no stored summary can tell."""
+    attempts = list_attempts(storage)
     if attempts and not summary.length:
         return "it holds checkpoints, but log/ is missing or empty"
     for directory, objects in attempts.items():
-        if MANIFEST in objects and directory not in state.entries and directory not in state.undeleted:
+        if MANIFEST in objects and directory not in summary.state.entries and directory not in summary.state.undeleted:
             return f"no record mentions {directory}, so {record_name(summary.length)} seems to be missing"
     return ""
-
-
-def damaged_log(storage: Storage, fault: str) -> CheckpointError:
-    return CheckpointError(
-        f"the log of {storage.uri} is damaged: {fault}. If the run is being copied, let the copy finish. Otherwise "
-        f"`elastic-fsdp repair {shlex.quote(storage.uri)}` rebuilds the log from what is left, and deletes nothing"
-    )

@@ -16,13 +16,13 @@ def expired(
     protect: Iterable[Commit] = (),
 ) -> list[Commit]:
     """Those of `commits`, oldest first, that no rule keeps. The newest is always kept."""
-    reasons = reasons_to_keep(commits, keep=keep, keep_every=keep_every, keep_best=keep_best)
+    reasons = _reasons(commits, keep, keep_every, keep_best)
     protected = {commit.directory for commit in protect}
     return [commit for commit in commits if not reasons[commit.directory] and commit.directory not in protected]
 
 
-def reasons_to_keep(
-    commits: Sequence[Commit], *, keep: int, keep_every: int | None = None, keep_best: str | None = None
+def _reasons(
+    commits: Sequence[Commit], keep: int, keep_every: int | None, keep_best: str | None
 ) -> dict[str, list[str]]:
     """For each commit's directory, the rules that keep it."""
     reasons: dict[str, list[str]] = {commit.directory: [] for commit in commits}
@@ -31,38 +31,26 @@ def reasons_to_keep(
     for commit in commits:
         if commit.pinned or is_pinned(commit.step, keep_every):
             reasons[commit.directory].append("for good")
-    if keep_best and (winner := best(commits, keep_best)):
-        reasons[winner.directory].append(f"best {metric_name(keep_best)}")
+    if keep_best:  # Such as "max:accuracy". The earliest among equals wins.
+        metric = "eval/" + keep_best.rpartition(":")[2].removeprefix("eval/")
+        pick = max if keep_best.startswith("max:") else min
+        if scored := [commit for commit in commits if math.isfinite(commit.metrics.get(metric, math.nan))]:
+            best = pick(scored, key=lambda commit: commit.metrics[metric])
+            reasons[best.directory].append(f"best {metric}")
     return reasons
 
 
 def is_pinned(step: int, keep_every: object) -> bool:
-    """`keep_every` is as it was stored, so it may be anything."""
+    """Whether `keep_every` names this step. It is as it was stored, so it may be anything."""
     return isinstance(keep_every, int) and keep_every > 0 and step % keep_every == 0
-
-
-def best(commits: Sequence[Commit], rule: str) -> Commit | None:
-    """The commit with the best finite value of the metric in `rule`, the earliest among equals."""
-    name, sign = metric_name(rule), -1 if rule.startswith("max:") else 1
-    scored = [commit for commit in commits if math.isfinite(commit.metrics.get(name, math.nan))]
-    return min(scored, key=lambda commit: sign * commit.metrics[name], default=None)
-
-
-def metric_name(rule: str) -> str:
-    """The key in `Commit.metrics` that a keep_best rule such as "max:accuracy" looks at."""
-    return "eval/" + rule.rpartition(":")[2].removeprefix("eval/")
 
 
 def why_kept(state: RunState) -> dict[str, list[str]]:
     """For each directory in a run's log, why it is still there, going by the last driver's settings."""
     settings: dict[str, Any] = state.driver.settings if state.driver else {}
-    live = state.having("live")
-    reasons = reasons_to_keep(
-        live,
-        keep=settings.get("keep") or len(live),
-        keep_every=settings.get("keep_every"),
-        keep_best=settings.get("keep_best"),
-    )
+    live = state.with_status("live")
+    keep = settings.get("keep") or len(live)
+    reasons = _reasons(live, keep, settings.get("keep_every"), settings.get("keep_best"))
     for directory, entry in state.entries.items():
         if entry.status != "live":
             reasons[directory] = [f"{entry.status}: {entry.reason}" if entry.reason else entry.status]

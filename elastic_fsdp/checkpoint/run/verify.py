@@ -1,4 +1,4 @@
-"""Checking a run against its checksums."""
+"""The `verify` command: checks a run's log, and has `io/fetch.py` check its checkpoints against their checksums."""
 
 import sys
 import time
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from elastic_fsdp.checkpoint.format.manifest import MANIFEST, wrong_size
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
-from elastic_fsdp.checkpoint.run.locate import choose, open_run
+from elastic_fsdp.checkpoint.run.locate import find_commit, open_run
 from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.checkpoint.run.repair import audit
 from elastic_fsdp.errors import CheckpointDamaged, CheckpointError
@@ -19,10 +19,8 @@ _SECONDS_BETWEEN_LINES = 10
 
 @dataclass(frozen=True)
 class Finding:
-    name: str
-    """A checkpoint's directory, or the word log."""
-    fault: str
-    """Empty if all is well."""
+    name: str  # A checkpoint's directory, or the word log.
+    fault: str  # Empty if all is well.
 
 
 def verify_run(storage: Storage, wanted: int | str | None = None) -> Iterator[Finding]:
@@ -43,7 +41,7 @@ def verify_run(storage: Storage, wanted: int | str | None = None) -> Iterator[Fi
     if wanted is None and not faults:
         yield Finding("log", "")
     everything = [entry.commit for entry in reversed(log.state.entries.values())]
-    for commit in everything if wanted is None else [choose(log, wanted)]:
+    for commit in everything if wanted is None else [find_commit(log, wanted)]:
         if fault := check_commit(storage, commit, every_byte=True):
             log.refresh()
         if commit.directory in log.state.entries:  # A running job may have retired it meanwhile.
@@ -79,7 +77,8 @@ def _progress(name: str, total: int) -> Iterator[Callable[[int], None]]:
             task = bar.add_task(escape(name), total=total)
             yield lambda nbytes: bar.advance(task, nbytes)
         return
-    done, shown = 0, time.monotonic()
+    done = 0
+    shown = time.monotonic()
 
     def advance(nbytes: int) -> None:
         nonlocal done, shown

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 from elastic_fsdp.checkpoint.format.manifest import assemble
 from elastic_fsdp.checkpoint.io.writer import publish
-from elastic_fsdp.checkpoint.run.log import Commit, RunLog
+from elastic_fsdp.checkpoint.run.log import RunLog
+from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.checkpoint.run.retention import expired
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ElasticError, StorageError, TakenOver

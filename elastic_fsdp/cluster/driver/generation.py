@@ -10,7 +10,7 @@ import ray
 from ray.exceptions import ActorDiedError, RayError
 from ray.util import remove_placement_group
 
-from elastic_fsdp.checkpoint.run.log import Commit
+from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster.messages import Beat, CheckIn, FromSnapshot
 from elastic_fsdp.cluster.policy.scaling import Phase
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import ray
 
-from elastic_fsdp.checkpoint.run.log import Commit
+from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster import messages
 from elastic_fsdp.cluster.actors.actor_options import NODE_LABEL, actor_options
 from elastic_fsdp.cluster.actors.launcher import Launcher, launcher_environment

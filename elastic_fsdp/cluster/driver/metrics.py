@@ -13,7 +13,7 @@ from urllib.parse import quote
 
 from ray.util.metrics import Gauge
 
-from elastic_fsdp.checkpoint.run.log import Commit
+from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster.policy.faults import Kind
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ElasticError

@@ -11,7 +11,8 @@ from ray import cloudpickle
 from elastic_fsdp.checkpoint.format.manifest import wrong_size
 from elastic_fsdp.checkpoint.importers import open_source
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
-from elastic_fsdp.checkpoint.run.log import Commit, RunLog
+from elastic_fsdp.checkpoint.run.log import RunLog
+from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster.console import Notices
 from elastic_fsdp.config import Change, Config
 from elastic_fsdp.data.fingerprint import build_dataset, differences, fingerprint

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ray.exceptions import RayError, RayTaskError
 
-from elastic_fsdp.checkpoint.run.log import Commit
+from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster.driver.committer import Committer
 from elastic_fsdp.cluster.driver.generation import Generation
 from elastic_fsdp.cluster.driver.save_tracker import HOLDER_LOST, Attempt, Outcome, Saves

@@ -3,7 +3,7 @@
 import statistics
 from collections import deque
 
-from elastic_fsdp.checkpoint.run.log import Commit
+from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster import messages
 from elastic_fsdp.cluster.driver.generation import Generation
 from elastic_fsdp.cluster.policy.faults import Fault

@@ -9,7 +9,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from elastic_fsdp.checkpoint.run.attempts import new_directory
-from elastic_fsdp.checkpoint.run.log import Commit
+from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster.driver.committer import Committer
 from elastic_fsdp.cluster.driver.snapshot_tracker import Snapshot
 from elastic_fsdp.errors import ElasticError, StorageError

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from ray.exceptions import RayError
 
-from elastic_fsdp.checkpoint.run.log import Commit
+from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster import messages
 from elastic_fsdp.cluster.actors.mailbox import Letter
 from elastic_fsdp.cluster.driver.capacity import Capacity

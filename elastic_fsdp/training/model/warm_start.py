@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 from elastic_fsdp.checkpoint.export.peft import describe_adapter
 from elastic_fsdp.checkpoint.importers import Source, open_together
 from elastic_fsdp.checkpoint.state import (
-    Stored,
     check_ties,
     describe,
     is_extra_state,
@@ -83,7 +82,7 @@ def describe_export(model: Any) -> dict[str, Any] | None:
 def _load(
     source: Source, state: dict[str, Any], wanted: set[str], config: Config, notify: Notify, *, pretrained: bool
 ) -> set[str]:
-    stored = Stored(source.entries, source.read_into, source.read)
+    stored = source.stored
     saved = {str(key[1]): layout for key, layout in stored.entries.items() if key[0] == "model"}
     misfits = {
         name: f"{name} is {describe(saved[name])} there and {describe(layout_of(value))} here"
@@ -148,7 +147,7 @@ def _refuse_renamed(source: Source, missing: Mapping[str, Any], unexpected: Mapp
 
 
 def _load_optimizers(source: Source, optimizers: Optimizers, named: Mapping[str, Tensor], notify: Notify) -> None:
-    stored = Stored(source.entries, source.read_into, source.read)
+    stored = source.stored
     count = len({key[1] for key in stored.entries if key[0] == "optimizer"})
     if count != len(optimizers):
         raise CheckpointError(

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from elastic_fsdp.checkpoint.run import records, replay
-from elastic_fsdp.checkpoint.run.log import RunLog, new_directory
+from elastic_fsdp.checkpoint.run.attempts import new_directory
+from elastic_fsdp.checkpoint.run.log import RunLog
 from elastic_fsdp.errors import (
     CheckpointDamaged,
     CheckpointError,

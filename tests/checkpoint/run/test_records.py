@@ -42,12 +42,12 @@ def sealed(**changes):
 
 def test_a_record_of_format_1_reads_as_it_always_has():
     stored = sealed()[:-35] + b'8539abda8804d414b821599c96074f53"}\n'
-    record, _ = records.decode_record(stored, "here")
+    record, _ = records.decode(records.Record, stored, "here")
     assert record.event.commit == records.Commit(**COMMIT)
 
 
 def test_unknown_fields_and_a_changed_line_ending_are_tolerated():
-    record, _ = records.decode_record(sealed(later="field").replace(b"\n", b"\r\n"), "here")
+    record, _ = records.decode(records.Record, sealed(later="field").replace(b"\n", b"\r\n"), "here")
     assert record.event.commit.step == 10
 
 
@@ -56,7 +56,7 @@ def test_every_flipped_bit_and_every_cut_is_noticed():
     flipped = [data[:at] + bytes([data[at] ^ 1 << bit]) + data[at + 1 :] for at in range(len(data)) for bit in range(8)]
     for damaged in flipped + [data[:length] for length in range(len(data))]:
         with pytest.raises(records.Unreadable):
-            records.decode_record(damaged, "here")
+            records.decode(records.Record, damaged, "here")
 
 
 @pytest.mark.parametrize(
@@ -81,13 +81,13 @@ def test_an_oversized_record_is_refused(tmp_path):
 def test_deep_nesting_is_refused():
     data, _ = records.seal(b'{"version":1,"x":' + b"[" * 100_000 + b"]" * 100_000 + b"}")
     with pytest.raises(records.Unreadable, match="malformed"):
-        records.decode_record(data, "here")
+        records.decode(records.Record, data, "here")
 
 
 @pytest.mark.parametrize("directory", ["../x", f"{DIRECTORY}/../..", f"/{DIRECTORY}", f"{DIRECTORY}\n", "log"])
 def test_a_record_cannot_point_outside_the_checkpoints(directory):
     with pytest.raises(records.Unreadable, match="malformed"):
-        records.decode_record(sealed(event={"kind": "retire", "directories": [directory]}), "here")
+        records.decode(records.Record, sealed(event={"kind": "retire", "directories": [directory]}), "here")
 
 
 @given(st.sampled_from([*FIELDS, *COMMIT]), json_values, st.binary(max_size=40), st.integers(0, 400))
@@ -96,7 +96,7 @@ def test_a_forged_record_is_parsed_or_refused_and_nothing_else(field, value, noi
     spliced = sealed()[:-48][:at] + noise + sealed()[:-48][at:]
     for data in (noise, sealed(**changed), records.seal(spliced)[0]):
         try:
-            record, _ = records.decode_record(data, "here")
+            record, _ = records.decode(records.Record, data, "here")
         except CheckpointError:
             continue
-        assert records.decode_record(records.encode(record)[0], "here")[0].number == record.number
+        assert records.decode(records.Record, records.encode(record)[0], "here")[0].number == record.number

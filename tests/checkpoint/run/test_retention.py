@@ -3,7 +3,8 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from elastic_fsdp.checkpoint.run.log import Commit, new_directory
+from elastic_fsdp.checkpoint.run.attempts import new_directory
+from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.checkpoint.run.retention import expired
 
 
