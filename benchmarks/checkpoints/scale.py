@@ -10,16 +10,9 @@ from benchmarks.checkpoints.measuring import figure, table
 from benchmarks.checkpoints.states import describe, with_adamw
 from benchmarks.checkpoints.transfer import remove
 from elastic_fsdp.checkpoint.format import checksums, chunks
-from elastic_fsdp.checkpoint.format.manifest import (
-    MANIFEST,
-    METADATA,
-    Entry,
-    Receipt,
-    StoredObject,
-    assemble,
-    catalogue,
-)
+from elastic_fsdp.checkpoint.format.manifest import Entry, Receipt, StoredObject, assemble, catalogue
 from elastic_fsdp.checkpoint.format.packing import Shard, lay_out
+from elastic_fsdp.checkpoint.format.spec import MANIFEST, METADATA
 from elastic_fsdp.checkpoint.io.read_plan import ReadPlan
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.io.writer import publish

@@ -1,11 +1,7 @@
-"""Saving and loading sharded state.
+"""Saving and loading sharded state. `state_dict`, `dcp` and `full` are the public API.
 
-    state_dict, dcp, full   the public API
-    state                   a model's and an optimizer's state as flat entries
-    format/                 the bytes of one checkpoint
-    io/                     writing them, reading them and verifying their checksums
-    run/                    a run's directory: which checkpoints it has committed, and which it keeps
-    importers/, export/     the formats of other tools
+`format/` defines the bytes of one checkpoint, and `io/` writes and reads them and verifies their checksums. `run/`
+keeps track of a run's checkpoints. `importers/` and `export/` handle the formats of other tools.
 
 Names are imported on first use, so that the tools that read no tensors import no torch.
 """

@@ -17,19 +17,9 @@ from torch.futures import Future
 
 from elastic_fsdp.checkpoint.format import boxes, values
 from elastic_fsdp.checkpoint.format.dcp_metadata import nesting
-from elastic_fsdp.checkpoint.format.manifest import (
-    MANIFEST,
-    METADATA,
-    Entry,
-    Key,
-    assemble,
-    catalogue,
-    dotted,
-    is_key,
-    wrong_size,
-)
-from elastic_fsdp.checkpoint.format.manifest_json import OBJECT_NAME
+from elastic_fsdp.checkpoint.format.manifest import Entry, Key, assemble, catalogue, dotted, is_key, wrong_size
 from elastic_fsdp.checkpoint.format.packing import Piece, Shard, changing_keys, lay_out
+from elastic_fsdp.checkpoint.format.spec import MANIFEST, METADATA, OBJECT_NAME
 from elastic_fsdp.checkpoint.io.local_shards import entry_for
 from elastic_fsdp.checkpoint.io.read_plan import ReadPlan, raw_bytes
 from elastic_fsdp.checkpoint.io.reader import Checkpoint

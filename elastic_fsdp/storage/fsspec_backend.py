@@ -75,8 +75,9 @@ class FsspecBackend:
         from fsspec import AbstractFileSystem
         from fsspec.asyn import AsyncFileSystem
 
-        base, name = (AsyncFileSystem, f"_{method}") if self._filesystem.async_impl else (AbstractFileSystem, method)
-        return getattr(type(self._filesystem), name) is getattr(base, name)
+        if self._filesystem.async_impl:
+            return getattr(type(self._filesystem), f"_{method}") is getattr(AsyncFileSystem, f"_{method}")
+        return getattr(type(self._filesystem), method) is getattr(AbstractFileSystem, method)
 
     @property
     def _fresh(self) -> "AbstractFileSystem":

@@ -119,7 +119,8 @@ def _temporary_name(path: str, nonce: str) -> str:
 @contextmanager
 def _temporary(path: str, fill: Callable[[BinaryIO], object]) -> Iterator[str]:
     """A synced file beside `path`. The caller gives it its name, and the directory is synced after that."""
-    directory, temporary = os.path.dirname(path), _temporary_name(path, secrets.token_hex(8))
+    directory = os.path.dirname(path)
+    temporary = _temporary_name(path, secrets.token_hex(8))
     try:
         _make_directory(directory)
         with open(temporary, "xb", buffering=1 << 18) as file:

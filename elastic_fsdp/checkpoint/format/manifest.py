@@ -10,6 +10,7 @@ import numpy as np
 
 from elastic_fsdp.checkpoint.format import boxes, chunks
 from elastic_fsdp.checkpoint.format.boxes import Shape
+from elastic_fsdp.checkpoint.format.spec import ITEM_SIZES, MAX_NESTING
 from elastic_fsdp.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -18,18 +19,6 @@ if TYPE_CHECKING:
 Key = tuple[str | int, ...]
 State = dict[Key, Any]
 
-MANIFEST = "manifest.json"
-METADATA = ".metadata"
-ITEM_SIZES = {
-    **dict.fromkeys(["bool", "int8", "uint8", "float4_e2m1fn_x2", "float8_e8m0fnu"], 1),
-    **dict.fromkeys(["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"], 1),
-    **dict.fromkeys(["int16", "uint16", "float16", "bfloat16"], 2),
-    **dict.fromkeys(["int32", "uint32", "float32", "complex32"], 4),
-    **dict.fromkeys(["int64", "uint64", "float64", "complex64"], 8),
-    "complex128": 16,
-}
-MAX_DIMENSIONS = 32
-MAX_NESTING = 32  # Of a key, and of the info.
 _BATCH_CHUNKS = 1 << 15
 
 

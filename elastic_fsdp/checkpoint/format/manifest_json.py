@@ -5,24 +5,11 @@ import math
 import re
 from typing import Any
 
-from elastic_fsdp.checkpoint.format import checksums, chunks, dcp_frames
-from elastic_fsdp.checkpoint.format.manifest import (
-    ITEM_SIZES,
-    MAX_DIMENSIONS,
-    MAX_NESTING,
-    Entry,
-    Key,
-    Manifest,
-    StoredObject,
-    dotted,
-    is_key,
-)
+from elastic_fsdp.checkpoint.format import checksums, chunks, dcp_frames, spec
+from elastic_fsdp.checkpoint.format.manifest import Entry, Key, Manifest, StoredObject, dotted, is_key
 from elastic_fsdp.errors import CheckpointDamaged, CheckpointError
 
 VERSION = 1
-MAX_MANIFEST_BYTES = 64 << 20
-MAX_OBJECT_BYTES = (1 << 32) - 1
-OBJECT_NAME = re.compile(r"[0-9]{5,10}-[0-9]{4,10}(-[0-9a-f]{8})?\.distcp")
 
 # Every version begins like this. The checksum is that of all the bytes after it.
 _ENVELOPE = re.compile(rb'\{"checksum":"([0-9a-f]{32})",')
@@ -74,19 +61,19 @@ def decode(data: bytes, where: str, expected: str | None = None) -> Manifest:
     try:
         return _manifest(json.loads(data.decode()))
     except RecursionError:
-        raise CheckpointDamaged(f"{where} is nested more than {MAX_NESTING} levels deep") from None
+        raise CheckpointDamaged(f"{where} is nested more than {spec.MAX_NESTING} levels deep") from None
     except (ValueError, TypeError, LookupError, CheckpointError) as error:
         raise CheckpointDamaged(f"{where} is malformed: {str(error)[:200]}") from None
 
 
 def _too_large(data: bytes) -> bool:
-    return len(data) > MAX_MANIFEST_BYTES or data.count(b"[") + data.count(b"{") > _MAX_CONTAINERS
+    return len(data) > spec.MAX_MANIFEST_BYTES or data.count(b"[") + data.count(b"{") > _MAX_CONTAINERS
 
 
 def _strict_json(value: Any, depth: int) -> Any:
     """`value` as strict JSON, which has null for what is not finite."""
-    if depth > MAX_NESTING:
-        raise CheckpointError(f"the info is nested more than {MAX_NESTING} levels deep")
+    if depth > spec.MAX_NESTING:
+        raise CheckpointError(f"the info is nested more than {spec.MAX_NESTING} levels deep")
     if isinstance(value, dict):
         return {str(name): _strict_json(item, depth + 1) for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -130,9 +117,9 @@ def _manifest(document: dict[str, Any]) -> Manifest:
 
 def _object(record: Any) -> StoredObject:
     name, size, start, checksum = record
-    _require(OBJECT_NAME.fullmatch(name), f"{name!r} is not the name of an object inside the checkpoint")
+    _require(spec.OBJECT_NAME.fullmatch(name), f"{name!r} is not the name of an object inside the checkpoint")
     _require(type(size) is int and type(start) is int and type(checksum) is str, f"bad record of {name}")
-    _require(0 < start < size <= min(start + checksums.MAX_INDEX_BYTES, MAX_OBJECT_BYTES), f"bad size of {name}")
+    _require(0 < start < size <= min(start + checksums.MAX_INDEX_BYTES, spec.MAX_OBJECT_BYTES), f"bad size of {name}")
     return StoredObject(name, size, start, checksum)
 
 
@@ -142,7 +129,7 @@ def _entry(key: Key, record: Any, objects: int) -> Entry:
     if shape is None:
         _require(dtype is None, problem)
     else:
-        _require(dtype in ITEM_SIZES and _integers(shape) and len(shape) <= MAX_DIMENSIONS, problem)
+        _require(dtype in spec.ITEM_SIZES and _integers(shape) and len(shape) <= spec.MAX_DIMENSIONS, problem)
         _require(min(shape, default=0) >= 0 and math.prod(size or 1 for size in shape) < 1 << 56, problem)
     box = tuple(shape or ())
     _require(type(all_series) is list and all(_series_fits(series, box, objects) for series in all_series), problem)
@@ -159,7 +146,7 @@ def _series_fits(series: Any, shape: tuple[int, ...], objects: int) -> bool:
         return False
     # All is linear in a series, so what holds at both ends holds between them.
     for number, start, stop, sizes, offsets in (chunks.nth(series, ndim, n) for n in {0, series[0] - 1}):
-        if not (0 <= number < objects and 0 <= start < stop <= MAX_OBJECT_BYTES) or start % dcp_frames.ALIGNMENT:
+        if not (0 <= number < objects and 0 <= start < stop <= spec.MAX_OBJECT_BYTES) or start % dcp_frames.ALIGNMENT:
             return False
         for offset, size, whole in zip(offsets, sizes, shape, strict=True):
             if not 0 <= offset < offset + size <= whole:

@@ -10,7 +10,8 @@ import numpy as np
 from elastic_fsdp.checkpoint.format import boxes, chunks, dcp_frames
 from elastic_fsdp.checkpoint.format.boxes import Shape
 from elastic_fsdp.checkpoint.format.checksums import MAX_ITEMS
-from elastic_fsdp.checkpoint.format.manifest import ITEM_SIZES, Key
+from elastic_fsdp.checkpoint.format.manifest import Key
+from elastic_fsdp.checkpoint.format.spec import ITEM_SIZES
 
 MAX_CHUNK_BYTES = 32 << 20
 _MIN_PACK_BYTES = 4 << 20

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from elastic_fsdp.checkpoint.format.boxes import Box, Shape
-from elastic_fsdp.checkpoint.format.manifest import METADATA
+from elastic_fsdp.checkpoint.format.spec import METADATA
 from elastic_fsdp.checkpoint.importers import safe_pickle
 from elastic_fsdp.checkpoint.importers.lazy_tensors import Items, LazyTensor, OpenChunk, Region, View
 from elastic_fsdp.checkpoint.importers.safe_pickle import StandIn, attributes

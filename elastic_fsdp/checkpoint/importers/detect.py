@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, partial
 
-from elastic_fsdp.checkpoint.format.manifest import MANIFEST, METADATA, dotted
+from elastic_fsdp.checkpoint.format.manifest import dotted
+from elastic_fsdp.checkpoint.format.spec import MANIFEST, METADATA
 from elastic_fsdp.checkpoint.importers.dcp_directory import dcp_items
 from elastic_fsdp.checkpoint.importers.hub import HubModel
 from elastic_fsdp.checkpoint.importers.lazy_tensors import Items, Region, as_stored

@@ -32,7 +32,8 @@ _DATA = re.compile(
 class StandIn:
     """Takes the place of an object whose class was not imported, and keeps what the pickle said about it."""
 
-    origin: ClassVar[str] = ""
+    origin: ClassVar[str] = ""  # The dotted name of its class.
+    file: ClassVar[str] = ""
     arguments: tuple[Any, ...] = ()
     state: Any = None
     items: dict[Any, Any]  # Those of a subclass of dict.
@@ -46,7 +47,7 @@ class StandIn:
     def __init__(self, *_: Any) -> None:
         # Unpickling an ordinary object skips __init__, so only an explicit call arrives here.
         if not _DATA.fullmatch(self.origin):
-            raise _Refused(self.origin)
+            raise NeedsTrust.because(self.file, f"calls {self.origin[:200]!a}")
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -71,13 +72,10 @@ class NeedsTrust(CheckpointError):
         )
 
 
-class _Refused(Exception):
-    """The pickle calls the function of this name."""
-
-
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, known: Mapping[str, Any]) -> None:
+    def __init__(self, data: bytes, file: str, known: Mapping[str, Any]) -> None:
         super().__init__(io.BytesIO(data), encoding="utf-8")
+        self._file = file
         self._known = {**_PLAIN, **known}
 
     def find_class(self, module: str, name: str) -> Any:
@@ -85,7 +83,7 @@ class _Unpickler(pickle.Unpickler):
         if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
             return vars(torch)[name]
         if origin not in self._known:
-            return type("StandIn", (StandIn,), {"origin": origin})
+            return type("StandIn", (StandIn,), {"origin": origin, "file": self._file})
         known = self._known[origin]
         # A pickle can set attributes on what it is given, so it never gets one of our own functions.
         return (lambda *arguments: known(*arguments)) if callable(known) else known
@@ -95,14 +93,12 @@ def load(
     data: bytes, name: str, known: Mapping[str, Any] | None = None, persistent: Callable[[Any], Any] | None = None
 ) -> Any:
     """Unpickle `data`. `known` maps further dotted names to what they stand for."""
-    unpickler = _Unpickler(data, known or {})
+    unpickler = _Unpickler(data, name, known or {})
     if persistent:
         unpickler.persistent_load = persistent  # type: ignore[method-assign]
     try:
         _check_sizes(data)
         return unpickler.load()
-    except _Refused as refused:
-        raise NeedsTrust.because(name, f"calls {str(refused)[:200]!a}") from None
     except ElasticError:
         raise
     except Exception as error:

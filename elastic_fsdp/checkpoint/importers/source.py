@@ -23,7 +23,6 @@ class _KeyMap:
 
     paths: dict[Key, Key] = field(default_factory=dict)
     values: dict[Key, Any] = field(default_factory=dict)
-    entries: dict[Key, Layout | None] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
     optimizer_problem: str = ""
 
@@ -45,10 +44,11 @@ class Source:
         """
         return Source(self.kind, self.uri, self._open, list(model_names), groups)
 
-    @property
+    @cached_property
     def entries(self) -> dict[Key, Layout | None]:
         """Each key's shape and dtype, or None where it is not a tensor."""
-        return self._mapping.entries
+        tensors = {key: self._open().entries[path] for key, path in self._mapping.paths.items()}
+        return tensors | dict.fromkeys(self._mapping.values)
 
     @property
     def stored(self) -> Stored:
@@ -66,10 +66,10 @@ class Source:
 
     def read_into(self, targets: Mapping[Key, torch.Tensor]) -> None:
         """Fill the local part of each target, converting to its dtype. No collectives."""
-        mapping = self._mapping
+        entries = self.entries  # Its errors name the source already.
         with loading_from(self.uri):
             for key, target in targets.items():
-                entry = mapping.entries.get(key)
+                entry = entries.get(key)
                 if entry is None or entry[0] != tuple(target.shape):
                     found = f"has the shape {list(entry[0])}" if entry else "is not among its tensors"
                     raise CheckpointError(f"{dotted(key)} {found}, but one of shape {list(target.shape)} is needed")
@@ -78,7 +78,7 @@ class Source:
                         f"{dotted(key[1:])} is quantized to {dtype_name(entry[1])}, and would be wrong "
                         "without its scale; start from the model's unquantized weights"
                     )
-            self._open().read_into({mapping.paths[key]: target for key, target in targets.items()})
+            self._open().read_into({self._mapping.paths[key]: target for key, target in targets.items()})
 
     def read(self, keys: Iterable[Key]) -> dict[Key, Any]:
         """Whole tensors on the CPU, and other values."""
@@ -114,8 +114,6 @@ class Source:
                 self._map_optimizers(contents, mapping, renamed)
             except (CheckpointError, KeyError, TypeError) as error:  # The weights are of use without it.
                 mapping.optimizer_problem = f"the optimizer state in {self.uri} cannot be used: {error}"
-            mapping.entries = {key: contents.entries[path] for key, path in mapping.paths.items()}
-            mapping.entries |= dict.fromkeys(mapping.values)
             return mapping
 
     def _map_optimizers(self, contents: Stored, mapping: _KeyMap, renamed: Mapping[str, str]) -> None:

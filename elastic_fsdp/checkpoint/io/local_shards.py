@@ -8,7 +8,8 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from elastic_fsdp.checkpoint.format.boxes import Box, Shape
-from elastic_fsdp.checkpoint.format.manifest import ITEM_SIZES, MAX_DIMENSIONS, Entry, dtype_name
+from elastic_fsdp.checkpoint.format.manifest import Entry, dtype_name
+from elastic_fsdp.checkpoint.format.spec import ITEM_SIZES, MAX_DIMENSIONS
 from elastic_fsdp.errors import CheckpointError
 
 

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from elastic_fsdp.checkpoint.format.manifest import MANIFEST, METADATA, Entry, Key, Manifest, dotted, wrong_size
-from elastic_fsdp.checkpoint.format.manifest_json import MAX_MANIFEST_BYTES, decode
+from elastic_fsdp.checkpoint.format.manifest import Entry, Key, Manifest, dotted, wrong_size
+from elastic_fsdp.checkpoint.format.manifest_json import decode
+from elastic_fsdp.checkpoint.format.spec import MANIFEST, MAX_MANIFEST_BYTES, METADATA
 from elastic_fsdp.checkpoint.io.fetch import READ_ATTEMPTS, Fetcher, stored_checksum
 from elastic_fsdp.errors import CheckpointDamaged, CheckpointError, ObjectMissing, ResumeMismatch
 from elastic_fsdp.storage import ObjectTooLarge, Readable, Storage, redact
@@ -90,7 +91,11 @@ class Checkpoint:
 
         Fetcher(self.store).verify(self.manifest.stored, report)
         if isinstance(self.store, Storage) and self.manifest.metadata:
-            _verify_directory(self.store, self.manifest.objects, *self.manifest.metadata)
+            size, checksum = self.manifest.metadata
+            if problem := wrong_size({**self.manifest.objects, METADATA: size}, self.store.list()):
+                raise CheckpointDamaged(f"{redact(self.store.uri)}/{problem}")
+            if not any(stored_checksum(self.store, METADATA, size) == checksum for _ in range(READ_ATTEMPTS)):
+                raise CheckpointDamaged(f"{redact(self.store.uri)}/{METADATA} does not match its checksum")
 
     def _entry(self, key: Key) -> Entry:
         if key not in self.manifest.entries:
@@ -110,10 +115,3 @@ def _read_manifest(storage: Storage, checksum: str | None) -> Manifest:
         raise CheckpointError(
             f"{where} does not exist: the path is wrong, the save did not finish, or another writer made it"
         ) from None
-
-
-def _verify_directory(storage: Storage, objects: dict[str, int], size: int, checksum: str) -> None:
-    if problem := wrong_size({**objects, METADATA: size}, storage.list()):
-        raise CheckpointDamaged(f"{redact(storage.uri)}/{problem}")
-    if not any(stored_checksum(storage, METADATA, size) == checksum for _ in range(READ_ATTEMPTS)):
-        raise CheckpointDamaged(f"{redact(storage.uri)}/{METADATA} does not match its checksum")

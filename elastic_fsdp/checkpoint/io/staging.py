@@ -12,8 +12,9 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from elastic_fsdp.checkpoint.format import values
-from elastic_fsdp.checkpoint.format.manifest import MAX_NESTING, Entry, Key, State, catalogue, dotted, is_key
+from elastic_fsdp.checkpoint.format.manifest import Entry, Key, State, catalogue, dotted, is_key
 from elastic_fsdp.checkpoint.format.packing import Piece, Shard, changing_keys, is_optimizer_state, lay_out
+from elastic_fsdp.checkpoint.format.spec import MAX_NESTING
 from elastic_fsdp.checkpoint.io.local_shards import ShardLocator, entry_for, is_dense, is_writer
 from elastic_fsdp.checkpoint.io.writer import Staged
 from elastic_fsdp.errors import CheckpointError

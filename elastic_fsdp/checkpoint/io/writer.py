@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from elastic_fsdp.checkpoint.format import checksums
 from elastic_fsdp.checkpoint.format.dcp_metadata import dcp_metadata
-from elastic_fsdp.checkpoint.format.manifest import MANIFEST, METADATA, Manifest, Receipt, StoredObject
+from elastic_fsdp.checkpoint.format.manifest import Manifest, Receipt, StoredObject
 from elastic_fsdp.checkpoint.format.manifest_json import encode
 from elastic_fsdp.checkpoint.format.packing import Layout, Piece
+from elastic_fsdp.checkpoint.format.spec import MANIFEST, METADATA
 from elastic_fsdp.checkpoint.io.fetch import stored_checksum
 from elastic_fsdp.checkpoint.io.transfer import Transfer
 from elastic_fsdp.errors import CheckpointError, StorageError
@@ -50,18 +51,13 @@ class UploadCache:
 
     def __init__(self) -> None:
         self.copied = 0  # Bytes that the last save copied inside the store, and did not upload.
-        self._storage: Storage | None = None
-        self._objects: dict[str, _Original] = {}
-
-    def remember(self, storage: Storage, objects: dict[str, _Original]) -> None:
-        """Remember the objects of a finished save, by their checksums, and forget the save before it."""
-        self._storage = storage
-        self._objects = objects
+        self.storage: Storage | None = None
+        self.originals: dict[str, _Original] = {}  # By their checksums.
 
     def copy(self, stored: StoredObject, parts: Parts, storage: Storage) -> str | None:
         """Copy an equal object of the last save, and return the copy's tag. None means that it must be uploaded."""
-        source = self._storage
-        found = self._objects.get(stored.checksum)
+        source = self.storage
+        found = self.originals.get(stored.checksum)
         if source is None or found is None or source.uri.split("/")[:3] != storage.uri.split("/")[:3]:
             return None
         try:
@@ -104,7 +100,8 @@ def write(
     if staged.overwritten:
         raise CheckpointError("the staging buffer was reused during a write; wait for it before staging again")
     if cache is not None and isinstance(store, Storage):
-        cache.remember(store, originals)
+        cache.storage = store
+        cache.originals = originals
         cache.copied = sum(copied)
     return Receipt(staged.rank, staged.catalogue, tuple(done[n] for n in sorted(done)), staged.layout.tables)
 

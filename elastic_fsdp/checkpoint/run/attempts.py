@@ -2,17 +2,13 @@
 
 import re
 import secrets
-from collections import defaultdict
 from datetime import UTC, datetime
 
+from elastic_fsdp.checkpoint.format.spec import MANIFEST, METADATA, OBJECT_NAME
 from elastic_fsdp.storage import Storage
-
-MANIFEST = "manifest.json"
 
 _TIME_FORMAT = "%Y%m%dT%H%M%S"
 _ATTEMPT = re.compile(r"checkpoints/step-([0-9]{8,19})-([0-9]{8}T[0-9]{6})_[0-9a-f]{8}")
-# Spelled out here because the manifest's module imports NumPy, which the quick tools do without.
-_OWN_OBJECT = re.compile(r"manifest\.json|\.metadata|[0-9]{5,10}-[0-9]{4,10}(-[0-9a-f]{8})?\.distcp")
 
 
 def new_directory(step: int) -> str:
@@ -34,23 +30,27 @@ def parse_directory(directory: str) -> tuple[int, float] | None:
 def split_name(name: str) -> tuple[str, str] | None:
     """The attempt and the name within it of an object that a save wrote; None for anyone else's."""
     directory, _, base = name.rpartition("/")
-    return (directory, base) if _OWN_OBJECT.fullmatch(base) and parse_directory(directory) else None
+    return (directory, base) if _is_ours(base) and parse_directory(directory) else None
 
 
 def list_attempts(storage: Storage) -> dict[str, dict[str, int]]:
     """The objects and their sizes in every attempt, committed or not."""
-    attempts: dict[str, dict[str, int]] = defaultdict(dict)
+    attempts: dict[str, dict[str, int]] = {}
     for name, size in storage.list("checkpoints/").items():
         if parts := split_name(name):
-            attempts[parts[0]][parts[1]] = size
-    return dict(attempts)
+            attempts.setdefault(parts[0], {})[parts[1]] = size
+    return attempts
 
 
 def delete_attempt(storage: Storage, directory: str) -> None:
     """Delete what a save wrote in `directory`, and leave anything else."""
-    inside = [name.removeprefix(f"{directory}/") for name in storage.list(f"{directory}/")]
-    own = [name for name in inside if _OWN_OBJECT.fullmatch(name)]
-    # The manifest goes first, so that a half-deleted directory does not pass for a checkpoint.
-    for names in ([name for name in own if name == MANIFEST], [name for name in own if name != MANIFEST]):
-        if names:
-            storage.delete([f"{directory}/{name}" for name in names])
+    names = [name for name in storage.list(f"{directory}/") if _is_ours(name.removeprefix(f"{directory}/"))]
+    manifest = f"{directory}/{MANIFEST}"
+    if manifest in names:  # It goes first, so that a half-deleted directory does not pass for a checkpoint.
+        storage.delete([manifest])
+    if rest := [name for name in names if name != manifest]:
+        storage.delete(rest)
+
+
+def _is_ours(name: str) -> bool:
+    return name in (MANIFEST, METADATA) or OBJECT_NAME.fullmatch(name) is not None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from elastic_fsdp.checkpoint.run.attempts import MANIFEST
+from elastic_fsdp.checkpoint.format.spec import MANIFEST
 from elastic_fsdp.checkpoint.run.log import RunLog
 from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.errors import CheckpointDamaged, CheckpointError

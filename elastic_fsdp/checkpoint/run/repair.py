@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from elastic_fsdp.checkpoint.format.manifest import wrong_size
-from elastic_fsdp.checkpoint.format.manifest_json import MAX_MANIFEST_BYTES, decode
+from elastic_fsdp.checkpoint.format.manifest_json import decode
+from elastic_fsdp.checkpoint.format.spec import MANIFEST, MAX_MANIFEST_BYTES
 from elastic_fsdp.checkpoint.run import records, replay
-from elastic_fsdp.checkpoint.run.attempts import MANIFEST, list_attempts, parse_directory
+from elastic_fsdp.checkpoint.run.attempts import list_attempts, parse_directory
 from elastic_fsdp.checkpoint.run.log import append
 from elastic_fsdp.checkpoint.run.records import Commit, Entry, LogSummary, RunState
 from elastic_fsdp.checkpoint.run.retention import is_pinned

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from elastic_fsdp.checkpoint.format.spec import MANIFEST
 from elastic_fsdp.checkpoint.run import records
-from elastic_fsdp.checkpoint.run.attempts import MANIFEST, list_attempts
+from elastic_fsdp.checkpoint.run.attempts import list_attempts
 from elastic_fsdp.checkpoint.run.records import Driver, LogSummary, Record, RunState, Unreadable, record_name
 from elastic_fsdp.errors import CheckpointError, ObjectMissing
 from elastic_fsdp.storage import ObjectTooLarge, Storage

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from elastic_fsdp.checkpoint.format.manifest import MANIFEST, wrong_size
+from elastic_fsdp.checkpoint.format.manifest import wrong_size
+from elastic_fsdp.checkpoint.format.spec import MANIFEST
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.run.locate import find_commit, open_run
 from elastic_fsdp.checkpoint.run.records import Commit

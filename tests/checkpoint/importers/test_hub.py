@@ -76,8 +76,9 @@ def test_the_trust_in_a_mistyped_path_does_not_pass_to_the_hub(monkeypatch, tmp_
     torch.save({"w": torch.ones(2), "hook": functools.partial(print)}, tmp_path / "pytorch_model.bin")
     monkeypatch.setattr(HubModel, "first_of", lambda *_: "pytorch_model.bin")
     monkeypatch.setattr(HubModel, "download", lambda _, name: str(tmp_path / name))
-    with pytest.raises(CheckpointError, match="checkpoints/last@REVISION"):
+    with pytest.raises(CheckpointError, match="checkpoints/last@REVISION") as caught:
         open_source("checkpoints/last", trust_pickles=True).read([("model", "w")])
+    assert str(caught.value).count("cannot load from") == 1
     assert list(open_source("checkpoints/last@main", trust_pickles=True).entries) == [("model", "w")]
 
 

@@ -1,6 +1,7 @@
 """Ranged reads, restricted pickles, and files that are not what they seem."""
 
 import argparse
+import dataclasses
 import datetime
 import gzip
 import os
@@ -192,6 +193,17 @@ def test_dcp_metadata_cannot_point_outside_its_directory(tmp_path):
 
 def test_a_dcp_tensor_with_a_chunk_missing_is_not_half_loaded(tmp_path):
     metadata = dcp.save({"w": torch.ones(2)}, checkpoint_id=tmp_path, no_dist=True)
+    metadata.state_dict_metadata["w"].size = torch.Size([4])
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(metadata))
+    with pytest.raises(CheckpointError, match="chunks of w do not cover it"):
+        weights(open_source(tmp_path))
+
+
+def test_dcp_chunks_whose_overlap_makes_up_for_a_gap_are_refused(tmp_path):
+    metadata = dcp.save({"w": torch.ones(2)}, checkpoint_id=tmp_path, no_dist=True)
+    [(index, place)] = metadata.storage_data.items()
+    metadata.storage_data[dataclasses.replace(index, offset=torch.Size([1]))] = place
+    metadata.state_dict_metadata["w"].chunks.append(dcp.ChunkStorageMetadata(torch.Size([1]), torch.Size([2])))
     metadata.state_dict_metadata["w"].size = torch.Size([4])
     (tmp_path / ".metadata").write_bytes(pickle.dumps(metadata))
     with pytest.raises(CheckpointError, match="chunks of w do not cover it"):

@@ -10,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from elastic_fsdp.checkpoint.format import checksums, manifest_json, values
+from elastic_fsdp.checkpoint.format import checksums, manifest_json, spec, values
 from elastic_fsdp.checkpoint.format.manifest import assemble
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.io.staging import Stager
@@ -243,7 +243,7 @@ def test_a_manifest_past_the_limits_is_refused_in_bounded_memory(tmp_path):
     try:
         with pytest.raises(CheckpointDamaged, match="larger"):
             Checkpoint.open(Storage(tmp_path))
-        assert tracemalloc.get_traced_memory()[1] < 3 * manifest_json.MAX_MANIFEST_BYTES
+        assert tracemalloc.get_traced_memory()[1] < 3 * spec.MAX_MANIFEST_BYTES
     finally:
         tracemalloc.stop()
 

@@ -14,7 +14,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from elastic_fsdp.checkpoint.format import chunks, manifest_json, packing
-from elastic_fsdp.checkpoint.format.manifest import ITEM_SIZES, Entry, Manifest, assemble, catalogue
+from elastic_fsdp.checkpoint.format.manifest import Entry, Manifest, assemble, catalogue
+from elastic_fsdp.checkpoint.format.spec import ITEM_SIZES
 from elastic_fsdp.checkpoint.io import fetch
 from elastic_fsdp.checkpoint.io.read_plan import ReadPlan, raw_bytes
 from elastic_fsdp.checkpoint.io.reader import Checkpoint

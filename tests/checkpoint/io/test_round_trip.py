@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from elastic_fsdp.checkpoint.format import packing
-from elastic_fsdp.checkpoint.format.manifest import ITEM_SIZES, assemble, dotted
-from elastic_fsdp.checkpoint.format.manifest_json import OBJECT_NAME
+from elastic_fsdp.checkpoint.format.manifest import assemble, dotted
+from elastic_fsdp.checkpoint.format.spec import ITEM_SIZES, OBJECT_NAME
 from elastic_fsdp.checkpoint.io import fetch
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.io.staging import Stager
