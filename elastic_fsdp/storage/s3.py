@@ -31,10 +31,8 @@ _RECEIVE_BYTES = 1 << 18
 
 _had_credentials: set[tuple[tuple[str, str], ...]] = set()
 # Building a client takes a tenth of a second, so the threads of a transfer wait for one and share it.
-_client_lock = threading.Lock()
-os.register_at_fork(
-    before=_client_lock.acquire, after_in_parent=_client_lock.release, after_in_child=_client_lock.release
-)
+_building = threading.Lock()
+os.register_at_fork(before=_building.acquire, after_in_parent=_building.release, after_in_child=_building.release)
 
 
 @lru_cache(maxsize=8)
@@ -84,7 +82,7 @@ class S3Backend:
         self._environment = tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_")))
 
     def _connect(self) -> tuple[Any, RangeReader]:
-        with _client_lock:
+        with _building:
             return _clients(self._timeout, os.getpid(), self._environment)
 
     def _call(self, method: str, path: str, **arguments: Any) -> Any:

@@ -3,7 +3,8 @@
 import math
 import operator
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
 
@@ -62,10 +63,9 @@ def split(sizes: Shape, strides: Shape, max_span: int) -> Iterator[Box]:
                 yield (first, *offsets), (1, *inner)
 
 
-def tile(parts: Sequence[Box], whole: Box) -> bool:
+@lru_cache(maxsize=256)  # A model has many tensors of each shape.
+def tile(parts: tuple[Box, ...], whole: Box) -> bool:
     """Whether `parts` cover `whole` exactly once."""
-    if parts == [whole]:
-        return True
     every = np.array([whole, *parts], np.int64)
     volumes = _volumes(every[:, 0], every[:, 1])
     return volumes[0] == volumes[1:].sum()

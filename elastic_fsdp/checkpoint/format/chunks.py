@@ -52,7 +52,8 @@ def overlapping(all_series: Sequence[ChunkSeries], offsets: Shape, sizes: Shape)
             if step < 0:
                 low, high, step = -high, -low, -step
             if step:
-                first, last = max(first, -(-low // step)), min(last, high // step)
+                first = max(first, -(-low // step))
+                last = min(last, high // step)
             elif not low <= 0 <= high:
                 last = -1
         for n in range(first, last + 1):

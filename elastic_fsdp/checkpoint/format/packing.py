@@ -148,9 +148,8 @@ def _pack(pieces: list[Piece], owners: Sequence[Shard]) -> tuple[Pack, list[int]
     tails, stops = [], []
     for piece, shard, start in zip(pieces, owners, starts, strict=True):
         if shard.dtype:
-            tails.append(
-                dcp_frames.tail(shard.dtype, piece.sizes, piece.nbytes, cursor - start + dcp_frames.HEAD_BYTES)
-            )
+            distance = cursor - start + dcp_frames.HEAD_BYTES
+            tails.append(dcp_frames.tail(shard.dtype, piece.sizes, piece.nbytes, distance))
             cursor += len(tails[-1])
         stops.append(cursor if shard.dtype else start + piece.nbytes)
     return Pack(pieces, heads, starts, b"".join(tails)), stops

@@ -144,6 +144,6 @@ def _overlaps(name: str, stored: LazyTensor, local: torch.Tensor, origin: Shape)
             out = local.detach()[boxes.slices(boxes.subtract(corner, origin), sizes)]
             overlaps.append((open_chunk, boxes.subtract(corner, chunk[0]), out))
             covered.append((corner, sizes))
-    if not boxes.tile(covered, wanted):
+    if not boxes.tile(tuple(covered), wanted):
         raise CheckpointDamaged(f"the stored chunks of {name} do not cover it exactly")
     return overlaps

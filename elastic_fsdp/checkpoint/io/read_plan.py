@@ -53,7 +53,7 @@ class ReadPlan:
                     deliver = partial(_copy_box, target, place, part, strides, dtype)
                 low = chunk.start + boxes.position(boxes.subtract(start, chunk.offsets), strides) * dtype.itemsize
                 ranges.append(ByteRange(low, low + length * dtype.itemsize, deliver, chunk.start, nbytes))
-        if not boxes.tile(covered, (offsets, sizes)):
+        if not boxes.tile(tuple(covered), (offsets, sizes)):
             raise CheckpointDamaged(f"the manifest's chunks of {name} leave a gap or overlap")
 
     def add_value(self, entry: Entry) -> memoryview:
