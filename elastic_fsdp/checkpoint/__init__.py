@@ -1,4 +1,10 @@
-"""Checkpoints. Names are imported on first use, so that the tools that read no tensors import no torch."""
+"""Saving and loading sharded state. `state_dict`, `dcp` and `full` are the public API.
+
+`format/` defines the bytes of one checkpoint, and `io/` writes and reads them and verifies their checksums. `run/`
+keeps track of a run's checkpoints. `importers/` and `export/` handle the formats of other tools.
+
+Names are imported on first use, so that the tools that read no tensors import no torch.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -48,9 +48,9 @@ class LocalBackend:
             if file.readinto(out) < len(out):  # type: ignore[attr-defined]
                 raise ObjectMissing(f"{path}: ends before byte {start + len(out)}")
 
-    def get(self, path: str, most: int | None) -> bytes:
+    def get(self, path: str, limit: int | None) -> bytes:
         with _open(path) as file:
-            return file.read(-1 if most is None else min(most, os.fstat(file.fileno()).st_size))
+            return file.read(-1 if limit is None else min(limit, os.fstat(file.fileno()).st_size))
 
     def stat(self, path: str) -> tuple[int, float]:
         try:
@@ -119,7 +119,8 @@ def _temporary_name(path: str, nonce: str) -> str:
 @contextmanager
 def _temporary(path: str, fill: Callable[[BinaryIO], object]) -> Iterator[str]:
     """A synced file beside `path`. The caller gives it its name, and the directory is synced after that."""
-    directory, temporary = os.path.dirname(path), _temporary_name(path, secrets.token_hex(8))
+    directory = os.path.dirname(path)
+    temporary = _temporary_name(path, secrets.token_hex(8))
     try:
         _make_directory(directory)
         with open(temporary, "xb", buffering=1 << 18) as file:

@@ -32,21 +32,22 @@ _DATA = re.compile(
 class StandIn:
     """Takes the place of an object whose class was not imported, and keeps what the pickle said about it."""
 
-    origin: ClassVar[str] = ""
+    origin: ClassVar[str] = ""  # The dotted name of its class.
+    file: ClassVar[str] = ""
     arguments: tuple[Any, ...] = ()
     state: Any = None
-    items: dict[Any, Any]
-    """Those of a subclass of dict."""
+    items: dict[Any, Any]  # Those of a subclass of dict.
 
     def __new__(cls, *arguments: Any, **_: Any) -> "StandIn":
         instance = super().__new__(cls)
-        instance.arguments, instance.items = arguments, {}
+        instance.arguments = arguments
+        instance.items = {}
         return instance
 
     def __init__(self, *_: Any) -> None:
         # Unpickling an ordinary object skips __init__, so only an explicit call arrives here.
         if not _DATA.fullmatch(self.origin):
-            raise _Refused(self.origin)
+            raise NeedsTrust.because(self.file, f"calls {self.origin[:200]!a}")
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -60,13 +61,21 @@ class StandIn:
     append = add = extend
 
 
-class _Refused(Exception):
-    pass
+class NeedsTrust(CheckpointError):
+    """Only an unrestricted load can read this pickle."""
+
+    @classmethod
+    def because(cls, name: str, finding: str) -> "NeedsTrust":
+        return cls(
+            f"{name} is a pickle that {finding}, which the restricted loader does not allow. "
+            "If you trust the file to run code on your machines, set trust_pickles (--trust-pickles)"
+        )
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, known: Mapping[str, Any]) -> None:
+    def __init__(self, data: bytes, file: str, known: Mapping[str, Any]) -> None:
         super().__init__(io.BytesIO(data), encoding="utf-8")
+        self._file = file
         self._known = {**_PLAIN, **known}
 
     def find_class(self, module: str, name: str) -> Any:
@@ -74,7 +83,7 @@ class _Unpickler(pickle.Unpickler):
         if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
             return vars(torch)[name]
         if origin not in self._known:
-            return type("StandIn", (StandIn,), {"origin": origin})
+            return type("StandIn", (StandIn,), {"origin": origin, "file": self._file})
         known = self._known[origin]
         # A pickle can set attributes on what it is given, so it never gets one of our own functions.
         return (lambda *arguments: known(*arguments)) if callable(known) else known
@@ -84,14 +93,12 @@ def load(
     data: bytes, name: str, known: Mapping[str, Any] | None = None, persistent: Callable[[Any], Any] | None = None
 ) -> Any:
     """Unpickle `data`. `known` maps further dotted names to what they stand for."""
-    unpickler = _Unpickler(data, known or {})
+    unpickler = _Unpickler(data, name, known or {})
     if persistent:
         unpickler.persistent_load = persistent  # type: ignore[method-assign]
     try:
         _check_sizes(data)
         return unpickler.load()
-    except _Refused as refused:
-        raise needs_trust(name, f"calls {str(refused)[:200]!a}") from None
     except ElasticError:
         raise
     except Exception as error:
@@ -99,17 +106,10 @@ def load(
 
 
 def _check_sizes(data: bytes) -> None:
-    """The unpickler allocates for a length or a memo index before it checks it, so one bad byte can take gigabytes."""
-    for opcode, argument, position in pickletools.genops(data):  # raises on a length that the data does not have
+    """Refuse lengths and memo indexes that the data cannot have. The unpickler would allocate for them first."""
+    for opcode, argument, position in pickletools.genops(data):  # It checks the lengths.
         if opcode.name.endswith("PUT") and int(argument or 0) > len(data):
             raise ValueError(f"the memo index at byte {position} is too large")
-
-
-def needs_trust(name: str, finding: str) -> CheckpointError:
-    return CheckpointError(
-        f"{name} is a pickle that {finding}, which the restricted loader does not allow. "
-        "If you trust the file to run code on your machines, set trust_pickles (--trust-pickles)"
-    )
 
 
 def attributes(value: Any) -> dict[str, Any]:
