@@ -1,34 +1,33 @@
-"""Forked processes that compute results ahead of their use, and never outlive their parent.
+"""Fetches batches ahead of their use, in the forked processes of a torch DataLoader.
 
-They are forks so that they start in milliseconds, share the dataset's memory, and need no picklable dataset.
+A DataLoader passes tensors through /dev/shm, which containers keep small, and its queue is slow for large messages.
+So it only schedules the work here. Each result is pickled into one of a few nameless files, which are used in turn.
 """
 
-import contextlib
 import ctypes
+import functools
 import gc
-import logging
+import io
+import logging.handlers
 import os
-import queue
-import select
+import pickle
 import signal
-import socket
 import sys
-import threading
-import time
+import tempfile
 import traceback
-import weakref
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import count, cycle, islice
-from typing import Any, NoReturn
+from itertools import cycle
+from multiprocessing.pool import AsyncResult, ThreadPool
+from typing import IO, Any
 
 import torch
+from torch.utils.data import DataLoader, Dataset
 
-from elastic_fsdp.data import transport
 from elastic_fsdp.errors import DataError, ElasticError, RecipeError
 
-_AHEAD = 4  # results in flight for each process
-_PR_SET_PDEATHSIG = 1
+_PREFETCH_FACTOR = 4  # Results in flight for each process.
+_POLL_SECONDS = 0.1  # How soon a dead process is noticed.
+_PR_SET_PDEATHSIG = 1  # From linux/prctl.h.
 _log = logging.getLogger("elastic_fsdp")
 
 
@@ -39,214 +38,235 @@ class PrefetchDied(DataError):
 
 
 class Prefetcher:
-    """An ordered `map` of one function, in `processes` forks, or in the caller where that is 0."""
+    """An ordered `map` of one function, in `processes` forks that start at once."""
 
     def __init__(self, function: Callable[[Any], Any], processes: int) -> None:
-        self._function = function
-        self._tickets = count()
-        self._children: list[_Child] = []
-        self.close = weakref.finalize(self, _stop, self._children, os.getpid())
-        for _ in range(processes):
-            self._children.append(_Child(function))
+        # One more than are in flight, since a DataLoader starts the next task before it returns a result.
+        self._files = [_nameless_file() for _ in range(_PREFETCH_FACTOR * processes + 1)]
+        self._sampler = _Sampler()
+        self._loader = DataLoader(
+            _Calls(function, self._files),
+            batch_size=None,
+            sampler=self._sampler,
+            num_workers=processes,
+            prefetch_factor=_PREFETCH_FACTOR,
+            persistent_workers=True,
+            multiprocessing_context="fork",  # Starts in milliseconds, and the dataset need not be picklable.
+            worker_init_fn=functools.partial(_prepare_process, os.getpid()),
+            generator=torch.Generator(),  # Or it would draw a seed from the global one, which training uses.
+        )
+        # Only this thread iterates the DataLoader. Linux kills the forks when the thread that made them ends.
+        self._thread = ThreadPool(1)
+        try:
+            self._iterator: Any = self._thread.apply(iter, [self._loader])
+        except OSError as error:
+            raise _died(f"could not be started ({error})") from None
+        self._processes = self._iterator._workers  # Nothing public tells how a process ended, or kills a busy one.
 
     def map(self, tasks: Iterable[Any]) -> Iterator[Any]:
-        """Start on `tasks` now, which may be endless. What an earlier call has left unread is dropped."""
-        if not self._children:
-            return (_on_one_thread(self._function, task) for task in tasks)
-        requests = (
-            child.request(next(self._tickets), task) for task, child in zip(tasks, cycle(self._children), strict=False)
-        )
-        pending = deque(islice(requests, _AHEAD * len(self._children)))
+        """Start on `tasks` now, which may be endless. The iterator of an earlier call must not be read again."""
+        return self._results(self._thread.apply_async(self._read_first, [tasks]))
 
-        def results() -> Iterator[Any]:
-            while pending:
-                pending.extend(islice(requests, 1))
-                child, ticket = pending.popleft()
-                yield child.result(ticket)
+    def close(self) -> None:
+        if self._files[0].closed:
+            return
+        for process in self._processes:
+            process.kill()
+            process.join()
+        for file in self._files:
+            file.close()
+        self._thread.apply_async(self._drop_loader)
+        self._thread.close()
 
-        return results()
-
-
-def _on_one_thread(function: Callable[[Any], Any], task: Any) -> Any:
-    # The forks compute on one thread, and the number of threads can change the last bits of a sum.
-    threads = torch.get_num_threads()
-    if threads == 1:
-        return function(task)
-    torch.set_num_threads(1)
-    try:
-        return function(task)
-    finally:
-        torch.set_num_threads(threads)
-
-
-def _stop(children: list["_Child"], owner: int) -> None:
-    if os.getpid() == owner:
-        for child in children:
-            child.stop()
-
-
-class _Child:
-    """One process, and the thread that forks it, collects its replies and reaps it.
-
-    Linux sends the parent-death signal when the forking *thread* ends, so it lives as long as the process.
-    """
-
-    def __init__(self, function: Callable[[Any], Any]) -> None:
-        self._channel, theirs = socket.socketpair()
-        self._channel.setblocking(True)
-        theirs.setblocking(True)
-        self._replies: queue.SimpleQueue[list[torch.Tensor] | None] = queue.SimpleQueue()
-        self._fate = "ended"
-        forked = threading.Event()
-        self._thread = threading.Thread(
-            target=self._keep, args=(function, theirs, forked), name="prefetch", daemon=True
-        )
-        self._thread.start()
-        forked.wait()
-
-    def request(self, ticket: int, task: Any) -> tuple["_Child", int]:
-        with contextlib.suppress(OSError):  # result() tells why the process has gone
-            transport.send(self._channel, transport.encode((ticket, task)))
-        return self, ticket
-
-    def result(self, ticket: int) -> Any:
-        while (parts := self._replies.get()) is not None:
-            answered, records, error, value = transport.decode(parts)
-            for level, text in records:
+    def _results(self, pending: AsyncResult) -> Iterator[Any]:
+        while reply := self._wait(pending):
+            pending = self._thread.apply_async(self._read_next)
+            messages, error, value = reply
+            for level, text in messages:
                 _log.log(level, "%s", text)
-            if answered == ticket:
-                if error is not None:
-                    raise error
-                return value
-        self._replies.put(None)
-        raise PrefetchDied(
-            f"a process that prefetches data {self._fate}. If the node ran out of memory, lower loaders; "
-            "with loaders=0 the worker fetches its own data"
-        )
+            if error is not None:
+                raise error
+            yield value
 
-    def stop(self) -> None:
-        with contextlib.suppress(OSError):
-            self._channel.shutdown(socket.SHUT_RDWR)
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
-        self._channel.close()
+    def _wait(self, pending: AsyncResult) -> Any:
+        while True:
+            pending.wait(_POLL_SECONDS)
+            for process in self._processes:
+                if process.exitcode is not None:
+                    raise _died(_describe_exit(process.exitcode))
+            if pending.ready():
+                return pending.get()
 
-    def _keep(self, function: Callable[[Any], Any], theirs: socket.socket, forked: threading.Event) -> None:
+    def _read_first(self, tasks: Iterable[Any]) -> Any:
+        self._sampler.items = zip(cycle(range(len(self._files))), tasks)
+        self._iterator = iter(self._loader)
+        return self._read_next()
+
+    def _read_next(self) -> Any:
+        number = next(self._iterator, None)
+        if number is None:
+            return None
+        with _reopen(self._files[number], "rb") as file:
+            return _load(file)
+
+    def _drop_loader(self) -> None:
+        # On the thread, because the iterator's finalizer waits for a lock that a killed process may have held.
+        del self._loader, self._iterator
+
+
+class _Sampler:
+    """Gives the DataLoader other items at each new iteration."""
+
+    items: Iterable[Any] = ()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.items)
+
+
+class _Calls(Dataset):
+    """What the forks run: an item is a file's number and a task, whose reply is written to that file."""
+
+    def __init__(self, function: Callable[[Any], Any], files: list[IO[bytes]]) -> None:
+        self._function = function
+        self._files = files
+
+    def __getitem__(self, item: tuple[int, Any]) -> int:
+        number, task = item
+        # The worker logs the records, since its handlers may need threads and sockets that a fork lacks.
+        handler = logging.handlers.BufferingHandler(capacity=sys.maxsize)
+        _log.handlers = [handler]
+        _log.propagate = False
+
+        def reply(error: BaseException | None, value: Any) -> None:
+            messages = [(record.levelno, record.getMessage()) for record in handler.buffer]
+            with _reopen(self._files[number], "wb") as file:
+                _dump((messages, error, value), file)
+
         try:
-            parent = os.getpid()
-            with theirs:
-                if (pid := os.fork()) == 0:
-                    _serve(function, theirs, parent)
-            forked.set()
-            self._fate = self._collect(pid)
-        except OSError as error:
-            self._fate = f"could not be started ({error})"
-        finally:
-            forked.set()
-            self._replies.put(None)
-
-    def _collect(self, pid: int) -> str:
-        """Queue the replies until either side ends, and say how the process did."""
-        poller = select.poll()
-        poller.register(self._channel, select.POLLIN)
-        try:
-            with contextlib.suppress(EOFError, ConnectionError):
-                while True:
-                    if poller.poll(500):
-                        self._replies.put(transport.receive(self._channel))
-                    # Another fork may hold a copy of the socket, and then no end of file comes.
-                    elif (ended := os.waitpid(pid, os.WNOHANG))[0]:
-                        return _describe(ended[1])
-            os.kill(pid, signal.SIGKILL)
-            return _describe(os.waitpid(pid, 0)[1])
-        except (ChildProcessError, ProcessLookupError):  # SIGCHLD is ignored, so there is no status
-            return "ended"
+            reply(None, self._function(task))
+        except BaseException as error:
+            reply(_picklable_copy(error), None)
+        return number
 
 
-def _describe(status: int) -> str:
-    code = os.waitstatus_to_exitcode(status)
+def _prepare_process(parent: int, _: int) -> None:
+    gc.freeze()  # Collecting the parent's objects would copy their pages and run their finalizers.
+    # A fork holds copies of the worker's sockets, so one that lived on would hide the worker's death.
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    if os.getppid() != parent:
+        os._exit(1)
+    # A signal to the whole process group asks the worker for a last step and a save, which need data.
+    signal.set_wakeup_fd(-1)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    # Where get_worker_info() is set, default_collate builds the batch in /dev/shm. Nothing public turns that off.
+    torch.utils.data._utils.worker._worker_info = None
+
+
+def _nameless_file() -> IO[bytes]:
+    """Open a file that goes with its last process. On Linux it is in memory."""
+    return open(os.memfd_create("batch"), "r+b") if sys.platform == "linux" else tempfile.TemporaryFile()
+
+
+def _reopen(file: IO[bytes], mode: str) -> IO[bytes]:
+    """Open `file` again at its start, with a new buffer, since other processes have used it meanwhile."""
+    os.lseek(file.fileno(), 0, os.SEEK_SET)
+    return open(file.fileno(), mode, closefd=False)
+
+
+def _died(how: str) -> PrefetchDied:
+    return PrefetchDied(
+        f"a process that prefetches data {how}. If the node ran out of memory, lower loaders; "
+        "with loaders=0 the worker fetches its own data"
+    )
+
+
+def _describe_exit(code: int) -> str:
     return f"exited with status {code}" if code >= 0 else f"was killed by signal {-code} ({signal.strsignal(-code)})"
 
 
-class _Records(logging.Handler):
-    """Keeps log records for the parent, whose own handlers may need threads and sockets that a fork lacks."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.records: list[tuple[int, str]] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.records.append((record.levelno, record.getMessage()))
-
-
-def _serve(function: Callable[[Any], Any], channel: socket.socket, parent: int) -> NoReturn:
+def _picklable_copy(error: BaseException) -> BaseException:
+    """Return a copy of `error` that survives pickling, with its traceback as a note."""
+    if isinstance(error, ElasticError):
+        return error
+    file = io.BytesIO()
     try:
-        gc.freeze()  # collecting the parent's objects would copy their pages and run their finalizers
-        _die_with(parent)
-        signal.set_wakeup_fd(-1)
-        # A signal to the whole process group asks the worker for a last step and a save, which need data.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: None)
-        torch.set_num_threads(1)
-        handler = _Records()
-        _log.handlers, _log.propagate = [handler], False
-        while True:
-            ticket, task = transport.decode(transport.receive(channel))
-            try:
-                reply = _encode_result(ticket, handler.records, function(task))
-            except BaseException as error:
-                reply = transport.encode((ticket, handler.records, _portable(error), None))
-            transport.send(channel, reply)
-            handler.records.clear()
-    except (EOFError, ConnectionError):
-        pass
-    except BaseException:
-        os.write(2, traceback.format_exc().encode())
-    finally:
-        os._exit(1)
+        _dump(error, file)
+        copy = _load(io.BytesIO(file.getvalue()))
+    except Exception:
+        copy = None
+    # A class defined inside a function may not exist in the parent.
+    if not isinstance(copy, Exception) or str(copy) != str(error) or "<locals>" in type(error).__qualname__:
+        copy = RuntimeError(f"{type(error).__name__}: {error}")
+    copy.__notes__ = [f"It was raised in a prefetch process:\n{''.join(traceback.format_exception(error)).rstrip()}"]
+    return copy
 
 
-def _die_with(parent: int) -> None:
-    """A fork holds copies of the worker's sockets, so one that lived on would hide the worker's death."""
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.05)
-        os._exit(1)
-
-    if sys.platform != "linux" or ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0) != 0:
-        threading.Thread(target=watch, daemon=True).start()
-    if os.getppid() != parent:
-        os._exit(1)
-
-
-def _encode_result(ticket: int, records: list[tuple[int, str]], value: Any) -> transport.Message:
+def _dump(value: Any, file: IO[bytes]) -> None:
+    """Pickle `value`, with the bytes of its tensors and arrays after it, which spares them a copy."""
+    body = io.BytesIO()
+    buffers: list[pickle.PickleBuffer] = []
     try:
-        return transport.encode((ticket, records, None, value))
+        _Pickler(body, pickle.HIGHEST_PROTOCOL, buffer_callback=buffers.append).dump(value)
     except Exception as error:
         raise RecipeError(
             f"a batch cannot be sent from the process that fetched it ({error}); "
             "make collate return tensors and plain values, or set loaders=0"
         ) from None
+    pickle.dump((body.getvalue(), [buffer.raw().nbytes for buffer in buffers]), file)
+    file.writelines(buffer.raw() for buffer in buffers)
 
 
-def _portable(error: BaseException) -> BaseException:
-    """A copy of `error` that survives pickling, with its traceback as a note."""
-    if isinstance(error, ElasticError):
-        return error
-    text = "".join(traceback.format_exception(type(error), error, error.__traceback__, chain=True))
-    try:
-        parts = [torch.frombuffer(bytearray(part), dtype=torch.uint8) for part in transport.encode(error)[1:]]
-        copy = transport.decode(parts)
-        faithful = isinstance(copy, Exception) and str(copy) == str(error) and _is_named(type(error))
-    except Exception:
-        faithful = False
-    if not faithful:
-        copy = RuntimeError(f"{type(error).__name__}: {error}")
-    copy.__notes__ = [f"It was raised in a prefetch process:\n{text.rstrip()}"]
-    return copy
+def _load(file: Any) -> Any:
+    body, sizes = pickle.load(file)
+    # Torch aligns the memory that it allocates, and alignment can change the last bits of a sum.
+    buffers = [torch.empty(size, dtype=torch.uint8, device="cpu").numpy() for size in sizes]
+    for buffer in buffers:
+        file.readinto(buffer)
+    return pickle.loads(body, buffers=buffers)
 
 
-def _is_named(cls: type) -> bool:
-    # A class defined inside a function may not exist in the parent.
-    return "<locals>" not in cls.__qualname__
+class _Pickler(pickle.Pickler):
+    """Pickles a tensor as its own bytes alone, and a class that cannot be imported by its address."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is torch.Tensor and _is_plain(value):
+            # A view is cut loose from its base, and a layout such as channels_last is kept.
+            dense = value if value.is_contiguous() else value.clone()
+            data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
+            return _rebuild_tensor, (pickle.PickleBuffer(data), dense.dtype, dense.shape, dense.stride())
+        if isinstance(value, type) and not _is_importable(value):
+            return _inherited_class, (id(value), value.__qualname__)
+        return NotImplemented
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
+    return tensor.is_cpu and tensor.layout == torch.strided and not special and tensor.numel() > 0
+
+
+def _rebuild_tensor(data: Any, dtype: torch.dtype, shape: torch.Size, stride: tuple[int, ...]) -> torch.Tensor:
+    return torch.from_numpy(data).view(dtype).as_strided(shape, stride)
+
+
+def _is_importable(cls: type) -> bool:
+    found: Any = sys.modules.get(cls.__module__)
+    for name in cls.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is cls
+
+
+@functools.cache
+def _inherited_class(address: int, name: str) -> type:
+    """Find a class with no importable name, such as a recipe file's, by the address it had at the fork."""
+    pending: list[type] = [object]
+    while pending:
+        cls = pending.pop()
+        if id(cls) == address and cls.__qualname__ == name:
+            return cls
+        pending += type.__subclasses__(cls)
+    raise RecipeError(
+        f"a batch holds a {name}, whose class is made anew while the batch is fetched; "
+        "define the class outside __getitem__ and collate, or set loaders=0"
+    )

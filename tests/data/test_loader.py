@@ -100,11 +100,12 @@ def test_skipped_ranges_are_left_out(make):
     assert [step_of(loader), step_of(loader)] == [[[0, 1, 7, 8]], [[9, 10, 11, 12]]]
 
 
-def test_fetching_in_the_worker_leaves_its_generators_alone(make):
+@pytest.mark.parametrize("processes", [0, 1])
+def test_fetching_leaves_the_workers_generators_alone(make, processes):
     seed_all(1, 2, 3, "forward")
     expected = draws()
     seed_all(1, 2, 3, "forward")
-    step_of(make(processes=0))
+    step_of(make(processes=processes))
     assert draws() == expected
 
 
@@ -126,18 +127,18 @@ def test_the_current_gpu_is_seeded():
     assert seen[0] == seen[2] != seen[1]
 
 
-@pytest.mark.parametrize(("world", "processes"), [(1, 2), (4, 0), (7, 0)])
-def test_evaluation_is_one_ordered_pass(world, processes):
-    def one_pass(world, processes):
-        settings = {"collate": None, "seed": 0, "micro_batch": 4, "world": world, "processes": processes}
+@pytest.mark.parametrize("world", [1, 4, 7])
+def test_evaluation_is_one_ordered_pass(world):
+    def one_pass(world):
+        settings = {"collate": None, "seed": 0, "micro_batch": 4, "world": world}
         ranks = [eval_batches(AUGMENTED, rank=rank, **settings) for rank in range(world)]
         assert {(batches.count, batches.samples) for batches in ranks} == {(6, 23)}
         dealt = [batch for batches in zip(*ranks, strict=True) for batch in batches]
         return torch.cat([batch.batch for batch in dealt if batch.index is not None])
 
-    samples = one_pass(world, processes)
+    samples = one_pass(world)
     assert samples[:, 0].tolist() == list(range(23))
-    assert torch.equal(samples, one_pass(1, 0))
+    assert torch.equal(samples, one_pass(1))
 
 
 def test_batches_of_any_kind_arrive_unchanged(make):
@@ -165,6 +166,19 @@ def test_batches_of_any_kind_arrive_unchanged(make):
     assert batch.tensors[3].is_contiguous(memory_format=torch.channels_last)
     assert batch.tensors[1].untyped_storage().nbytes() == 16
     assert (batch.rest["array"].tolist(), batch.rest["text"]) == ([0, 1, 2], ["é", None])
+
+
+def test_a_batch_is_not_built_in_shared_memory(make):
+    loader = make(collate=lambda samples: torch.utils.data.default_collate(samples).is_shared())
+    assert [micro.batch for micro in loader.next_step()] == [False] * 3
+
+
+def test_large_batches_arrive_whole_while_the_processes_run_ahead(make):
+    loader = make(
+        Samples(lambda index: torch.full([100_000 + index], index)), micro_batch=1, shuffle=False, processes=2
+    )
+    for index, micro in enumerate([*loader.next_step(), *loader.next_step()]):
+        assert torch.equal(micro.batch, torch.full([1, 100_000 + index], index))
 
 
 def test_a_batch_that_cannot_be_sent_is_an_error(make):
@@ -243,7 +257,8 @@ def test_busy_processes_die_with_a_killed_parent_and_use_no_shared_memory(make):
         if psutil.LINUX:
             inherited = {area.path for area in psutil.Process().memory_maps()}
             areas = {area.path for child in children for area in child.memory_maps()} - inherited
-            assert not [path for path in areas if path.startswith("/dev/shm")]
+            # The queues' semaphores are there, a page each, but no data is.
+            assert not [path for path in areas if path.startswith("/dev/shm") and "/sem." not in path]
     finally:
         parent.kill()
         parent.join()
