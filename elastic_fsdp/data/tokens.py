@@ -11,9 +11,8 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from elastic_fsdp.data.files.decoding import read_lines
 from elastic_fsdp.data.files.discover import JSON_LINES, PARQUET, TEXT, DataFile, describe, find_files
-from elastic_fsdp.data.files.lines import JsonLinesDataset, TextDataset, json_columns
+from elastic_fsdp.data.files.lines import JsonLinesDataset, TextDataset, json_columns, read_lines
 from elastic_fsdp.data.files.parquet import ParquetDataset, parquet_columns
 from elastic_fsdp.data.files.row_groups import MEMORY
 from elastic_fsdp.data.order import Groups

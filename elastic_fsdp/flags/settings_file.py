@@ -4,6 +4,7 @@ import json
 import os
 import tomllib
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -22,22 +23,15 @@ class _Loader(yaml.BaseLoader):
 
 
 def read_settings(path: str) -> dict[str, Any]:
+    """Return the file's values by the names of their settings."""
     try:
-        with open(os.path.expanduser(path), "rb") as file:
-            raw = file.read()
-        text = raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n").replace("\r", "\n")
-        if path.lower().endswith(".toml"):
-            content = tomllib.loads(text)
-        elif path.lower().endswith(".json"):
-            content = json.loads(text, object_pairs_hook=_unique)
-        else:
-            content = yaml.load(text, _Loader) or {}
+        content = _parse(Path(os.path.expanduser(path)))
         if not isinstance(content, dict):
             raise ValueError("it must map settings to values, as in 'steps: 1000'")
         return _unique((str(key).replace("-", "_"), value) for key, value in content.items())
     except OSError as error:
         raise ConfigError(f"--config {path} cannot be read: {error.strerror}") from None
-    except UnicodeDecodeError:
+    except (UnicodeDecodeError, yaml.reader.ReaderError):
         raise ConfigError(f"--config {path} is not UTF-8 text; save it as UTF-8") from None
     except yaml.MarkedYAMLError as error:
         # The library's own message quotes the line, which may hold a secret.
@@ -45,6 +39,15 @@ def read_settings(path: str) -> dict[str, Any]:
         raise ConfigError(f"--config {path}{line} is not valid YAML: {error.problem}") from None
     except (ValueError, TypeError, RecursionError, yaml.YAMLError) as error:
         raise ConfigError(f"--config {path} is malformed: {' '.join(str(error).split())}") from None
+
+
+def _parse(path: Path) -> Any:
+    # Given bytes, the JSON and YAML parsers honour a byte-order mark themselves.
+    if path.suffix.lower() == ".json":
+        return json.loads(path.read_bytes(), object_pairs_hook=_unique)
+    if path.suffix.lower() == ".toml":
+        return tomllib.loads(path.read_text("utf-8-sig"))
+    return yaml.load(path.read_bytes(), _Loader) or {}
 
 
 def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:

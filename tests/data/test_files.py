@@ -12,7 +12,7 @@ import torch
 
 from elastic_fsdp import ParquetDataset
 from elastic_fsdp.data import JsonLinesDataset, TextDataset
-from elastic_fsdp.data.files import decoding
+from elastic_fsdp.data.files import lines
 from elastic_fsdp.data.fingerprint import differences, fingerprint
 from elastic_fsdp.data.loader import Loader
 from elastic_fsdp.errors import DataError, StorageError
@@ -24,7 +24,6 @@ SPELLINGS = {
     "no last newline": lambda text: text.rstrip("\n").encode(),
     "mark": lambda text: text.encode("utf-8-sig"),
     "joined with marks": lambda text: text.replace("\n", "\n\ufeff").encode(),
-    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n \t\n\n")).encode(),
@@ -67,7 +66,7 @@ def epoch(dataset, *, rank=0, world=1, processes=0):
 @pytest.mark.parametrize("spelling", SPELLINGS)
 @pytest.mark.parametrize("kind", [TextDataset, JsonLinesDataset])
 def test_the_spelling_of_a_file_changes_nothing(tmp_path, monkeypatch, kind, spelling):
-    monkeypatch.setattr(decoding, "_CHUNK", 37)
+    monkeypatch.setattr(lines, "_CHUNK", 37)
     text = "\n".join(TEXTS) + "\n" if kind is TextDataset else json_lines({"text": text} for text in TEXTS)
     put(tmp_path, {"plain": text, "other": SPELLINGS[spelling](text)})
     plain, other = (kind(tmp_path / name, memory=3000) for name in ("plain", "other"))
@@ -149,12 +148,13 @@ GOOD_PARQUET = parquet({"text": ["a"], "ids": [[1]]})
         (GOOD + '{"txet": "b"}', "b.jsonl, line 3 has no column 'text'; its columns are 'txet'"),
         (GOOD + '{"text": "b", "ids": [1, "n/a"]}', "b.jsonl, line 3: column 'ids' .* both text and numbers"),
         (GOOD + '{"text": "b", "ids": [], "y": 1}', "line 3 has the column 'y', which the first row lacks"),
+        (GOOD.encode("utf-16"), "b.jsonl, line 1 is not UTF-8 text; save the file as UTF-8"),
         (GOOD.encode("utf-16-le"), "b.jsonl, line 1 is not UTF-8"),
         (GOOD + '{"text": 7, "ids": [1]}', "b.jsonl, line 3: column 'text' holds 7"),
         (GOOD.encode() + '{"text": "é"}'.encode("cp1252"), "b.jsonl, line 3 is not UTF-8"),
         (gzip.compress(GOOD.encode() * 99, mtime=0)[:-20], "b.jsonl is damaged or cut short"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_bad_line_is_named_before_training(tmp_path, content, message):
     with pytest.raises(DataError, match=message):

@@ -1,5 +1,6 @@
 """Text and JSON Lines files. They have no index, so building a dataset reads them once to make one."""
 
+import io
 import json
 import logging
 from abc import abstractmethod
@@ -8,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
+import pyarrow as pa
 import torch
 import xxhash
 
-from elastic_fsdp.data.files.decoding import Line, compression_of, read_lines
 from elastic_fsdp.data.files.discover import JSON_LINES, TEXT, DataFile, Paths, describe, find_files
 from elastic_fsdp.data.files.row_groups import (
     MEMORY,
@@ -26,15 +27,70 @@ from elastic_fsdp.errors import DataError
 # These shape the groups, and through them the samples and the shuffle of stored runs: they must not change.
 _GROUPS_IN_MEMORY = 16
 _LINE_OVERHEAD = 64
+
+_CHUNK = 4 << 20  # Bytes in one request to the storage.
+# By a file's first bytes, since a name such as part-00000 does not tell.
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", **{b"BZh%d1AY" % n: "bz2" for n in range(1, 10)}}
 _log = logging.getLogger("elastic_fsdp")
 
 
+class Line(NamedTuple):
+    number: int
+    offset: int  # In bytes of the uncompressed file.
+    text: str
+
+
 class _Block(NamedTuple):
+    """Consecutive lines of one file, which are read together."""
+
     file: DataFile
     offset: int
-    number: int
+    number: int  # Of the first line.
     rows: int
     nbytes: int
+
+
+def read_lines(file: DataFile, offset: int = 0, number: int = 1) -> Iterator[Line]:
+    """Yield the lines that are not blank, without their ends, from the one that has this offset and number."""
+    try:
+        # Bytes that are not UTF-8 become surrogates, which `encode` refuses, so the error can name their line.
+        for line in io.TextIOWrapper(_open_at(file, offset), "utf-8", "surrogateescape", newline=""):
+            # Not utf-8-sig: files that were joined with cat have byte-order marks in the middle too.
+            # DOS ends a file with Ctrl-Z.
+            text = line.lstrip("\ufeff").rstrip("\r\n\x1a")
+            end = offset + len(line.encode())
+            if 4 * text.count("\0") > len(text):  # NUL is valid UTF-8, but no text is full of it.
+                raise _not_utf8(file, number)
+            if text.strip():
+                yield Line(number, offset, text)
+            number += 1
+            offset = end
+    except UnicodeEncodeError:
+        raise _not_utf8(file, number) from None
+    except (OSError, pa.ArrowInvalid) as error:
+        raise DataError(f"{file} is damaged or cut short ({error}); replace it or leave it out") from None
+
+
+def _open_at(file: DataFile, offset: int) -> pa.NativeFile:
+    """Open the uncompressed content of `file` at `offset`."""
+    reader = file.open()
+    compression = _compression_of(file)
+    if compression is None:
+        reader.seek(offset)
+    stream = pa.input_stream(reader, compression=compression, buffer_size=min(_CHUNK, file.size))
+    if compression is not None:
+        for start in range(0, offset, _CHUNK):
+            stream.read(min(_CHUNK, offset - start))
+    return stream
+
+
+def _compression_of(file: DataFile) -> str | None:
+    head = file.open().read(8) or b""
+    return next((name for magic, name in _COMPRESSIONS.items() if head.startswith(magic)), None)
+
+
+def _not_utf8(file: DataFile, number: int) -> DataError:
+    return DataError(f"{file}, line {number} is not UTF-8 text; save the file as UTF-8, or convert it with iconv")
 
 
 class _LineDataset(GroupedDataset):
@@ -43,7 +99,7 @@ class _LineDataset(GroupedDataset):
         self._blocks: list[_Block] = []
         for file in files:
             blocks = list(self._scan(file, digest, memory // _GROUPS_IN_MEMORY))
-            if len(blocks) > 4 * _GROUPS_IN_MEMORY and compression_of(file):
+            if len(blocks) > 4 * _GROUPS_IN_MEMORY and _compression_of(file):
                 _log.warning(
                     "%s is large and compressed, so each part is reached by unpacking all that comes before it; "
                     "split it into smaller files, unpack it, or use Parquet",
@@ -51,29 +107,31 @@ class _LineDataset(GroupedDataset):
                 )
             self._blocks += blocks
         self._digest = digest.hexdigest()
-        sizes, nbytes = [block.rows for block in self._blocks], [block.nbytes for block in self._blocks]
-        super().__init__(name, sizes, nbytes, memory, transform)
+        super().__init__(name, self._blocks, memory, transform)
 
     def content_digest(self) -> str:
         return self._digest
 
     def origin(self, index: int) -> str:
         group, row = self._locate(index)
-        file, offset, number, *_ = self._blocks[group]
-        return f"{file}, line {next(islice(read_lines(file, offset, number), row, None)).number}"
+        block = self._blocks[group]
+        line = next(islice(read_lines(block.file, block.offset, block.number), row, None))
+        return f"{block.file}, line {line.number}"
 
     @abstractmethod
     def _check(self, file: DataFile, line: Line) -> str:
         """Refuse a malformed line, and give the content of a good one in a form that hides its spelling."""
 
-    def _scan(self, file: DataFile, digest: Any, most: int) -> Iterator[_Block]:
+    def _scan(self, file: DataFile, digest: Any, max_bytes: int) -> Iterator[_Block]:
+        """Check and hash every line of `file`, and cut it into blocks."""
         offset = number = rows = nbytes = 0
         for line in read_lines(file):
             if not rows:
                 offset, number = line.offset, line.number
             digest.update(self._check(file, line).encode() + b"\n")
-            rows, nbytes = rows + 1, nbytes + len(line.text) + _LINE_OVERHEAD
-            if nbytes >= most:
+            rows += 1
+            nbytes += len(line.text) + _LINE_OVERHEAD
+            if nbytes >= max_bytes:
                 yield _Block(file, offset, number, rows, nbytes)
                 rows = nbytes = 0
         if rows:
@@ -151,7 +209,7 @@ class JsonLinesDataset(_LineDataset):
 
 
 def json_columns(files: Sequence[DataFile]) -> list[str]:
-    """The keys of the first object."""
+    """Return the keys of the first object."""
     for file in files:
         for line in read_lines(file):
             if columns := list(_parse(file, line)):
@@ -186,7 +244,9 @@ def _value(value: Any, types: set[type]) -> Any:
     if not types <= {bool, int, float}:
         return value
     # JSON may spell 1.0 as 1, so the whole column decides the type.
-    dtype = torch.float32 if float in types else torch.bool if types == {bool} else torch.int64
+    dtype = torch.bool if types == {bool} else torch.int64
+    if float in types:
+        dtype = torch.float32
     try:
         return torch.tensor(value, dtype=dtype)
     except (ValueError, TypeError, RuntimeError):  # lists of unequal lengths, or an integer beyond 64 bits

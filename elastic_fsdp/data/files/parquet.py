@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +26,7 @@ from elastic_fsdp.data.files.row_groups import (
 )
 from elastic_fsdp.errors import DataError
 
-_FOOTERS_KEPT = 32
+_MAX_FOOTERS = 32  # Parsed footers that a process keeps.
 
 
 class _RowGroup(NamedTuple):
@@ -57,18 +58,17 @@ class ParquetDataset(GroupedDataset):
         files = find_files(path, PARQUET)
         self.columns = column_list(columns) or parquet_columns(files)
         with ThreadPoolExecutor(16) as pool:
-            surveys = [survey for survey in pool.map(self._survey, files) if survey[1]]
-        for kinds, groups in surveys:
-            for column, kind, first in zip(self.columns, kinds, surveys[0][0], strict=True):
-                if kind != first:
+            indexed = [(kinds, groups) for kinds, groups in pool.map(self._index_file, files) if groups]
+        self._groups = [group for _, groups in indexed for group in groups]
+        for (expected_kinds, _), (kinds, groups) in pairwise(indexed):
+            for column, expected, kind in zip(self.columns, expected_kinds, kinds, strict=True):
+                if kind != expected:
                     raise DataError(
-                        f"column {column!r} holds {first} in {surveys[0][1][0].file}, but {kind} in "
+                        f"column {column!r} holds {expected} in {self._groups[0].file}, but {kind} in "
                         f"{groups[0].file}; write all files with one schema"
                     )
-        self._groups = [group for _, groups in surveys for group in groups]
         self._footers: dict[DataFile, pq.FileMetaData] = {}
-        sizes, nbytes = [group.rows for group in self._groups], [group.nbytes for group in self._groups]
-        super().__init__(describe(path), sizes, nbytes, memory, transform)
+        super().__init__(describe(path), self._groups, memory, transform)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_footers": {}}
@@ -78,7 +78,7 @@ class ParquetDataset(GroupedDataset):
         return f"{self._groups[group].file}, row {self._groups[group].first_row + row + 1}"
 
     def content_digest(self) -> str:
-        """Of every row where they fit in memory, else of the first, the middle and the last row group."""
+        """Return a hash of every row where they fit in memory, else of the first, the middle and the last row group."""
         count = len(self._groups)
         numbers = range(count) if count <= self.sample_groups.window else sorted({0, count // 2, count - 1})
         hashes: dict[str, Any] = defaultdict(xxhash.xxh3_64)
@@ -88,8 +88,8 @@ class ParquetDataset(GroupedDataset):
                     _hash(chunk, name, hashes)
         return xxhash.xxh3_64_hexdigest(b"".join(hashes[name].digest() for name in sorted(hashes)))
 
-    def _survey(self, file: DataFile) -> tuple[list[str], list[_RowGroup]]:
-        """The kinds of a file's columns and its row groups, from the footer alone."""
+    def _index_file(self, file: DataFile) -> tuple[list[str], list[_RowGroup]]:
+        """Return the kinds of a file's columns and its row groups, from the footer alone."""
         with _opened(file) as reader:
             schema, footer = reader.schema_arrow, reader.metadata
             if not footer.num_rows:
@@ -101,30 +101,31 @@ class ParquetDataset(GroupedDataset):
                     raise DataError(f"{file} has several columns named {column!r}; rename all but one")
             paths = [footer.schema.column(leaf).path for leaf in range(footer.num_columns)]
             leaves = [leaf for leaf, path in enumerate(paths) if _belongs(path, self.columns)]
-            groups, first_row = [], 0
+            groups = []
+            first_row = 0
             for number in range(footer.num_row_groups):
-                facts = footer.row_group(number)
-                chunks = [facts.column(leaf) for leaf in leaves]
+                metadata = footer.row_group(number)
+                chunks = [metadata.column(leaf) for leaf in leaves]
                 # Dictionary and run-length encodings can be far smaller than the values in memory.
                 nbytes = sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in chunks)
-                if facts.num_rows:
-                    groups.append(_RowGroup(file, number, first_row, facts.num_rows, nbytes))
+                if metadata.num_rows:
+                    groups.append(_RowGroup(file, number, first_row, metadata.num_rows, nbytes))
                     # The statistics of a list count empty ones as nulls, so those wait until they are read.
                     flat = [chunk.statistics for chunk in chunks if chunk.path_in_schema in self.columns]
                     if any(statistics and statistics.null_count for statistics in flat):
-                        self._columns(reader, groups[-1])
-                first_row += facts.num_rows
+                        self._read_columns(reader, groups[-1])
+                first_row += metadata.num_rows
             return [_kind(schema.field(column).type) for column in self.columns], groups
 
     def _read(self, group: int) -> dict[str, pa.ChunkedArray]:
         file = self._groups[group].file
         with _opened(file, self._footers.pop(file, None)) as reader:
             self._footers[file] = reader.metadata
-            if len(self._footers) > _FOOTERS_KEPT:
+            if len(self._footers) > _MAX_FOOTERS:
                 del self._footers[next(iter(self._footers))]
-            return self._columns(reader, self._groups[group])
+            return self._read_columns(reader, self._groups[group])
 
-    def _columns(self, reader: pq.ParquetFile, group: _RowGroup) -> dict[str, pa.ChunkedArray]:
+    def _read_columns(self, reader: pq.ParquetFile, group: _RowGroup) -> dict[str, pa.ChunkedArray]:
         table = reader.read_row_group(group.number, self.columns, use_threads=False)
         if table.num_rows != group.rows:
             raise DataError(f"{group.file} has changed since the run started; keep the data as it is")
@@ -141,7 +142,7 @@ class ParquetDataset(GroupedDataset):
 
 
 def parquet_columns(files: Sequence[DataFile]) -> list[str]:
-    """The columns of the first file that has rows, without the index that pandas adds."""
+    """Return the columns of the first file that has rows, without the index that pandas adds."""
     for file in files:
         with _opened(file) as reader:
             if reader.metadata.num_rows:
@@ -170,7 +171,7 @@ def _is_list(kind: pa.DataType) -> bool:
 
 
 def _dtype(kind: pa.DataType) -> type | None:
-    """What numbers become: the types that models and losses take."""
+    """Return the type that models and losses take for numbers of this kind, or None if it is no number."""
     if pa.types.is_floating(kind) or pa.types.is_decimal(kind):
         return np.float32
     if pa.types.is_integer(kind):
@@ -179,6 +180,7 @@ def _dtype(kind: pa.DataType) -> type | None:
 
 
 def _kind(kind: pa.DataType) -> str:
+    """Name a type, with one name for all types that give the same samples."""
     if _is_list(kind):
         return f"lists of {_kind(kind.value_type)}"
     if pa.types.is_dictionary(kind):
@@ -219,7 +221,8 @@ def _hash(values: pa.Array, name: str, hashes: dict[str, Any]) -> None:
     elif dtype := _dtype(values.type):
         hashes[name].update(values.to_numpy(zero_copy_only=False).astype(dtype))
     elif _kind(values.type) in ("string", "binary"):
-        _, offsets, data = (wide := values.cast(pa.large_binary())).buffers()
+        wide = values.cast(pa.large_binary())
+        _, offsets, data = wide.buffers()
         edges = np.frombuffer(offsets, np.int64, len(wide) + 1, 8 * wide.offset)
         hashes[f"{name}/lengths"].update(np.diff(edges))
         hashes[name].update(memoryview(data or b"")[edges[0] : edges[-1]])

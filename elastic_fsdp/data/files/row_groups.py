@@ -12,7 +12,7 @@ from typing import Any
 from elastic_fsdp.data.order import Groups
 from elastic_fsdp.errors import DataError
 
-MEMORY = 256 << 20
+MEMORY = 256 << 20  # Bytes of rows that each process keeps, by default.
 Transform = Callable[[dict[str, Any]], Any]
 _log = logging.getLogger("elastic_fsdp")
 
@@ -20,18 +20,20 @@ _log = logging.getLogger("elastic_fsdp")
 class GroupedDataset(ABC):
     """A map-style dataset of dicts. It pickles as its index, without the rows that it has read."""
 
-    def __init__(
-        self, name: str, sizes: Sequence[int], nbytes: Sequence[int], memory: int, transform: Transform | None
-    ) -> None:
+    def __init__(self, name: str, groups: Sequence[Any], memory: int, transform: Transform | None) -> None:
+        """Each of `groups` has its number of `rows`, and the `nbytes` that they take in memory."""
+        sizes = [group.rows for group in groups]
+        nbytes = [group.nbytes for group in groups]
         if not sum(sizes):
             raise DataError(f"{name} holds no rows")
         # The window shapes the shuffle of stored runs, so this rule must not change.
         window = len(sizes) if sum(nbytes) <= memory else max(2, memory // max(nbytes))
         self.sample_groups = Groups(tuple(sizes), window)
-        self._name, self._transform = name, transform
+        self._name = name
+        self._transform = transform
         self._starts = [0, *accumulate(sizes)]
-        self._kept: OrderedDict[int, Any] = OrderedDict()
-        self._rereads = 0
+        self._cache: OrderedDict[int, Any] = OrderedDict()
+        self._rereads = 0  # Evictions, less the hits since.
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -45,15 +47,15 @@ class GroupedDataset(ABC):
         return f"{type(self).__name__}({self._name!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_kept": OrderedDict()}
+        return {**self.__dict__, "_cache": OrderedDict()}
 
     @abstractmethod
     def content_digest(self) -> str:
-        """A hash of the rows that does not depend on where the files are, nor on their compression."""
+        """Return a hash of the rows that does not depend on where the files are, nor on their compression."""
 
     @abstractmethod
     def origin(self, index: int) -> str:
-        """The file and the row in it that a sample comes from, for error messages."""
+        """Return the file and the row in it that a sample comes from, for error messages."""
 
     @abstractmethod
     def _read(self, group: int) -> Any: ...
@@ -62,6 +64,7 @@ class GroupedDataset(ABC):
     def _row(self, rows: Any, row: int) -> dict[str, Any]: ...
 
     def _locate(self, index: int) -> tuple[int, int]:
+        """Return the group of a sample, and its row within that."""
         index = operator.index(index)
         if not -len(self) <= index < len(self):
             raise IndexError(f"index {index} is outside the {len(self)} rows of {self._name}")
@@ -70,12 +73,12 @@ class GroupedDataset(ABC):
         return group, index - self._starts[group]
 
     def _group(self, group: int) -> Any:
-        if group in self._kept:
-            self._kept.move_to_end(group)
+        if group in self._cache:
+            self._cache.move_to_end(group)
             self._rereads = max(0, self._rereads - 1)
-            return self._kept[group]
-        if len(self._kept) >= self.sample_groups.window:
-            self._kept.popitem(last=False)
+            return self._cache[group]
+        if len(self._cache) >= self.sample_groups.window:
+            self._cache.popitem(last=False)
             self._rereads += 1
             if self._rereads == 2 * self.sample_groups.window + 50:
                 _log.warning(
@@ -83,14 +86,16 @@ class GroupedDataset(ABC):
                     "itself, with transform= in place of a wrapper or a Subset, or raise its memory=",
                     self._name,
                 )
-        self._kept[group] = self._read(group)
-        return self._kept[group]
+        self._cache[group] = self._read(group)
+        return self._cache[group]
 
 
 def column_list(columns: str | Sequence[str] | None) -> list[str] | None:
-    if columns is not None and not columns:
+    if columns is None:
+        return None
+    if not columns:
         raise DataError("columns is empty; name at least one, or leave it out to read all")
-    return None if columns is None else list(dict.fromkeys([columns] if isinstance(columns, str) else columns))
+    return [columns] if isinstance(columns, str) else list(dict.fromkeys(columns))
 
 
 def missing_column(place: str, column: str, present: Sequence[str]) -> DataError:
