@@ -1,6 +1,7 @@
 """`elastic-fsdp`: tools that need only a run's storage.
 
-A command is a function and an entry in `_parser`. Each imports what it needs, so only export waits for torch.
+A command is a function in `watching` or `checkpoints`, and an entry in `_parser`.
+What needs NumPy or torch is imported inside the command, so that the others start quickly.
 """
 
 import argparse
@@ -46,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("--json", action="store_true", help="print JSON")
         return sub.add_argument
 
-    step: dict[str, Any] = {"type": _checkpoint, "metavar": "STEP"}
+    step: dict[str, Any] = {"type": _step_or_directory, "metavar": "STEP"}
     which = "a step, or a directory as ls shows it"
     command(watching.status, has_json=True)
     add = command(watching.report)
@@ -74,5 +75,5 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _checkpoint(text: str) -> int | str:
+def _step_or_directory(text: str) -> int | str:
     return int(text) if text.strip().isdecimal() else text.rstrip("/").rpartition("/")[2]

@@ -8,8 +8,13 @@ import signal
 import sys
 import time
 
+from elastic_fsdp.checkpoint.run.gc import collect, find_garbage
+from elastic_fsdp.checkpoint.run.locate import choose, open_run, open_storage
+from elastic_fsdp.checkpoint.run.retention import why_kept
 from elastic_fsdp.cli.common import open_log, say
 from elastic_fsdp.errors import CheckpointError, ElasticError
+from elastic_fsdp.observe.event_reader import last_claim
+from elastic_fsdp.observe.event_writer import json_safe
 from elastic_fsdp.text import duration, size
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -17,26 +22,26 @@ DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 def ls(arguments: argparse.Namespace) -> None:
     """List the run's checkpoints, and why each is kept."""
-    from elastic_fsdp.checkpoint.run.retention import why_kept
-    from elastic_fsdp.observe.event_writer import json_safe
-
     log = open_log(arguments.run)
     reasons = why_kept(log.state)
     rows = [
         {
-            "step": (commit := entry.commit).step,
-            "time": commit.time,
-            "bytes": commit.nbytes,
-            "world_size": commit.world_size,
-            "metrics": json_safe(commit.metrics),
+            "step": entry.commit.step,
+            "time": entry.commit.time,
+            "bytes": entry.commit.nbytes,
+            "world_size": entry.commit.world_size,
+            "metrics": json_safe(entry.commit.metrics),
             "status": entry.status,
-            "kept": reasons[commit.directory],
-            "uri": f"{log.storage.uri}/{commit.directory}",
+            "kept": reasons[entry.commit.directory],
+            "uri": f"{log.storage.uri}/{entry.commit.directory}",
         }
         for entry in log.state.entries.values()
     ]
     if arguments.json:
         print(json.dumps({"run": log.storage.uri, "checkpoints": rows}, indent=2))
+        return
+    if not rows:
+        say("no checkpoint yet")
         return
     table = [("STEP", "AGE", "SIZE", "WORKERS", "METRICS", "KEPT", "DIRECTORY")]
     for entry in log.state.entries.values():
@@ -46,14 +51,15 @@ def ls(arguments: argparse.Namespace) -> None:
         numbers = (str(commit.step), age, size(commit.nbytes), str(commit.world_size))
         table.append((*numbers, " ".join(shown) or "-", ", ".join(reasons[commit.directory]), commit.directory))
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for row in table if rows else [("no checkpoint yet",)]:
-        say("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=False)).rstrip())
+    for row in table:
+        say("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
 def stop(arguments: argparse.Namespace) -> None:
     """Ask the running job to save at its next step and exit. A job that starts later is not affected."""
     log = open_log(arguments.run)
-    asked, driver = log.request_stop(), log.state.driver
+    asked = log.request_stop()
+    driver = log.state.driver
     if not asked or driver is None:
         say(f"no job is running in {log.storage.uri}" + (f" (the last one: {driver.outcome})" if driver else ""))
         return
@@ -74,7 +80,6 @@ def stop(arguments: argparse.Namespace) -> None:
 
 def rewind(arguments: argparse.Namespace) -> None:
     """Make the next start resume from another checkpoint. Later ones are set aside, not deleted."""
-    from elastic_fsdp.checkpoint.run.locate import choose
     from elastic_fsdp.checkpoint.run.verify import check_commit
 
     log = open_log(arguments.run)
@@ -95,7 +100,6 @@ def rewind(arguments: argparse.Namespace) -> None:
 
 def verify(arguments: argparse.Namespace) -> int:
     """Check every checksum of the log and the checkpoints. Changes nothing, and exits with 1 on damage."""
-    from elastic_fsdp.checkpoint.run.locate import open_storage
     from elastic_fsdp.checkpoint.run.verify import verify_run
 
     findings = []
@@ -110,8 +114,6 @@ def verify(arguments: argparse.Namespace) -> int:
 
 def gc(arguments: argparse.Namespace) -> None:
     """Delete uncommitted attempts and abandoned uploads. Safe beside a running job."""
-    from elastic_fsdp.checkpoint.run.gc import collect, find_garbage
-
     log = open_log(arguments.run)
     garbage = find_garbage(log, force=arguments.force, remove=arguments.remove)
     gone = list(garbage.directories) if arguments.dry_run else collect(log, garbage)
@@ -134,9 +136,7 @@ def gc(arguments: argparse.Namespace) -> None:
 
 def repair(arguments: argparse.Namespace) -> None:
     """Rebuild a damaged log from what is left of it and from the checkpoints. Deletes nothing."""
-    from elastic_fsdp.checkpoint.run.locate import open_run, open_storage
     from elastic_fsdp.checkpoint.run.repair import repair as repair_log
-    from elastic_fsdp.observe.event_reader import last_claim
 
     storage = open_storage(arguments.run)
     repaired = repair_log(storage, known_length=last_claim(storage))

@@ -1,15 +1,11 @@
 """What the commands share."""
 
-from typing import TYPE_CHECKING
-
+from elastic_fsdp.checkpoint.run.locate import open_run, open_storage
+from elastic_fsdp.checkpoint.run.log import RunLog
 from elastic_fsdp.text import printable
 
-if TYPE_CHECKING:
-    from elastic_fsdp.checkpoint.run.log import RunLog
 
-
-def open_log(run: str) -> "RunLog":
-    from elastic_fsdp.checkpoint.run.locate import open_run, open_storage
+def open_log(run: str) -> RunLog:
 
     return open_run(open_storage(run))
 

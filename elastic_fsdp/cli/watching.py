@@ -6,25 +6,22 @@ import os
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from elastic_fsdp.checkpoint.run.log import RunLog
 from elastic_fsdp.cli.common import open_log, say
 from elastic_fsdp.errors import ConfigError
-
-if TYPE_CHECKING:
-    from elastic_fsdp.checkpoint.run.log import RunLog
-    from elastic_fsdp.observe.status import Logged
+from elastic_fsdp.observe.event_reader import read_history, read_summaries
+from elastic_fsdp.observe.event_writer import json_safe
+from elastic_fsdp.observe.report.page import render
+from elastic_fsdp.observe.report.timeline import SPANS
+from elastic_fsdp.observe.status import Logged, status_of
 
 
 def status(arguments: argparse.Namespace) -> None:
     """Say whether the run is running, waiting, finished or dead, how far it is, and where its time went."""
-    from elastic_fsdp.observe.event_reader import read_summaries
-    from elastic_fsdp.observe.event_writer import json_safe
-    from elastic_fsdp.observe.status import status_of
-
     log = open_log(arguments.run)
-    # The time is taken first, so that a slow read cannot make a living driver look dead.
-    logged, now = _logged(log), time.time()
+    logged = _logged(log)
+    now = time.time()  # Taken first, so that a slow read cannot make a living driver look dead.
     found = status_of(logged, read_summaries(log.storage, logged.driver), now)
     if arguments.json:
         print(json.dumps(json_safe(found.as_json()), indent=2))
@@ -35,18 +32,14 @@ def status(arguments: argparse.Namespace) -> None:
 
 def report(arguments: argparse.Namespace) -> None:
     """Write one HTML page with the run's curves, interruptions and goodput. It works offline."""
-    from elastic_fsdp.observe.event_reader import read_history
-    from elastic_fsdp.observe.report.page import render
-    from elastic_fsdp.observe.report.timeline import SPANS
-    from elastic_fsdp.observe.status import status_of
-
     output = Path(os.path.expanduser(arguments.output))
     if "://" in arguments.output or os.path.isdir(output) or not os.path.isdir(output.parent):
         raise ConfigError(
             f"--output is {arguments.output!r}; give a file in an existing directory, such as report.html"
         )
     log = open_log(arguments.run)
-    logged, now = _logged(log), time.time()
+    logged = _logged(log)
+    now = time.time()
     history = read_history(log.storage, SPANS)
     page = render(status_of(logged, history.summaries, now), history)
     try:
@@ -58,8 +51,7 @@ def report(arguments: argparse.Namespace) -> None:
     say(f"wrote {output}")
 
 
-def _logged(log: "RunLog") -> "Logged":
-    from elastic_fsdp.observe.status import Logged
+def _logged(log: RunLog) -> Logged:
 
     logged = Logged(log.storage.uri, ever_committed=log.state.ever_committed)
     if driver := log.state.driver:

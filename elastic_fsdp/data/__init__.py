@@ -1,4 +1,8 @@
-"""Datasets over files, and the stream of samples that is the same at any world size."""
+"""The stream of samples, which is the same at any world size, and datasets over files.
+
+`order` shuffles, `loader` cuts the stream into each rank's micro-batches, and `prefetch` fetches them ahead.
+`fingerprint` notices other data on resume. `files/` reads rows, which `tokens` turns into sequences.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

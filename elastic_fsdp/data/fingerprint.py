@@ -19,10 +19,10 @@ from elastic_fsdp.distributed.seeding import seeded
 from elastic_fsdp.errors import DataError
 
 VERSION = 1
-_PROBES = 12
-_FETCHES = 3
+_PROBES = 12  # Evenly spaced samples that a fingerprint describes.
+_FETCHES = 3  # Of each one, to find the fields that are random.
 _MAX_FIELDS = 16
-_MAX_DEPTH = 6
+_MAX_DEPTH = 6  # Of containers within a sample.
 _PATH = re.compile(r"(\w+://|/|~/|\.\.?/)[^\n]*|[^\s]+/[^\s]+\.\w+")
 _log = logging.getLogger("elastic_fsdp")
 
@@ -63,25 +63,26 @@ def check_dataset(dataset: Any, name: str) -> None:
 
 
 def fingerprint(dataset: Any) -> dict[str, Any]:
-    """A small JSON description of the samples, which does not depend on where they are kept."""
+    """Return a small JSON description of the samples, which does not depend on where they are kept."""
     groups = groups_of(dataset)
     # Each further group would cost a large read, and content_digest covers other parts.
-    reach = next(filter(None, groups.sizes)) if groups else len(dataset)
-    indices = sorted({(reach - 1) * probe // (_PROBES - 1) for probe in range(_PROBES)})
+    probed_length = next(filter(None, groups.sizes)) if groups else len(dataset)
+    indices = sorted({(probed_length - 1) * probe // (_PROBES - 1) for probe in range(_PROBES)})
     fetches = [[_fields(dataset, index) for index in indices] for _ in range(_FETCHES)]
     names = list(dict.fromkeys(name for sample in fetches[0] for name in sample))[:_MAX_FIELDS]
-    samples, unsteady = {}, []
+    samples = {}
+    unrepeatable = []
     for name in names:
         first, *others = ([sample.get(name) for sample in fetch] for fetch in fetches)
         if all(all(map(_alike, first, other)) for other in others):
             samples[name] = first
         else:
-            unsteady.append(name)
-    if unsteady:
+            unrepeatable.append(name)
+    if unrepeatable:
         _log.warning(
             "%s differs between fetches of the same sample with the same seed, so the run cannot be repeated "
             "to the bit. Draw random numbers from the global generators of torch, NumPy or random",
-            ", ".join(unsteady),
+            ", ".join(unrepeatable),
         )
     digest = getattr(type(dataset), "content_digest", None)
     return {
@@ -95,7 +96,7 @@ def fingerprint(dataset: Any) -> dict[str, Any]:
 
 
 def differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
-    """What shows that two fingerprints are of different data, a line for each."""
+    """Return a line for each way in which two fingerprints differ."""
     if saved["length"] != current["length"]:
         return [f"the data had {saved['length']:,} samples, and now has {current['length']:,}"]
     if saved["version"] != current["version"]:
@@ -108,7 +109,8 @@ def differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[st
     elif saved["indices"] == current["indices"]:
         for name in saved["samples"].keys() & current["samples"].keys():
             pairs = zip(saved["indices"], saved["samples"][name], current["samples"][name], strict=True)
-            if changed := [index for index, before, now in pairs if not _alike(before, now)]:
+            changed = [index for index, before, now in pairs if not _alike(before, now)]
+            if changed:
                 found.append(
                     f"{name} has changed in {len(changed)} of the {len(saved['indices'])} samples compared, "
                     f"first at index {changed[0]}"
@@ -140,17 +142,14 @@ def _walk(name: str, value: Any, depth: int) -> Iterator[tuple[str, Summary]]:
 
 
 def _parts(value: Any) -> Iterator[tuple[str, Any]]:
-    """What a container holds. Other objects are passed over: nothing says which of their state is data."""
+    """Yield what a container holds. Other objects are passed over: nothing says which of their state is data."""
     if isinstance(value, Mapping):
-        yield from ((f"[{key!r}]", value[key]) for key in sorted(filter(_is_name, value), key=str))
+        keys = [key for key in value if isinstance(key, str | int)]
+        yield from ((f"[{key!r}]", value[key]) for key in sorted(keys, key=str))
     elif isinstance(value, list | tuple):
         yield from ((f"[{index}]", part) for index, part in enumerate(value))
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         yield from ((f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value))
-
-
-def _is_name(key: Any) -> bool:
-    return isinstance(key, str | int)
 
 
 def _as_numbers(value: Any) -> np.ndarray | None:
@@ -170,13 +169,14 @@ def _as_numbers(value: Any) -> np.ndarray | None:
 
 
 def _summarize(array: np.ndarray) -> Summary:
-    """Integers by their hash. Floats by sums, since another CPU or library may round them otherwise."""
+    """Describe integers by a hash, and floats by sums, since another CPU or library may round them otherwise."""
     # Bytes are often decoded images, which differ slightly between decoders.
     if array.dtype.kind != "f" and not (array.dtype == np.uint8 and array.ndim > 1):
         return _digest(array.astype("<i8").tobytes())
     flat = np.nan_to_num(array.astype(np.float64).ravel(), posinf=0, neginf=0).clip(-1e100, 1e100)
     mean = flat.sum() / max(flat.size, 1)
-    centred, places = flat - mean, np.arange(1, flat.size + 1)
+    centred = flat - mean
+    places = np.arange(1, flat.size + 1)
     projections = [(centred * np.sin(places * rate)).sum() for rate in (1.0, 0.37)]
     sums = [np.linalg.norm(centred), mean * math.sqrt(flat.size), *projections]
     return [flat.size, *(float(f"{value:.6g}") for value in sums)]
@@ -185,6 +185,7 @@ def _summarize(array: np.ndarray) -> Summary:
 def _alike(a: Summary | None, b: Summary | None) -> bool:
     if not isinstance(a, list) or not isinstance(b, list):
         return a == b
+    # A summary of floats begins with their number, spread and scaled mean.
     tolerance = 0.02 * max(a[1], b[1]) + 1e-4 * abs(a[2]) + 1e-5
     return a[0] == b[0] and all(math.isclose(x, y, abs_tol=tolerance) for x, y in zip(a, b, strict=True))
 

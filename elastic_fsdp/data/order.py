@@ -4,6 +4,7 @@ A checkpoint holds only an offset into this stream, so the arithmetic here is st
 integers and BLAKE2 alone, which no library's version can change. Another order needs another `VERSION`.
 """
 
+import functools
 import hashlib
 import math
 from bisect import bisect_right
@@ -15,8 +16,8 @@ from typing import Any, Self
 from elastic_fsdp.errors import CheckpointError
 
 VERSION = 1
-_ROUNDS = 8
-_MASK = 2**64 - 1
+_FEISTEL_ROUNDS = 8
+_UINT64 = 2**64 - 1
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,10 @@ class Position:
     """How far a run has come in the stream."""
 
     offset: int = 0
-    skipped: tuple[tuple[int, int], ...] = ()
-    """Sorted, disjoint `(start, stop)` ranges of offsets that are left out on purpose."""
-    version: int = VERSION
+    skipped: tuple[tuple[int, int], ...] = ()  # Sorted, disjoint (start, stop) ranges of offsets to leave out.
 
     def take(self, count: int) -> tuple[list[int], Self]:
-        """The offsets of the next `count` samples, and the position after them."""
+        """Return the offsets of the next `count` samples, and the position after them."""
         offsets: list[int] = []
         offset = self.offset
         for start, stop in self.skipped:
@@ -43,7 +42,7 @@ class Position:
         return [*offsets, *range(offset, end)], replace(self, offset=end)
 
     def skip(self, start: int, stop: int) -> Self:
-        """This position, with the offsets from `start` up to `stop` left out from now on."""
+        """Return this position, with the offsets from `start` up to `stop` left out from now on."""
         if start >= stop:
             return self
         merged: list[tuple[int, int]] = []
@@ -55,7 +54,7 @@ class Position:
         return replace(self, skipped=tuple(merged))
 
     def to_state(self) -> dict[str, Any]:
-        return {"version": self.version, "offset": self.offset, "skipped": [list(r) for r in self.skipped]}
+        return {"version": VERSION, "offset": self.offset, "skipped": [list(r) for r in self.skipped]}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Self:
@@ -72,12 +71,11 @@ class Groups:
     """A dataset's `sample_groups`: runs of samples that are read together, such as Parquet row groups."""
 
     sizes: tuple[int, ...]
-    window: int
-    """How many groups the dataset keeps in memory, which is how many a shuffle may mix."""
+    window: int  # How many groups the dataset keeps in memory, which is how many a shuffle may mix.
 
 
 def groups_of(dataset: Any) -> Groups | None:
-    """The groups that a shuffle must respect, or None where any order is as cheap as another."""
+    """Return the groups that a shuffle must respect, or None where any order is as cheap as another."""
     groups = getattr(dataset, "sample_groups", None)
     # A wrapper that forwards attributes may show the groups of a dataset of which it holds only a part.
     if isinstance(groups, Groups) and len(groups.sizes) > groups.window and sum(groups.sizes) == len(dataset):
@@ -89,7 +87,7 @@ class Permutation:
     """A keyed bijection on `range(size)` in constant memory: a Feistel network with cycle walking."""
 
     def __init__(self, size: int, *key: int | str) -> None:
-        digest = hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=8 * _ROUNDS).digest()
+        digest = hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=8 * _FEISTEL_ROUNDS).digest()
         self._keys = [int.from_bytes(digest[i : i + 8], "little") for i in range(0, len(digest), 8)]
         self._size = size
         # Halves with fewer values than this mix poorly.
@@ -100,9 +98,9 @@ class Permutation:
         while True:
             left, right = divmod(value, side)
             for key in self._keys:
-                mixed = (right + key) & _MASK  # SplitMix64's finalizer
-                mixed = (mixed ^ mixed >> 30) * 0xBF58476D1CE4E5B9 & _MASK
-                mixed = (mixed ^ mixed >> 27) * 0x94D049BB133111EB & _MASK
+                mixed = (right + key) & _UINT64  # SplitMix64's finalizer
+                mixed = (mixed ^ mixed >> 30) * 0xBF58476D1CE4E5B9 & _UINT64
+                mixed = (mixed ^ mixed >> 27) * 0x94D049BB133111EB & _UINT64
                 left, right = right, (left + (mixed ^ mixed >> 31)) % side
             value = left * side + right
             if value < self._size:
@@ -110,15 +108,16 @@ class Permutation:
 
 
 class _WindowedPermutation:
-    """Shuffles the groups, deals them into windows of at most `window`, and shuffles within each."""
+    """Shuffles the groups, splits them into windows of at most `window`, and shuffles within each."""
 
     def __init__(self, groups: Groups, seed: int, epoch: int) -> None:
         count = len(groups.sizes)
         order = list(map(Permutation(count, "groups", seed, epoch), range(count)))
         firsts = [0, *accumulate(groups.sizes)]
+        # Where each of the shuffled groups starts in the dataset, and in the epoch.
         self._firsts = [firsts[group] for group in order]
         self._starts = [0, *accumulate(groups.sizes[group] for group in order)]
-        windows = -(-count // groups.window)
+        windows = math.ceil(count / groups.window)
         self._edges = [self._starts[count * window // windows] for window in range(windows + 1)]
         self._key = ("window", seed, epoch)
 
@@ -134,17 +133,17 @@ class Order:
     """Maps offsets in the stream to indices in the dataset."""
 
     def __init__(self, length: int, *, seed: int, shuffle: bool = True, groups: Groups | None = None) -> None:
-        self._length, self._seed, self._shuffle, self._groups = length, seed, shuffle, groups
-        self._latest: tuple[int, Permutation | _WindowedPermutation] | None = None
+        self._length = length
+        self._seed = seed
+        self._shuffle = shuffle
+        self._groups = groups
+        self._permutation_of = functools.lru_cache(maxsize=1)(self._permutation)
 
     def indices(self, offsets: Sequence[int]) -> list[int]:
         places = [divmod(offset, self._length) for offset in offsets]
-        return [self._permutation(epoch)(place) if self._shuffle else place for epoch, place in places]
+        return [self._permutation_of(epoch)(place) if self._shuffle else place for epoch, place in places]
 
     def _permutation(self, epoch: int) -> Permutation | _WindowedPermutation:
-        if self._latest is None or self._latest[0] != epoch:
-            if self._groups is None:
-                self._latest = epoch, Permutation(self._length, "samples", self._seed, epoch)
-            else:
-                self._latest = epoch, _WindowedPermutation(self._groups, self._seed, epoch)
-        return self._latest[1]
+        if self._groups is None:
+            return Permutation(self._length, "samples", self._seed, epoch)
+        return _WindowedPermutation(self._groups, self._seed, epoch)

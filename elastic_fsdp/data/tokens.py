@@ -5,7 +5,7 @@ import re
 from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,52 +19,54 @@ from elastic_fsdp.data.order import Groups
 from elastic_fsdp.errors import DataError
 
 _USUAL_COLUMNS = ("text", "input_ids")
-_BATCH = 256
+_BATCH = 256  # Rows in one call of the encoder.
+# How much of the data is encoded to estimate what truncation drops.
 _SURVEY_TOKENS = 2_000_000
 _SURVEY_ROWS = 100_000
-_LONG_ROW = 16  # sequences: a row of more is kept once encoded
+_LONG_ROW = 16  # A row of more sequences than this is cached once encoded.
 _log = logging.getLogger("elastic_fsdp")
 
 Rows = ParquetDataset | JsonLinesDataset | TextDataset
 
 
 class Encoder(Protocol):
-    size: int
-    """The number of token ids that the model has."""
-    end: int | None
-    """The token that ends a document."""
+    size: int  # The number of token ids that the model has.
+    end: int | None  # The token that ends a document.
 
     def __call__(self, texts: list[str], *, documents: bool) -> Sequence[np.ndarray]:
-        """The tokens of whole documents, or of pieces of a running text, which get no special tokens."""
+        """Return the tokens of whole documents, or of pieces of a running text, which get no special tokens."""
 
 
 def open_tokens(
     path: str, encoder: Encoder, *, seq_len: int, column: str | None, pack: bool, memory: int = MEMORY
 ) -> "Truncated | Packed":
-    """Sequences of up to `seq_len + 1` tokens from files of any format. Running text is always packed."""
+    """Open a dataset of sequences of up to `seq_len + 1` tokens. Plain text is always packed."""
     files = find_files(path)
-    kind = files[0].format or _sniff(files[0])
+    kind = files[0].format or _format_by_content(files[0])
     rows: Rows
     if kind == TEXT:
         if column not in (None, "text"):
             raise DataError(f"{describe(path)} is plain text, which has no column {column!r}; leave --column out")
         rows = TextDataset(files, memory=memory)
     elif kind == PARQUET:
-        rows = ParquetDataset(files, column or _choose(path, parquet_columns(files)), memory=memory)
+        rows = ParquetDataset(files, column or _default_column(path, parquet_columns(files)), memory=memory)
     else:
-        rows = JsonLinesDataset(files, column or _choose(path, json_columns(files)), memory=memory)
-    return (Packed if pack or kind == TEXT else Truncated)(describe(path), rows, encoder, seq_len)
+        rows = JsonLinesDataset(files, column or _default_column(path, json_columns(files)), memory=memory)
+    dataset_class = Packed if pack or kind == TEXT else Truncated
+    return dataset_class(describe(path), rows, encoder, seq_len)
 
 
-def _sniff(file: DataFile) -> str:
+def _format_by_content(file: DataFile) -> str:
     if file.open().read(4) == b"PAR1":
         return PARQUET
     first = next(read_lines(file), None)
     return JSON_LINES if first and re.match(r'\s*\{\s*"', first.text) else TEXT
 
 
-def _choose(path: str, columns: list[str]) -> str:
-    for column in [*_USUAL_COLUMNS, *(columns if len(columns) == 1 else [])]:
+def _default_column(path: str, columns: list[str]) -> str:
+    if len(columns) == 1:
+        return columns[0]
+    for column in _USUAL_COLUMNS:
         if column in columns:
             return column
     raise DataError(
@@ -75,22 +77,26 @@ def _choose(path: str, columns: list[str]) -> str:
 
 class _Tokens:
     def __init__(self, rows: Rows, encoder: Encoder, seq_len: int) -> None:
-        self._rows, self._encoder, self._seq_len = rows, encoder, seq_len
-        self._running = isinstance(rows, TextDataset)
+        self._rows = rows
+        self._encoder = encoder
+        self._seq_len = seq_len
+        self._documents = not isinstance(rows, TextDataset)  # Or else the rows are lines of a running text.
 
     def content_digest(self) -> str:
         return self._rows.content_digest()
 
     def _encode(self, indices: Sequence[int]) -> list[tuple[np.ndarray, int]]:
-        """Each row's tokens with the end of its document, and how many there are without that."""
+        """Return each row's tokens with the end of its document, and how many there are without that."""
         values = [self._value(index) for index in indices]
-        texts = [value + "\n" * self._running for value in values if isinstance(value, str)]
-        encoded = iter(self._encoder(texts, documents=not self._running) if texts else ())
+        line_end = "" if self._documents else "\n"
+        texts = [value + line_end for value in values if isinstance(value, str)]
+        encoded = iter(self._encoder(texts, documents=self._documents) if texts else ())
+        end = self._encoder.end if self._documents else None
         rows = []
         for value in values:
             tokens = next(encoded) if isinstance(value, str) else value
-            length, end = len(tokens), self._encoder.end
-            if isinstance(value, str) and not self._running and end is not None and length and tokens[-1] != end:
+            length = len(tokens)
+            if isinstance(value, str) and end is not None and length and tokens[-1] != end:
                 tokens = np.append(tokens, end)
             rows.append((tokens, length))
         return rows
@@ -112,7 +118,8 @@ class _Tokens:
                 "list of token ids; choose another with --column"
             )
         tokens = value.long().numpy()
-        if (wrong := tokens[(tokens < 0) | (tokens >= self._encoder.size)]).size:
+        wrong = tokens[(tokens < 0) | (tokens >= self._encoder.size)]
+        if wrong.size:
             raise DataError(
                 f"{self._rows.origin(index)}: column {column!r} has the token id {wrong[0]}, but the model's ids go "
                 f"from 0 to {self._encoder.size - 1}; use the ids of the model's own tokenizer, or a text column"
@@ -130,19 +137,21 @@ class Truncated(_Tokens):
         total = 0
         while len(lengths) < min(len(rows), _SURVEY_ROWS) and total < _SURVEY_TOKENS:
             batch = [length for _, length in self._encode(range(len(rows))[len(lengths) :][:_BATCH])]
-            lengths, total = lengths + batch, total + sum(batch)
+            lengths += batch
+            total += sum(batch)
         if not total and len(lengths) == len(rows):
             raise DataError(f"{name} holds no text: column {rows.columns[0]!r} is empty in every row")
-        if long := [length - seq_len for length in lengths if length > seq_len]:
+        excess = [length - seq_len for length in lengths if length > seq_len]
+        if excess:
             _log.warning(
                 "%s: %s of %s%s rows are longer than %d tokens and are truncated, which drops %.0f%% of their "
                 "tokens; raise --seq-len, or use --pack",
                 name,
-                f"{len(long):,}",
+                f"{len(excess):,}",
                 "" if len(lengths) == len(rows) else "the first ",
                 f"{len(lengths):,}",
                 seq_len,
-                100 * sum(long) / (sum(long) + seq_len * len(long)),
+                100 * sum(excess) / (sum(excess) + seq_len * len(excess)),
             )
         elif len(lengths) < len(rows):
             _log.warning(
@@ -170,7 +179,7 @@ class Packed(_Tokens):
     def __init__(self, name: str, rows: Rows, encoder: Encoder, seq_len: int) -> None:
         super().__init__(rows, encoder, seq_len)
         self._firsts = [0, *accumulate(rows.sample_groups.sizes)]
-        self._places = [self._cut(range(a, b)) for a, b in zip(self._firsts, self._firsts[1:], strict=False)]
+        self._places = [self._cut(range(first, stop)) for first, stop in pairwise(self._firsts)]
         self.sample_groups = Groups(tuple(map(len, self._places)), rows.sample_groups.window)
         self._starts = [0, *accumulate(self.sample_groups.sizes)]
         self._long: OrderedDict[int, np.ndarray] = OrderedDict()
@@ -188,16 +197,18 @@ class Packed(_Tokens):
         index = range(len(self))[index]
         group = bisect_right(self._starts, index) - 1
         row, skip = self._places[group][index - self._starts[group]].tolist()
-        parts, missing = [], self._seq_len + 1
+        parts = []
+        missing = self._seq_len + 1
         for number in range(self._firsts[group] + row, self._firsts[group + 1]):
             parts.append(self._tokens(number)[skip : skip + missing])
-            skip, missing = 0, missing - len(parts[-1])
+            skip = 0
+            missing -= len(parts[-1])
             if not missing:
                 break
         return torch.from_numpy(np.concatenate(parts, dtype=np.int64))
 
     def _cut(self, indices: range) -> np.ndarray:
-        """For each sequence of a group, the row in which it starts and the tokens of that row before it."""
+        """Return, for each sequence of a group, the row in which it starts and the tokens of that row before it."""
         batches = (indices[first : first + _BATCH] for first in range(0, len(indices), _BATCH))
         edges = np.cumsum([0, *(len(tokens) for batch in batches for tokens, _ in self._encode(batch))])
         starts = np.arange(0, edges[-1] - 1, self._seq_len)
@@ -220,10 +231,11 @@ class Head:
     """The first `length` samples of a dataset, still read by group."""
 
     def __init__(self, dataset: Any, length: int) -> None:
-        self._dataset, self._length = dataset, length
+        self._dataset = dataset
+        self._length = length
         if groups := getattr(dataset, "sample_groups", None):
             ends = [min(end, length) for end in accumulate(groups.sizes)]
-            sizes = (end - start for start, end in zip([0, *ends], ends, strict=False))
+            sizes = (end - start for start, end in pairwise([0, *ends]))
             self.sample_groups = Groups(tuple(sizes), groups.window)
 
     def __len__(self) -> int:

@@ -52,41 +52,46 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(arguments: Sequence[str]) -> tuple[Recipe, Config]:
-    """Raises an ElasticError for bad input, and SystemExit after --help."""
+    """Return the recipe and the settings. Raises an ElasticError for bad input, and SystemExit after --help."""
     arguments = [re.sub(r"^--[\w-]+", lambda match: match[0].replace("_", "-"), word) for word in arguments]
+    # Which other flags exist depends on the recipe, so --recipe and --config are read first.
     first, rest = _Parser().parse_known_args(arguments)
-    stored = {} if first.config is None else read_settings(first.config)
-    has_model = "model" in stored or any(word.partition("=")[0] == "--model" for word in rest)
-    spec = stored.pop("recipe", None) or (_MODEL_RECIPE if has_model else _DEFAULT_RECIPE)
+    in_file = {} if first.config is None else read_settings(first.config)
+    has_model = "model" in in_file or any(word.partition("=")[0] == "--model" for word in rest)
+    spec = in_file.pop("recipe", None) or (_MODEL_RECIPE if has_model else _DEFAULT_RECIPE)
     spec = str(spec) if first.recipe is None else first.recipe
 
     with imported(spec) as target:
         settings = config_options()
         parameters = {} if isinstance(target, Recipe) else function_options(target, spec)
-        # A parameter that is named like a setting is given that setting's value, and lends it its default.
-        lent = {n: o.default for n, o in parameters.items() if n in settings and o.default not in (REQUIRED, None)}
-        settings |= {name: replace(settings[name], default=default) for name, default in lent.items()}
-        own = {name: option for name, option in parameters.items() if name not in settings}
-        options = settings | own
-        parser = _parser(settings, own, spec, target)
+        # A parameter that is named like a setting gets that setting's value, and its default becomes the setting's.
+        shared = [option for name, option in parameters.items() if name in settings]
+        defaults = {option.name: option.default for option in shared if option.default not in (REQUIRED, None)}
+        settings |= {name: replace(settings[name], default=default) for name, default in defaults.items()}
+        recipe_options = {name: option for name, option in parameters.items() if name not in settings}
+        options = settings | recipe_options
+
+        parser = _parser(settings, recipe_options, spec, target)
         if first.help:
             parser.print_help()
             raise SystemExit(0)
         namespace, unknown = parser.parse_known_args(arguments)
-        _refuse_unknown(unknown, stored, options, first.config, spec)
+        _refuse_unknown(unknown, in_file, options, first.config, spec)
         flags = {name: value for name, value in vars(namespace).items() if name in options}
-        given = {name: options[name].shape(value) for name, value in (stored | flags).items()}
-        labels = {name: flag(name) if name in flags else f"{name} in {first.config}" for name in given}
-        labels = {name: f"the default of {name} in {spec}" for name in lent} | labels
-        if missing := [
-            flag(name) for name, option in options.items() if option.default is REQUIRED and name not in given
-        ]:
+        given = {name: options[name].normalize(value) for name, value in (in_file | flags).items()}
+        missing = [flag(name) for name, option in options.items() if option.default is REQUIRED and name not in given]
+        if missing:
             raise ConfigError(f"{' and '.join(missing)} must be given; see --help")
-        config = _config(lent | {name: value for name, value in given.items() if name in settings}, labels)
+
+        # Where each value came from, for error messages.
+        labels = {name: f"the default of {name} in {spec}" for name in defaults}
+        labels |= {name: f"{name} in {first.config}" for name in in_file}
+        labels |= {name: flag(name) for name in flags}
+        config = _config(defaults | {name: value for name, value in given.items() if name in settings}, labels)
         if isinstance(target, Recipe):
             return target, config
-        values = {name: getattr(config, name) for name in parameters if name in settings}
-        for name, option in own.items():
+        values = {option.name: getattr(config, option.name) for option in shared}
+        for name, option in recipe_options.items():
             if name in given:
                 values[name] = option.validate(given[name], labels[name])
             elif isinstance(option.default, Path):
@@ -98,7 +103,7 @@ def parse(arguments: Sequence[str]) -> tuple[Recipe, Config]:
     return recipe, config
 
 
-def _parser(settings: Mapping[str, Option], own: Mapping[str, Option], spec: str, target: Any) -> _Parser:
+def _parser(settings: Mapping[str, Option], recipe_options: Mapping[str, Option], spec: str, target: Any) -> _Parser:
     parser = _Parser(
         prog="python -m elastic_fsdp.train",
         usage="%(prog)s --run DIR|URL --steps N [flags]",
@@ -109,9 +114,9 @@ def _parser(settings: Mapping[str, Option], own: Mapping[str, Option], spec: str
         if name in _HEADINGS:
             group = parser.add_argument_group(_HEADINGS[name])
         option.add_to(group)
-    summary = (inspect.getdoc(target) or "").partition("\n\n")[0] if own else None
+    summary = (inspect.getdoc(target) or "").partition("\n\n")[0] if recipe_options else None
     group = parser.add_argument_group(f"recipe {spec}".replace("%", "%%"), summary)
-    for name, option in own.items():
+    for name, option in recipe_options.items():
         try:
             option.add_to(group)
         except argparse.ArgumentError:
@@ -119,7 +124,7 @@ def _parser(settings: Mapping[str, Option], own: Mapping[str, Option], spec: str
     return parser
 
 
-def _refuse_unknown(words: list[str], stored: Iterable[str], options: Iterable[str], file: str, spec: str) -> None:
+def _refuse_unknown(words: list[str], keys: Iterable[str], options: Iterable[str], file: str, spec: str) -> None:
     def hint(name: str, spell: Any) -> str:
         close = difflib.get_close_matches(name.lstrip("-").replace("-", "_"), [*options, "config", "recipe"], 1, 0.7)
         return f"did you mean {spell(close[0])}?" if close else f"--help lists the settings and the flags of {spec}"
@@ -129,7 +134,7 @@ def _refuse_unknown(words: list[str], stored: Iterable[str], options: Iterable[s
         raise ConfigError(f"unknown flag {name}; {hint(name, flag)}")
     if words:
         raise ConfigError(f"{words[0]!r} belongs to no flag; quote a glob, or a value that has spaces")
-    for name in stored:
+    for name in keys:
         if name not in options:
             raise ConfigError(f"unknown key {name!r} in {file}; {hint(name, str)}")
 

@@ -38,24 +38,24 @@ class Option:
         """Add the flag to an argparse group. It only collects text, which is read like a file's values."""
         add = functools.partial(group.add_argument, dest=self.name, default=argparse.SUPPRESS)
         text = f"{' '.join(self.help.split())} {self._default_note()}".strip().replace("%", "%%")
-        if self._kinds == [bool]:
+        if self._types == [bool]:
             add(flag(self.name), nargs="?", const="true", metavar="true|false", help=text)
             add(flag(f"no_{self.name}"), action="store_const", const="false", help=argparse.SUPPRESS)
-        elif self._is(Mapping) or self._is(Sequence, Set):
+        elif self._is_collection:
             add(flag(self.name), nargs="*", action="extend", metavar=self._metavar(), help=text)
         else:
             add(flag(self.name), metavar=self._metavar(), help=text)
 
-    def shape(self, value: Any) -> Any:
+    def normalize(self, value: Any) -> Any:
         """Bring what was typed into the form of the annotation: None, a list or a dict."""
-        if value is None and (self._is(Mapping) or self._is(Sequence, Set)) and self.default is not None:
+        if value is None and self._is_collection and self.default is not None:
             value = []  # a YAML key whose items are all commented out
         words = value if isinstance(value, list) else [value]
         if not all(isinstance(word, str) for word in words):
             return value
-        if type(None) in _alternatives(self.annotation) and words in (["None"], ["none"], ["null"]):
+        if type(None) in _union_members(self.annotation) and words in (["None"], ["none"], ["null"]):
             return None
-        structured = self._is(Mapping) or self._is(Sequence, Set) or any(map(_is_record, self._kinds))
+        structured = self._is_collection or any(map(_is_record, self._types))
         if structured and len(words) == 1 and words[0].startswith(("{", "[")):
             try:
                 return json.loads(words[0])
@@ -67,11 +67,12 @@ class Option:
             return dict(word.split("=", 1) for word in words)
         if self._is(Sequence, Set):
             # Free text may hold commas of its own.
-            free = any(kind in (str, Path) for item in get_args(self._kinds[0]) for kind in _alternatives(item))
+            free = any(kind in (str, Path) for item in get_args(self._types[0]) for kind in _union_members(item))
             return words if free else [part for word in words for part in word.split(",")]
         return value
 
     def validate(self, value: Any, label: str) -> Any:
+        """Convert `value` to the annotated type. `label` says where it came from, for the error."""
         try:
             adapter = TypeAdapter(self.annotation)
         except PydanticUserError:
@@ -86,19 +87,24 @@ class Option:
             raise ConfigError(explain(error.errors()[0], label, value)) from None
 
     @property
-    def _kinds(self) -> list[Any]:
-        return [kind for kind in _alternatives(self.annotation) if kind is not type(None)]
+    def _types(self) -> list[Any]:
+        return [kind for kind in _union_members(self.annotation) if kind is not type(None)]
+
+    @property
+    def _is_collection(self) -> bool:
+        return self._is(Mapping) or self._is(Sequence, Set)
 
     def _is(self, *bases: type) -> bool:
-        origins = [get_origin(kind) or kind for kind in self._kinds]
+        """Whether every type that the option takes, besides None, is one of `bases`."""
+        origins = [get_origin(kind) or kind for kind in self._types]
         return all(isinstance(kind, type) and issubclass(kind, bases) and kind not in (str, bytes) for kind in origins)
 
     def _metavar(self) -> str:
         if self._is(Mapping):
             return "KEY=VALUE"
-        kinds = self._kinds
+        kinds = self._types
         if self._is(Sequence, Set) and get_args(kinds[0]):
-            kinds = _alternatives(get_args(kinds[0])[0])
+            kinds = _union_members(get_args(kinds[0])[0])
         if choices := _choices(kinds[0]):
             return "{" + ",".join(map(_spell, choices)) + "}"
         names = {int: "N", float: "X", Path: "PATH"}
@@ -113,19 +119,17 @@ class Option:
 
 
 def config_options() -> dict[str, Option]:
-    return {
-        name: Option(
-            name, field.annotation, REQUIRED if field.is_required() else field.default, field.description or ""
-        )
-        for name, field in Config.model_fields.items()
-    }
+    options = {}
+    for name, field in Config.model_fields.items():
+        default = REQUIRED if field.is_required() else field.default
+        options[name] = Option(name, field.annotation, default, field.description or "")
+    return options
 
 
 def function_options(function: Callable[..., Any], title: str) -> dict[str, Option]:
-    """The parameters of a recipe's function, described by its docstring in any of the usual styles."""
-    described = {
-        item.arg_name: item.description for item in docstring_parser.parse(inspect.getdoc(function) or "").params
-    }
+    """Return an option for each parameter of a recipe's function, with its help from the docstring."""
+    docstring = docstring_parser.parse(inspect.getdoc(function) or "")
+    described = {item.arg_name: item.description for item in docstring.params}
     try:
         parameters = inspect.signature(function, eval_str=True).parameters
     except (NameError, AttributeError, ValueError) as error:
@@ -148,21 +152,27 @@ def function_options(function: Callable[..., Any], title: str) -> dict[str, Opti
 
 
 def _type_of(default: Any) -> Any:
-    """The type of a parameter that has none, from its default."""
-
-    def common(items: Any) -> Any:
-        kinds = {Any if item is None else _type_of(item) for item in items}
-        return float if kinds == {int, float} else kinds.pop() if len(kinds) == 1 else Any
-
+    """Infer the type of a parameter that has no annotation from its default."""
     if type(default) is dict and default:
-        return types.GenericAlias(dict, (common(default), common(default.values())))
-    if type(default) in (list, tuple) and default:
-        return types.GenericAlias(type(default), (common(default), ...) if type(default) is tuple else common(default))
-    return str if default is None else Path if isinstance(default, Path) else type(default)
+        return types.GenericAlias(dict, (_common_type(default), _common_type(default.values())))
+    if type(default) is list and default:
+        return types.GenericAlias(list, _common_type(default))
+    if type(default) is tuple and default:
+        return types.GenericAlias(tuple, (_common_type(default), ...))
+    if isinstance(default, Path):
+        return Path
+    return str if default is None else type(default)
+
+
+def _common_type(items: Any) -> Any:
+    kinds = {Any if item is None else _type_of(item) for item in items}
+    if kinds == {int, float}:
+        return float
+    return kinds.pop() if len(kinds) == 1 else Any
 
 
 def explain(error: Mapping[str, Any], label: str, value: Any) -> str:
-    """One of pydantic's errors as a sentence."""
+    """Turn one of pydantic's errors into a sentence."""
     if error["type"] == "value_error":
         return f"{label} {error['ctx']['error']}".strip()
     shown = " ".join(map(str, value)) if isinstance(value, list) else value
@@ -172,17 +182,17 @@ def explain(error: Mapping[str, Any], label: str, value: Any) -> str:
     return f"{label} is {shown!r}: {' '.join(map(str, error['loc']))} {message[0].lower()}{message[1:]}"
 
 
-def _alternatives(annotation: Any) -> list[Any]:
+def _union_members(annotation: Any) -> list[Any]:
     if get_origin(annotation) is Annotated:
-        return _alternatives(get_args(annotation)[0])
+        return _union_members(get_args(annotation)[0])
     if get_origin(annotation) in (typing.Union, types.UnionType):
-        return [kind for member in get_args(annotation) for kind in _alternatives(member)]
+        return [kind for member in get_args(annotation) for kind in _union_members(member)]
     return [annotation]
 
 
 def _choices(annotation: Any) -> list[Any]:
     choices: list[Any] = []
-    for kind in _alternatives(annotation):
+    for kind in _union_members(annotation):
         if get_origin(kind) is Literal:
             choices += get_args(kind)
         elif isinstance(kind, enum.EnumMeta):
@@ -195,9 +205,12 @@ def _is_record(kind: Any) -> bool:
 
 
 def _spell(value: Any) -> str:
+    """Return a value as it is typed on the command line."""
     if isinstance(value, list | tuple):
         return " ".join(map(_spell, value))
-    return value.name if isinstance(value, enum.Enum) else str(value).lower() if isinstance(value, bool) else str(value)
+    if isinstance(value, enum.Enum):
+        return value.name
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _anchored(value: Any) -> Any:

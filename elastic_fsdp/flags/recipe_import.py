@@ -18,7 +18,7 @@ from elastic_fsdp.tracebacks import user_frames, user_traceback
 
 @contextlib.contextmanager
 def imported(spec: str) -> Iterator[Any]:
-    """The object that `module:name` or `file.py:name` names. A file's code is pickled by value after."""
+    """Yield the object that `module:name` or `file.py:name` names. After the block, a file's code pickles by value."""
     place, _, name = spec.rpartition(":")
     if not place or not all(part.isidentifier() for part in name.split(".")):
         raise ConfigError(f"--recipe is {spec!r}; give file.py:name or module:name, such as my_recipe.py:recipe")
@@ -87,7 +87,9 @@ def _file_module(path: str) -> Iterator[ModuleType]:
 
 
 def _is_neighbour(name: str, folder: str) -> bool:
-    stem, module = os.path.join(folder, *name.split(".")), vars(sys.modules[name] or sys)
+    """Whether the module `name` was imported from `folder`."""
+    stem = os.path.join(folder, *name.split("."))
+    module = getattr(sys.modules[name], "__dict__", {})
     if module.get("__file__") is None:  # a folder with no __init__.py
         return stem in (module.get("__path__") or ())
     return module["__file__"] in (f"{stem}.py", os.path.join(stem, "__init__.py"))

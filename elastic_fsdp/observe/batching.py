@@ -7,17 +7,19 @@ from contextlib import suppress
 from elastic_fsdp.errors import StorageError
 from elastic_fsdp.observe.events import Event
 
-BATCH = 500
-MAX_WAITING = 200_000
+BATCH = 500  # Events in one call of `write`.
+MAX_WAITING = 200_000  # Beyond this many, the events of steps and snapshots are dropped.
 
 
 class BatchingWriter:
-    """Calls `write` with the waiting events, if any, every `seconds`. Those that it fails to store wait on."""
+    """Calls `write` with the waiting events, if any, every `seconds`. Those that it fails to store are retried."""
 
     def __init__(self, name: str, write: Callable[[list[Event]], None], seconds: float) -> None:
-        self._write, self._seconds = write, seconds
+        self._write = write
+        self._seconds = seconds
         self._waiting: list[Event] = []
-        self._wake, self._closing = threading.Event(), False
+        self._wake = threading.Event()
+        self._closing = False
         self._thread = threading.Thread(target=self._work, name=name, daemon=True)
 
     def start(self) -> None:

@@ -16,32 +16,29 @@ class Span:
 
     began: float
     ended: float
-    step: int
-    """The last of them."""
+    step: int  # The last of them.
     count: int
-    first: bool
-    """Whether they begin with the generation's first."""
+    first: bool  # Whether they begin with the generation's first.
     workers: int
     seconds: float
     samples: float
     weight: float
-    metrics: dict[str, tuple[int, float, float, float]]
-    """The number, mean, lowest and highest of each metric's finite values."""
+    metrics: dict[str, tuple[int, float, float, float]]  # The count, mean, min and max of the finite values.
 
 
 class Outline(BaseModel):
-    """Stored, so a field may be added, with a default, but never changed."""
+    """A file of events, downsampled. Stored, so a field may be added, with a default, but never changed."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     spans: list[Span]
-    events: list[Event]
-    """All but snapshots and ordinary steps."""
+    events: list[Event]  # All but snapshots and ordinary steps.
 
 
 def outline(events: Iterable[Event], spans: int) -> Outline:
     """Merge the steps among `events` into about that many spans."""
-    steps, others = [], []
+    steps = []
+    others = []
     for event in events:
         if event.kind == "step":
             steps.append(_span(event))
@@ -72,8 +69,18 @@ def _span(event: Event) -> Span:
         for name, value in data["metrics"].items()
         if value is not None and math.isfinite(value)
     }
-    figures = (data["first"], data["workers"], data["seconds"], data["samples"], weight_of(data))
-    return Span(event.time - data["seconds"], event.time, data["step"], 1, *figures, metrics)
+    return Span(
+        began=event.time - data["seconds"],
+        ended=event.time,
+        step=data["step"],
+        count=1,
+        first=data["first"],
+        workers=data["workers"],
+        seconds=data["seconds"],
+        samples=data["samples"],
+        weight=weight_of(data),
+        metrics=metrics,
+    )
 
 
 def _merge(spans: list[Span]) -> Span:

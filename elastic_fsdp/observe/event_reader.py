@@ -11,14 +11,15 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from elastic_fsdp.errors import ElasticError, ObjectMissing
-from elastic_fsdp.observe import event_writer
 from elastic_fsdp.observe.downsample import Outline, outline
+from elastic_fsdp.observe.event_writer import FORMAT, SUMMARIES, events_name, outline_name, summary_name
 from elastic_fsdp.observe.events import Event
-from elastic_fsdp.observe.summary import Summary, SummaryBuilder
+from elastic_fsdp.observe.summary import MAX_TIME, Summary, SummaryBuilder
 from elastic_fsdp.storage import ObjectTooLarge, Storage
 
 _NUMBER = (int, float)
-NEEDED: dict[str, dict[str, type | tuple[type, ...]]] = {
+# The data without which an event of each kind counts as damaged.
+_REQUIRED_DATA: dict[str, dict[str, type | tuple[type, ...]]] = {
     "start": {"step": int, "config": dict},
     "resume": {"generation": int, "workers": int, "step": int, "source": str, "cause": str},
     "step": {
@@ -34,11 +35,8 @@ NEEDED: dict[str, dict[str, type | tuple[type, ...]]] = {
     "retire": {"generation": int},
     "end": {"outcome": str},
 }
-"""The data without which an event of each kind counts as damaged."""
-
-FILES_IN_FULL = 16
-"""Up to this many files, a run is read step by step instead of from outlines."""
-_LARGEST = 64 * 2**20
+FILES_IN_FULL = 16  # Up to this many files, a run is read step by step instead of from outlines.
+_MAX_FILE_BYTES = 64 * 2**20
 _EVENTS = re.compile(r"events/([^/]+)-([0-9]{6,18})\.jsonl")
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -48,56 +46,54 @@ U = TypeVar("U")
 
 @dataclass(frozen=True)
 class History:
+    """The summaries and outlines of a run, by the driver's name, in the order of the claims."""
+
     summaries: dict[str, Summary]
     outlines: dict[str, list[Outline]]
-    """Both are by the driver's name, in the order of the claims."""
-    damaged: list[str]
-    """The files of which a part could not be read."""
+    damaged: list[str]  # The files of which a part could not be read.
 
 
 def read_summaries(storage: Storage, newest: str | None = None) -> dict[str, Summary]:
-    """One small read for each driver, however long the run is. `newest` is the id of a driver that should be there."""
-    names = [
-        name.removeprefix(event_writer.SUMMARIES).removesuffix(".json") for name in storage.list(event_writer.SUMMARIES)
-    ]
-    found = _each(storage, lambda name: _read_model(storage, event_writer.summary_name(name), Summary), names)
+    """Read each driver's summary. `newest` is the id of a driver that should be among them."""
+    names = [name.removeprefix(SUMMARIES).removesuffix(".json") for name in storage.list(SUMMARIES)]
+    found = _map_in_threads(storage, lambda name: _read_model(storage, summary_name(name), Summary), names)
     summaries = {name: summary for name, summary in zip(names, found, strict=True) if summary}
     if len(summaries) < len(names) or (newest and not any(name.endswith(newest) for name in names)):
-        return _completed(storage, summaries, _list_files(storage))
+        return _rebuild_missing(storage, summaries, _list_files(storage))
     return summaries
 
 
 def last_claim(storage: Storage) -> int:
-    """The length that the run's log had at the newest claim of which there are events."""
+    """Return the length that the run's log had at the newest claim of which there are events."""
     claims = (name.partition("-")[0] for name in _list_files(storage))
     return max((int(claim) for claim in claims if re.fullmatch(r"[0-9]{1,17}", claim)), default=0)
 
 
 def read_history(storage: Storage, spans: int) -> History:
-    """All of a run, with its steps merged into no fewer than `spans` spans where it has that many."""
+    """Read all of a run, with its steps merged into no fewer than `spans` spans where it has that many."""
     files = _list_files(storage)
-    summaries = _completed(storage, read_summaries(storage), files)
+    summaries = _rebuild_missing(storage, read_summaries(storage), files)
     wanted = [(driver, number) for driver in summaries for number in files.get(driver, ())]
     # A driver's last file is short and has no outline, so it does not count.
     in_full = len(wanted) - len(summaries) < FILES_IN_FULL
     damaged: list[str] = []
 
     def read(file: tuple[str, int]) -> Outline:
-        stored = None if in_full else _read_model(storage, event_writer.outline_name(*file), Outline)
-        if stored and all(_is_whole(event) for event in stored.events):
+        stored = None if in_full else _read_model(storage, outline_name(*file), Outline)
+        if stored and all(_is_valid(event) for event in stored.events):
             return stored
-        return outline(read_events(storage, event_writer.events_name(*file), damaged), spans)
+        return outline(read_events(storage, events_name(*file), damaged), spans)
 
     outlines: dict[str, list[Outline]] = {driver: [] for driver in summaries}
-    for (driver, _), part in zip(wanted, _each(storage, read, wanted), strict=True):
+    for (driver, _), part in zip(wanted, _map_in_threads(storage, read, wanted), strict=True):
         outlines[driver].append(part)
     return History(summaries, outlines, sorted(set(damaged)))
 
 
 def read_events(storage: Storage, name: str, damaged: list[str]) -> Iterator[Event]:
-    """The events of one file. Its name is added to `damaged` for each line that has to be left out."""
+    """Yield the events of one file. Its name is added to `damaged` for each line that has to be left out."""
     try:
-        lines = storage.get(name, limit=_LARGEST).splitlines()
+        lines = storage.get(name, limit=_MAX_FILE_BYTES).splitlines()
     except (ObjectMissing, ObjectTooLarge):
         lines = [b""]
     for number, line in enumerate(lines):
@@ -106,24 +102,22 @@ def read_events(storage: Storage, name: str, damaged: list[str]) -> Iterator[Eve
             _check_format(record, storage, name)
             continue
         event = Event(*(record.get(field) for field in ("kind", "time", "message", "data")))  # type: ignore[arg-type]
-        if _is_whole(event):
+        if _is_valid(event):
             yield event
         else:
             damaged.append(name)
 
 
-def _is_whole(event: Event) -> bool:
+def _is_valid(event: Event) -> bool:
     if not (isinstance(event.kind, str) and isinstance(event.message, str) and isinstance(event.data, dict)):
         return False
-    needed, data = NEEDED.get(event.kind, {}), event.data
-    return (
-        isinstance(event.time, _NUMBER)
-        and 0 <= event.time < 2**37
-        and all(isinstance(data.get(name, ...), kind) for name, kind in needed.items())
-        and (
-            "metrics" not in needed or all(isinstance(value, int | float | None) for value in data["metrics"].values())
-        )
-    )
+    if not isinstance(event.time, _NUMBER) or not 0 <= event.time < MAX_TIME:
+        return False
+    required = _REQUIRED_DATA.get(event.kind, {})
+    if not all(name in event.data and isinstance(event.data[name], kind) for name, kind in required.items()):
+        return False
+    metrics = event.data["metrics"] if "metrics" in required else {}
+    return all(isinstance(value, int | float | None) for value in metrics.values())
 
 
 def _list_files(storage: Storage) -> dict[str, list[int]]:
@@ -134,12 +128,14 @@ def _list_files(storage: Storage) -> dict[str, list[int]]:
     return files
 
 
-def _completed(storage: Storage, summaries: dict[str, Summary], files: dict[str, list[int]]) -> dict[str, Summary]:
+def _rebuild_missing(
+    storage: Storage, summaries: dict[str, Summary], files: dict[str, list[int]]
+) -> dict[str, Summary]:
     summaries = dict(summaries)
     for driver in files.keys() - summaries.keys():
         summary_builder = SummaryBuilder()
         for number in files[driver]:
-            for event in read_events(storage, event_writer.events_name(driver, number), []):
+            for event in read_events(storage, events_name(driver, number), []):
                 summary_builder(event)
         with suppress(ValidationError):
             if summary := summary_builder.summary():
@@ -149,7 +145,7 @@ def _completed(storage: Storage, summaries: dict[str, Summary], files: dict[str,
 
 def _read_model(storage: Storage, name: str, model: type[Model]) -> Model | None:
     try:
-        record = _parse(storage.get(name, limit=_LARGEST))
+        record = _parse(storage.get(name, limit=_MAX_FILE_BYTES))
         _check_format(record, storage, name)
         return model.model_validate(record)
     except (ObjectMissing, ObjectTooLarge, ValidationError):
@@ -165,13 +161,13 @@ def _parse(data: bytes) -> dict[str, Any]:
 
 
 def _check_format(record: dict[str, Any], storage: Storage, name: str) -> None:
-    if isinstance(found := record.get("format"), int) and found > event_writer.FORMAT:
+    found = record.get("format")
+    if isinstance(found, int) and found > FORMAT:
         raise ElasticError(
-            f"{storage.uri}/{name} has format {found}, but this release reads up to {event_writer.FORMAT}; "
-            "upgrade elastic-fsdp"
+            f"{storage.uri}/{name} has format {found}, but this release reads up to {FORMAT}; upgrade elastic-fsdp"
         )
 
 
-def _each(storage: Storage, function: Callable[[T], U], items: Iterable[T]) -> list[U]:
+def _map_in_threads(storage: Storage, function: Callable[[T], U], items: Iterable[T]) -> list[U]:
     with ThreadPoolExecutor(1 if storage.is_local else 16) as pool:
         return list(pool.map(function, items))

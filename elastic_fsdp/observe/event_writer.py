@@ -15,13 +15,13 @@ from elastic_fsdp.storage import Storage
 
 FORMAT = 1
 FLUSH_SECONDS = 5.0
-FILE_BYTES = 2**19
-OUTLINE_SPANS = 16
+FILE_BYTES = 2**19  # A file of events is full at this size.
+OUTLINE_SPANS = 16  # Into which the steps of a full file are merged.
 SUMMARIES = "events/summaries/"
 
 
 def driver_name(claim: int, driver: str) -> str:
-    """The claim's place in the run's log comes first, because drivers' clocks may disagree about their order."""
+    """Return a name that sorts by the claim's place in the run's log, since drivers' clocks may disagree."""
     return f"{claim:08d}-{driver}"
 
 
@@ -38,9 +38,9 @@ def summary_name(driver: str) -> str:
 
 
 class EventWriter:
-    """Object stores cannot append, so the newest file is replaced as it grows, and a full one is left alone.
+    """A listener that stores the events, and every few seconds the driver's summary, which is also its heartbeat.
 
-    The driver's summary is replaced every few seconds whether or not anything happened, as its sign of life.
+    Object stores cannot append, so the newest file is replaced as it grows, and a full one is left alone.
     """
 
     def __init__(self, storage: Storage, driver: str, claim: int = 0) -> None:
@@ -48,7 +48,8 @@ class EventWriter:
         self.summary_builder = SummaryBuilder()
         self._storage = storage
         self._header = _line({"format": FORMAT, "driver": driver})
-        self._number, self._content = 0, self._header
+        self._number = 0
+        self._content = self._header
         self._in_file: list[Event] = []
         self._writer = BatchingWriter("events", self._write, FLUSH_SECONDS)
 
@@ -68,7 +69,7 @@ class EventWriter:
         self._writer.close(timeout)
 
     def _write(self, events: list[Event]) -> None:
-        """Any put may fail and all of this be repeated, so nothing is changed here until the last has succeeded."""
+        """Store the summary and events. Nothing changes here before the last put, so a failed call can be repeated."""
         if summary := self.summary_builder.summary(time.time()):
             self._put(summary_name(self.name), summary)
         if not events:
@@ -80,14 +81,16 @@ class EventWriter:
             self._in_file += events
             return
         self._put(outline_name(self.name, self._number), outline(self._in_file + events, OUTLINE_SPANS))
-        self._number, self._content, self._in_file = self._number + 1, self._header, []
+        self._number += 1
+        self._content = self._header
+        self._in_file = []
 
     def _put(self, name: str, model: BaseModel) -> None:
         self._storage.put(name, [_line({"format": FORMAT, **model.model_dump(warnings=False)})])
 
 
 def json_safe(value: Any) -> Any:
-    """`value` with None for each number that JSON cannot hold."""
+    """Return `value` with None for each number that JSON cannot hold."""
     if isinstance(value, dict):
         return {key: json_safe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

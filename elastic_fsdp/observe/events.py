@@ -29,7 +29,7 @@ Listener = Callable[[Event], None]
 class EventBus:
     def __init__(self, *listeners: Listener) -> None:
         self.listeners = list(listeners)
-        self._said: set[str] = set()
+        self._notices: set[str] = set()
         self._before_start: list[Event] = []
         self._started = False
         self._lock = threading.RLock()
@@ -53,8 +53,8 @@ class EventBus:
 
     def notice(self, text: str) -> None:
         """Say something once, however often it comes up."""
-        if text not in self._said:
-            self._said.add(text)
+        if text not in self._notices:
+            self._notices.add(text)
             self.emit("notice", text)
 
     def warn(self, text: str) -> None:
@@ -62,8 +62,7 @@ class EventBus:
 
 
 def guarded(listener: Listener, bus: EventBus) -> Listener:
-    """A user's listener, whose exceptions are reported once for each type and cost no training."""
-
+    """Wrap a user's listener, so that its exceptions are reported once for each type and cost no training."""
     reported: set[type] = set()
 
     def listen(event: Event) -> None:

@@ -17,21 +17,17 @@ PARTS = {
     "down": "no driver",
 }
 NEW_DRIVER = "new driver"
-ON_PURPOSE = ("finished", "stopped")
+ON_PURPOSE = ("finished", "stopped")  # Outcomes after which a time without a driver is not lost time.
 
-Ranges = list[tuple[int, int]]
-"""Each holds the steps after its first number, up to its second."""
+Ranges = list[tuple[int, int]]  # Each holds the steps after its first number, up to its second.
 
 
 @dataclass(frozen=True)
 class Goodput:
-    seconds: dict[str, float]
-    """By the keys of PARTS."""
-    paused: float
-    """Seconds between a driver that finished or was stopped and the next. They are no part of the wall time."""
+    seconds: dict[str, float]  # By the keys of PARTS.
+    paused: float  # Seconds between a driver that ended on purpose and the next. No part of the wall time.
     steps_redone: int
-    restarts: dict[str, int]
-    """By cause."""
+    restarts: dict[str, int]  # By cause.
 
     @property
     def wall(self) -> float:
@@ -44,19 +40,22 @@ class Goodput:
 
 
 def account(drivers: Sequence[Summary], step: int) -> Goodput:
-    """The goodput of a run that now stands at `step`. `drivers` are in the order of their claims.
+    """Return the goodput of a run that now stands at `step`. `drivers` are in the order of their claims.
 
     Of the times that a step was taken, the last is useful, unless the run has since gone back to before it.
     """
-    seconds, paused, steps_redone = dict.fromkeys(PARTS, 0.0), 0.0, 0
+    seconds = dict.fromkeys(PARTS, 0.0)
+    paused = 0.0
+    steps_redone = 0
     unexplained = [(0, step)]
     successor: Summary | None = None
     for driver in reversed(drivers):
         length = sum(driver.spent[-1])
         if successor:
             # A driver that was taken over may go on for a while, but its time ends where the next one's begins.
-            turn = max(0.0, successor.began - driver.began)
-            length, gap = min(length, turn), max(0.0, turn - length)
+            until_next = max(0.0, successor.began - driver.began)
+            gap = max(0.0, until_next - length)
+            length = min(length, until_next)
             if driver.outcome in ON_PURPOSE:
                 paused += gap
             else:
@@ -75,7 +74,7 @@ def account(drivers: Sequence[Summary], step: int) -> Goodput:
 
 
 def split(ranges: Ranges, low: int, high: int) -> tuple[Ranges, Ranges]:
-    """The parts of `ranges` that lie between two steps, and the rest."""
+    """Return the parts of `ranges` that lie between two steps, and the rest."""
     inside = [(max(first, low), min(last, high)) for first, last in ranges]
     outside = [piece for first, last in ranges for piece in ((first, min(last, low)), (max(first, high), last))]
     return [(a, b) for a, b in inside if a < b], [(a, b) for a, b in outside if a < b]
@@ -87,6 +86,7 @@ def _seconds_to(driver: Summary, step: int) -> float:
 
 
 def _spent_within(driver: Summary, length: float) -> dict[str, float]:
+    """Return where the driver's first `length` seconds went."""
     marks = [(0.0,) * len(SPENT_ON), *driver.spent]
     moments = [sum(mark) for mark in marks]
     columns = zip(SPENT_ON, zip(*marks, strict=True), strict=True)
@@ -94,6 +94,7 @@ def _spent_within(driver: Summary, length: float) -> dict[str, float]:
 
 
 def _interpolate(xs: Sequence[float], ys: Sequence[float], x: float) -> float:
+    """Do what numpy.interp does, since `status` should not wait for NumPy to load."""
     after = bisect.bisect_right(xs, x)
     if after in (0, len(xs)):
         return ys[max(after - 1, 0)]

@@ -12,13 +12,14 @@ from elastic_fsdp.observe.events import Event
 from elastic_fsdp.observe.throughput import RECENT_STEPS, pace_of
 from elastic_fsdp.text import count, duration
 
-LINE_SECONDS = 10.0
+LINE_SECONDS = 10.0  # Between two lines of progress in a log.
 _STYLES = {"warning": "yellow", "fault": "yellow", "waiting": "yellow", "output": "dim"}
 
 
 class ProgressDisplay:
     def __init__(self, steps: int, stream: TextIO | None = None) -> None:
-        self._steps, self._stream = steps, stream or sys.stdout
+        self._steps = steps
+        self._stream = stream or sys.stdout
         self._recent: deque[Event] = deque(maxlen=RECENT_STEPS)
         self._checkpoint: int | None = None
         self._last_line = 0.0
@@ -60,7 +61,8 @@ class ProgressDisplay:
         self._bar.update(self._bar.task_ids[0], completed=step, description=self._status())
 
     def _status(self) -> str:
-        last, pace = self._recent[-1].data, pace_of(event.data for event in self._recent)
+        last = self._recent[-1].data
+        pace = pace_of(event.data for event in self._recent)
         parts = [
             f"step {last['step']}/{self._steps}",
             f"loss {last['metrics']['loss']:.4g}",

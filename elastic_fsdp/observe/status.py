@@ -9,8 +9,7 @@ from elastic_fsdp.observe.summary import Summary
 from elastic_fsdp.observe.throughput import Pace
 from elastic_fsdp.text import count, duration
 
-DEAD_SECONDS = 30.0
-"""A driver gives a sign of life every 5 s, whatever its workers are doing."""
+DEAD_SECONDS = 30.0  # A driver writes its summary every 5 s, whatever its workers are doing.
 
 
 @dataclass(frozen=True)
@@ -34,8 +33,7 @@ class Logged:
 class Status:
     logged: Logged
     now: float
-    state: str
-    """running, waiting, finished, stopped, failed or dead."""
+    state: str  # running, waiting, finished, stopped, failed or dead.
     detail: str
     heard_at: float
     step: int
@@ -52,6 +50,7 @@ class Status:
 
     def as_json(self) -> dict[str, Any]:
         logged, goodput = self.logged, self.goodput
+        driver = {"id": logged.driver, "host": logged.host, "last_heard": self.heard_at}
         checkpoint = {"step": logged.checkpoint_step, "time": logged.checkpoint_at}
         return {
             "run": logged.run,
@@ -59,16 +58,16 @@ class Status:
             "last_step_time": self.stepped_at,
             "seconds_left": self.seconds_left,
             "pace": asdict(self.pace) if self.pace else None,
-            "driver": {"id": logged.driver, "host": logged.host, "last_heard": self.heard_at}
-            if logged.driver
-            else None,
+            "driver": driver if logged.driver else None,
             "checkpoint": None if logged.checkpoint_step is None else checkpoint,
             "goodput": {"ratio": goodput.ratio, "wall": goodput.wall, **asdict(goodput)},
         }
 
     def lines(self) -> list[str]:
         logged, goodput = self.logged, self.goodput
-        progress = [f"step {self.step:,}" + (f" of {self.steps:,} ({self._percent}%)" if self.steps else "")]
+        progress = [f"step {self.step:,}"]
+        if self.steps:
+            progress[0] += f" of {self.steps:,} ({min(100, 100 * self.step // self.steps)}%)"
         if self.loss is not None:
             progress.append(f"loss {self.loss:.4g}")
         if self.pace and self.seconds_left is not None:
@@ -82,7 +81,7 @@ class Status:
             "workers": f"{self.workers}{stepped}" if self.state in ("running", "waiting") else "",
             "checkpoint": "none" if saved is None else f"step {saved:,}, {self._ago(logged.checkpoint_at)}",
             "driver": f"on {logged.host}, last heard {self._ago(self.heard_at)}" if logged.driver else "",
-            "restarts": describe_restarts(goodput),
+            "restarts": _describe_restarts(goodput),
             "goodput": "" if goodput.ratio is None else f"{goodput.ratio:.1%} of {duration(goodput.wall)}",
         }
         lines = [f"{name:<12}{text}" for name, text in rows.items() if text]
@@ -93,15 +92,11 @@ class Status:
             lines.append(f"{'':<12}{describe_paused(goodput)}")
         return lines
 
-    @property
-    def _percent(self) -> int:
-        return min(100, 100 * self.step // self.steps)
-
     def _ago(self, moment: float) -> str:
         return f"{duration(max(0.0, self.now - moment))} ago"
 
 
-def describe_restarts(goodput: Goodput) -> str:
+def _describe_restarts(goodput: Goodput) -> str:
     causes = ", ".join(f"{number} {cause}" for cause, number in goodput.restarts.items())
     text = f"{sum(goodput.restarts.values())} ({causes})" if causes else "none"
     return text + (f"; {count(goodput.steps_redone, 'step')} redone or lost" if goodput.steps_redone else "")
@@ -114,7 +109,8 @@ def describe_paused(goodput: Goodput) -> str:
 def status_of(logged: Logged, summaries: Mapping[str, Summary], now: float) -> Status:
     own = next((summary for name, summary in summaries.items() if name.endswith(f"-{logged.driver}")), None)
     heard_at = own.time if own else logged.claimed_at
-    steps, saved = logged.steps or (own.steps if own else 0), logged.checkpoint_step or 0
+    steps = logged.steps or (own.steps if own else 0)
+    saved = logged.checkpoint_step or 0
     state, detail = _state(logged, own, now - heard_at, reached_the_end=0 < steps <= saved)
     # What a driver that has gone did after the last checkpoint is lost.
     live = own if state in ("running", "waiting") else None

@@ -12,16 +12,20 @@ from elastic_fsdp.observe.events import Event
 from elastic_fsdp.observe.throughput import pace_of
 from elastic_fsdp.storage import Storage, translated
 
-LOCAL_SECONDS, REMOTE_SECONDS = 5.0, 30.0
-FILE_BYTES = 2**20
+LOCAL_SECONDS = 5.0  # Between writes to a directory.
+REMOTE_SECONDS = 30.0  # Between uploads.
+FILE_BYTES = 2**20  # An uploaded file is full at this size.
 
 
 class TensorBoardWriter:
     """A listener. Not a SummaryWriter, which has its own S3 client and uploads all of its file at each flush."""
 
     def __init__(self, storage: Storage, driver: str) -> None:
-        self._storage, self._driver = storage, driver
-        self._number, self._content, self._length = 0, b"", 0
+        self._storage = storage
+        self._driver = driver
+        self._number = 0
+        self._content = b""
+        self._length = 0
         self._writer = BatchingWriter("tensorboard", self._write, LOCAL_SECONDS if storage.is_local else REMOTE_SECONDS)
         self._writer.start()
 
@@ -42,17 +46,18 @@ class TensorBoardWriter:
         # TensorBoard reads the files in the order of their names.
         name = f"tensorboard/events.out.tfevents.{self._driver}-{self._number:06d}"
         if self._storage.is_local:
-            self._extend(os.path.join(self._storage.uri, name), data)
+            self._append(os.path.join(self._storage.uri, name), data)
             self._length += len(data)
             return
         self._storage.put(name, [self._content, data])
         self._content += data
         if len(self._content) >= FILE_BYTES:
-            self._number, self._content = self._number + 1, b""
+            self._number += 1
+            self._content = b""
         self._length = len(self._content)
 
-    def _extend(self, path: str, data: bytes) -> None:
-        """In place, because a running TensorBoard keeps the file open and would not see it replaced."""
+    def _append(self, path: str, data: bytes) -> None:
+        """Append in place, because a running TensorBoard keeps the file open and would not see it replaced."""
         with translated(path):
             os.makedirs(os.path.dirname(path), exist_ok=True)
             with open(path, "ab") as file:

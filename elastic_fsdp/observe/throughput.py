@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-RECENT_STEPS = 50
+RECENT_STEPS = 50  # Over which the pace is averaged.
 
 
 @dataclass(frozen=True)
@@ -12,8 +12,7 @@ class Pace:
     step_seconds: float
     data_wait_seconds: float
     samples_per_second: float
-    tokens_per_second: float | None
-    """The loss's weight per second, where that is not the number of samples."""
+    tokens_per_second: float | None  # The loss's weight per second, where that is not the number of samples.
 
     @property
     def throughput(self) -> str:
@@ -23,7 +22,7 @@ class Pace:
 
 
 def pace_of(steps: Iterable[Mapping[str, Any]]) -> Pace:
-    """The mean over the data of one or more step events."""
+    """Return the mean over the data of one or more step events."""
     steps = list(steps)
     # A generation's first step pays for warming up, and would spoil the estimate.
     timed = [data for data in steps if not data["first"]] or steps
@@ -35,6 +34,6 @@ def pace_of(steps: Iterable[Mapping[str, Any]]) -> Pace:
 
 
 def weight_of(step: Mapping[str, Any]) -> float:
-    """A step's weight, with nothing for one that is not finite, or was stored as null for that reason."""
+    """Return a step's weight, or 0 where it is not finite, or was stored as null for that reason."""
     weight = step["weight"]
     return weight if weight is not None and abs(weight) < float("inf") else 0.0

@@ -11,7 +11,7 @@ from torch import nn
 from elastic_fsdp.errors import DataError
 from elastic_fsdp.recipes.language import Batch, token_loss
 
-_LARGE = 50_000_000  # parameters
+_LARGE = 50_000_000  # A model of more parameters is built on the meta device.
 
 
 class Bytes:
@@ -74,8 +74,9 @@ class GPT(nn.Module):
 
 
 def build(layers: int, width: int, heads: int, seq_len: int, dropout: float) -> GPT:
-    """A large model is left on the meta device, so that no worker ever holds all of it."""
-    with torch.device("meta") if 12 * layers * width**2 > _LARGE else contextlib.nullcontext():
+    """Build the model. A large one is left on the meta device, so that no worker ever holds all of it."""
+    parameters = 12 * layers * width**2
+    with torch.device("meta") if parameters > _LARGE else contextlib.nullcontext():
         return GPT(layers, width, heads, seq_len, dropout)
 
 
@@ -84,7 +85,7 @@ def loss(model: GPT, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def python_reference(seq_len: int) -> torch.Tensor:
-    """The text behind Python's help(), as rows of `seq_len + 1` bytes."""
+    """Return the text behind Python's help(), as rows of `seq_len + 1` bytes."""
     try:
         from pydoc_data.topics import topics
     except ImportError:

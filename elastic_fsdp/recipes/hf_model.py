@@ -15,7 +15,7 @@ from elastic_fsdp.paths import anchor
 from elastic_fsdp.recipes.language import Batch, token_loss
 from elastic_fsdp.storage import redact
 
-_SEQ_LEN = 512
+_DEFAULT_SEQ_LEN = 512
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,10 @@ class Pretrained:
     def seq_len(self, asked: int | None) -> int:
         limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         if not isinstance(limit, int) or limit < 1:
-            return asked or _SEQ_LEN
+            return asked or _DEFAULT_SEQ_LEN
         if asked and asked > limit:
             raise ConfigError(f"--seq-len is {asked}, but {self.name} has only {limit} positions; lower it")
-        return asked or min(_SEQ_LEN, limit)
+        return asked or min(_DEFAULT_SEQ_LEN, limit)
 
 
 def open_model(name: str) -> Pretrained:
@@ -71,7 +71,7 @@ def open_model(name: str) -> Pretrained:
 
 
 def _sees_ahead(config: Any) -> bool:
-    """BERT and its kin have a causal class too, which would silently read the tokens that it must predict."""
+    """Whether the model can read the tokens that it must predict. BERT and its kin have a causal class that does."""
     masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
     return masked or bool(getattr(config, "is_encoder_decoder", False))
 
@@ -100,7 +100,8 @@ class Tokenizer:
         tokenizer = self._open() if self._tokenizer is None else self._tokenizer
         encoded = tokenizer(texts, add_special_tokens=documents, return_attention_mask=False, verbose=False)
         rows = [np.array(ids, np.int32) for ids in encoded["input_ids"]]
-        if (highest := max(row.max(initial=0) for row in rows)) >= self.size:
+        highest = max(row.max(initial=0) for row in rows)
+        if highest >= self.size:
             raise RecipeError(
                 f"the tokenizer of {self._name} gives the id {highest}, but the model has only {self.size} "
                 "embeddings; call resize_token_embeddings and save the model again"
@@ -112,7 +113,8 @@ class Tokenizer:
         # Without its files, transformers builds a tokenizer that knows only special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise RecipeError(f"--model {self._name} has no tokenizer; save one there, or give token ids as data")
-        self._tokenizer, self.end = tokenizer, tokenizer.eos_token_id
+        self._tokenizer = tokenizer
+        self.end = tokenizer.eos_token_id
         return tokenizer
 
 

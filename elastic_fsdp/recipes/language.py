@@ -16,7 +16,7 @@ from elastic_fsdp.data.tokens import Encoder, Head, open_tokens
 from elastic_fsdp.errors import ConfigError
 from elastic_fsdp.recipe import Recipe
 
-_PADDING = -100
+_PADDING = -100  # The target that cross_entropy ignores.
 Batch = dict[str, torch.Tensor]
 
 
@@ -58,10 +58,12 @@ def language_recipe(
     weight_decay: float,
     schedule: Schedule,
 ) -> Recipe:
-    """The datasets are built once, on the driver, and reach the workers as their indexes."""
-    if evaluation is None and (held := min(holdout, len(train) // 20)):
+    """Assemble the recipe. The datasets are built once, on the driver, and reach the workers as their indexes."""
+    held = min(holdout, len(train) // 20)
+    if evaluation is None and held:
         kept = len(train) - held
-        train, evaluation = Head(train, kept), Subset(train, range(kept, len(train)))
+        evaluation = Subset(train, range(kept, len(train)))
+        train = Head(train, kept)
     return Recipe(
         model=model,
         optimizer=functools.partial(adamw, lr=lr, weight_decay=weight_decay),
@@ -84,7 +86,7 @@ def adamw(model: nn.Module, *, lr: float, weight_decay: float) -> torch.optim.Ad
 
 
 def collate(sequences: list[torch.Tensor]) -> Batch:
-    """Inputs and the tokens that follow them. Padding is on the right, so attention needs no mask."""
+    """Return inputs and the tokens that follow them. Padding is on the right, so attention needs no mask."""
     tokens = torch.full((len(sequences), max(2, *map(len, sequences))), _PADDING)
     for row, sequence in zip(tokens, sequences, strict=True):
         row[: len(sequence)] = sequence
@@ -92,6 +94,6 @@ def collate(sequences: list[torch.Tensor]) -> Batch:
 
 
 def token_loss(logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The summed cross-entropy and the number of tokens in it."""
+    """Return the summed cross-entropy and the number of tokens in it."""
     total = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), ignore_index=_PADDING, reduction="sum")
     return total, (targets != _PADDING).sum()

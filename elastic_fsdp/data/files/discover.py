@@ -12,6 +12,7 @@ from typing import Any
 from elastic_fsdp.errors import DataError, ObjectMissing
 from elastic_fsdp.paths import anchor
 from elastic_fsdp.storage import Storage, redact
+from elastic_fsdp.text import listing
 
 PARQUET, JSON_LINES, TEXT = "Parquet", "JSON Lines", "text"
 _FORMATS = {
@@ -22,7 +23,7 @@ _FORMATS = {
 _UNSUPPORTED = {"csv", "tsv", "arrow", "feather", "xlsx", "zip", "tar", "tgz", "xz", "npy", "pt", "pdf"}
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2)$")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json|thumbs\.db|desktop\.ini", re.I)
-_MAGIC = re.compile(r"[*?[]")
+_WILDCARD = re.compile(r"[*?[]")
 _log = logging.getLogger("elastic_fsdp")
 
 
@@ -55,7 +56,9 @@ class _Reader(io.RawIOBase):
     """A file that reads just the ranges asked for, with the storage's retries, and holds nothing open."""
 
     def __init__(self, file: DataFile) -> None:
-        self._file, self._storage, self._offset = file, Storage(file.folder), 0
+        self._file = file
+        self._storage = Storage(file.folder)
+        self._offset = 0
 
     def readable(self) -> bool:
         return True
@@ -64,7 +67,8 @@ class _Reader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._offset = offset + (0, self._offset, self._file.size)[whence]
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._offset, io.SEEK_END: self._file.size}
+        self._offset = origins[whence] + offset
         return self._offset
 
     def readinto(self, buffer: Any) -> int:
@@ -81,7 +85,7 @@ class _Reader(io.RawIOBase):
 
 
 def find_files(paths: Paths, wanted: str | None = None) -> list[DataFile]:
-    """The files with data of one format, sorted by name within each path."""
+    """Return the files with data of one format, sorted by name within each path."""
     files: list[DataFile] = []
     for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
         files += [path] if isinstance(path, DataFile) else _find(os.fspath(path), wanted)
@@ -93,18 +97,18 @@ def find_files(paths: Paths, wanted: str | None = None) -> list[DataFile]:
 def describe(paths: Paths) -> str:
     if isinstance(paths, str | os.PathLike):
         return redact(os.fspath(paths))
-    return _some([redact(str(path)) for path in paths]) or "the list of paths"
+    return listing((redact(str(path)) for path in paths), 3) or "the list of paths"
 
 
 def _find(path: str, wanted: str | None) -> list[DataFile]:
     if not path.strip():
         raise DataError("the path of the data is empty; give a file, a folder or a glob")
     place = anchor(path.removeprefix("file://"))
-    named, found = _list_remote(place.rstrip("/")) if "://" in place else _list_local(place)
+    is_one_file, found = _list_remote(place.rstrip("/")) if "://" in place else _list_local(place)
     if not found:
         raise DataError(f"no data was found at {redact(path)}; give an existing file, a folder or a glob")
     files = sorted((file for file in found if file.size), key=lambda file: f"{file.folder}/{file.name}")
-    if not named:
+    if not is_one_file:
         files = _select(redact(path), files, wanted)
     for file in files:
         if file.extension in _UNSUPPORTED and wanted != TEXT:
@@ -116,7 +120,7 @@ def _find(path: str, wanted: str | None) -> list[DataFile]:
 
 
 def _select(path: str, files: list[DataFile], wanted: str | None) -> list[DataFile]:
-    """Of a folder's or a glob's files, those that hold the data."""
+    """Return those of a folder's or a glob's files that hold the data."""
     formats = sorted({file.format for file in files if file.format})
     if wanted is None and len(formats) > 1:
         examples = [next(f"{kind} ({file.name})" for file in files if file.format == kind) for kind in formats]
@@ -124,13 +128,10 @@ def _select(path: str, files: list[DataFile], wanted: str | None) -> list[DataFi
     chosen = [file for file in files if file.format and file.format == (wanted or formats[0])]
     if not chosen:  # such as part-00000, which only the content can tell
         return files
-    if others := [file.name for file in files if file.format != chosen[0].format]:
-        _log.warning("%s: left out files that are not named as %s: %s", path, chosen[0].format, _some(others))
+    others = [file.name for file in files if file.format != chosen[0].format]
+    if others:
+        _log.warning("%s: left out files that are not named as %s: %s", path, chosen[0].format, listing(others, 3))
     return chosen
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 
 def _is_data(name: str) -> bool:
@@ -140,6 +141,8 @@ def _is_data(name: str) -> bool:
 
 
 def _list_local(path: str) -> tuple[bool, list[DataFile]]:
+    """Return whether `path` names one file, and the files that it stands for."""
+
     def entry(name: str) -> DataFile:
         return DataFile(os.path.dirname(name) or ".", os.path.basename(name), os.path.getsize(name))
 
@@ -159,6 +162,7 @@ def _list_local(path: str) -> tuple[bool, list[DataFile]]:
             root = os.path.dirname(path)
             while root and not os.path.isdir(root):
                 root = os.path.dirname(root)
+            # Not fsspec's glob, which silently skips folders that are symbolic links.
             matches = glob.glob(path[len(root) :].lstrip("/"), root_dir=root or ".", recursive=True)
             tops = [os.path.join(root, name.rstrip("/")) for name in matches if _is_data(name.rstrip("/"))]
         return False, [entry(name) for name in {name for top in tops for name in walk(top)}]
@@ -168,15 +172,16 @@ def _list_local(path: str) -> tuple[bool, list[DataFile]]:
 
 def _list_remote(url: str) -> tuple[bool, list[DataFile]]:
     scheme, _, rest = url.partition("://")
-    magic = _MAGIC.search(rest)
-    Storage(f"{scheme}://{rest.partition('/')[0]}" if magic else url).check()
+    wildcard = _WILDCARD.search(rest)
+    Storage(f"{scheme}://{rest.partition('/')[0]}" if wildcard else url).check()
     folder, _, name = url.rpartition("/")
     if "/" in rest and Storage(folder).exists(name):
         return True, [DataFile(folder, name, Storage(folder).size(name))]
-    if (sizes := Storage(url).list()) or not magic:
+    sizes = Storage(url).list()
+    if sizes or not wildcard:
         return False, [DataFile(url, name, size) for name, size in sizes.items() if _is_data(name)]
     # A folder's name may hold brackets, so they are a pattern only if nothing is found otherwise.
-    starts = {found.start() for found in (magic, re.search(r"[*?]", rest)) if found}
+    starts = {found.start() for found in (wildcard, re.search(r"[*?]", rest)) if found}
     for root in sorted({rest[:start].rpartition("/")[0] for start in starts}, reverse=True):
         if files := _match(f"{scheme}://{root}", rest[len(root) + 1 :]):
             return False, files
@@ -184,11 +189,12 @@ def _list_remote(url: str) -> tuple[bool, list[DataFile]]:
 
 
 def _match(folder: str, pattern: str) -> list[DataFile]:
+    """Return the files that match `pattern`, and those in the folders that do."""
     from fsspec.utils import glob_translate
 
     try:
         matches = re.compile(f"{glob_translate(pattern)}|{glob_translate(pattern + '/**')}").match
     except ValueError as error:
         raise DataError(f"{redact(folder)}/{pattern}: {error}") from None
-    sizes = Storage(folder).list(_MAGIC.split(pattern)[0])
+    sizes = Storage(folder).list(_WILDCARD.split(pattern)[0])
     return [DataFile(folder, name, size) for name, size in sizes.items() if _is_data(name) and matches(name)]

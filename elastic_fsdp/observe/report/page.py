@@ -4,6 +4,7 @@ import base64
 import hashlib
 import html
 import json
+import statistics
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from importlib.resources import files
@@ -15,35 +16,34 @@ from elastic_fsdp.observe.report.timeline import Interruption, Timeline, chart_d
 from elastic_fsdp.observe.status import Status, describe_paused
 from elastic_fsdp.text import count, duration, size
 
-MAX_ROWS = 500
-_MAX_MESSAGE = 4000
+MAX_ROWS = 500  # Of a table.
+_MAX_MESSAGE = 4000  # Characters of an event's message.
 _SOURCES = {"snapshot": "memory", "checkpoint": "a checkpoint", "new": "the start"}
 
 
 class _Html(str):
-    pass
+    """Text that is escaped already."""
 
 
 def render(status: Status, history: History) -> str:
-    line = lay_out(history)
+    timeline = lay_out(history)
     style, script = (files(__package__).joinpath(name).read_text("utf-8") for name in ("style.css", "charts.js"))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
-    data = json.dumps(chart_data(line, status.step), separators=(",", ":")).replace("<", "\\u003c")
+    data = json.dumps(chart_data(timeline, status.step), separators=(",", ":")).replace("<", "\\u003c")
     name = status.logged.run.rstrip("/").rpartition("/")[2]
+    damage = f"Parts of {count(len(history.damaged), 'event file')} are damaged and left out."
     body = _tag(
         "body",
         _header(name, status),
-        _tag("p", f"Parts of {count(len(history.damaged), 'event file')} are damaged and left out.", css="warning")
-        if history.damaged
-        else "",
-        _figures(status, line),
+        _tag("p", damage, css="warning") if history.damaged else "",
+        _figures(status, timeline),
         _goodput(status.goodput),
-        _charts(line),
-        _interruptions(line.interruptions),
-        _events(line.events),
-        _checkpoints(line.events),
-        _settings(line.events),
+        _charts(timeline),
+        _interruptions(timeline.interruptions),
+        _events(timeline.events),
+        _checkpoints(timeline.events),
+        _settings(timeline.events),
         _tag("script", _Html(data), type="application/json", id="data"),
         _tag("script", _Html(script)),
     )
@@ -64,22 +64,20 @@ def _header(name: str, status: Status) -> _Html:
     )
 
 
-def _figures(status: Status, line: Timeline) -> _Html:
-    goodput, saved = status.goodput, status.logged.checkpoint_step
-    pauses = sorted(one.pause for one in line.interruptions if one.pause is not None)
+def _figures(status: Status, timeline: Timeline) -> _Html:
+    goodput = status.goodput
+    saved = status.logged.checkpoint_step
+    pauses = [one.pause for one in timeline.interruptions if one.pause is not None]
     left = "" if status.seconds_left is None else f", {duration(status.seconds_left)} left"
     age = f"{duration(max(0.0, status.now - status.logged.checkpoint_at))} ago"
+    pause = f"median pause {duration(statistics.median_low(pauses))}" if pauses else ""
     figures = [
         ("Step", f"{status.step:,}", f"of {status.steps:,}{left}" if status.steps else ""),
         ("Loss", "none" if status.loss is None else f"{status.loss:.4g}", "at that step"),
         ("Goodput", "none" if goodput.ratio is None else f"{goodput.ratio:.1%}", f"of {duration(goodput.wall)}"),
-        (
-            "Restarts",
-            f"{sum(goodput.restarts.values()):,}",
-            f"median pause {duration(pauses[(len(pauses) - 1) // 2])}" if pauses else "",
-        ),
+        ("Restarts", f"{sum(goodput.restarts.values()):,}", pause),
         ("Steps redone or lost", f"{goodput.steps_redone:,}", duration(goodput.seconds["redone"])),
-        ("Last checkpoint", *(("none", "") if saved is None else (f"{saved:,}", age))),
+        ("Last checkpoint", "none", "") if saved is None else ("Last checkpoint", f"{saved:,}", age),
     ]
     tiles = [_tag("div", _tag("dt", name), _tag("dd", value, _tag("small", note))) for name, value, note in figures]
     return _tag("dl", *tiles, css="figures")
@@ -88,7 +86,8 @@ def _figures(status: Status, line: Timeline) -> _Html:
 def _goodput(goodput: Goodput) -> _Html | str:
     if not goodput.wall:
         return ""
-    bar, legend = [], []
+    bar = []
+    legend = []
     for part, label in PARTS.items():
         seconds = goodput.seconds[part]
         if seconds:
@@ -103,20 +102,20 @@ def _goodput(goodput: Goodput) -> _Html | str:
     )
 
 
-def _charts(line: Timeline) -> _Html:
-    if not line.spans:
+def _charts(timeline: Timeline) -> _Html:
+    if not timeline.spans:
         return _section("Over time", "", _tag("p", "No step has been recorded.", css="quiet"))
-    kinds = {event.kind for event in line.events}
+    kinds = {event.kind for event in timeline.events}
     keys = [
         ("useful", "kept", True),
         ("redone", "redone or lost", True),
         ("evaluation dot", "evaluation", "evaluation" in kinds),
         ("saves mark", "checkpoint", "checkpoint" in kinds),
         ("restarts shade", "starting or restarting", True),
-        ("waiting shade", "waiting for nodes", bool(line.waits)),
-        ("down shade", "no driver", len(line.drivers) > 1),
+        ("waiting shade", "waiting for nodes", bool(timeline.waits)),
+        ("down shade", "no driver", len(timeline.drivers) > 1),
     ]
-    merged = max(span.count for span in line.spans)
+    merged = max(span.count for span in timeline.spans)
     note = f"; a point is the mean of up to {merged:,} steps, and the band their range" if merged > 1 else ""
     return _section(
         "Over time",
@@ -161,12 +160,12 @@ def _checkpoints(events: Sequence[Event]) -> _Html | str:
     rows = [
         (
             _moment(event.time),
-            f"{(data := event.data)['step']:,}",
-            str(data["workers"]),
-            size(data["bytes"]),
-            duration(data["seconds"]),
-            f"{size(data['bytes'] / max(data['seconds'], 1e-3))}/s",
-            f"{1000 * data['blocked']:,.0f} ms",
+            f"{event.data['step']:,}",
+            str(event.data["workers"]),
+            size(event.data["bytes"]),
+            duration(event.data["seconds"]),
+            f"{size(event.data['bytes'] / max(event.data['seconds'], 1e-3))}/s",
+            f"{1000 * event.data['blocked']:,.0f} ms",
         )
         for event in events
         if event.kind == "checkpoint"
@@ -198,7 +197,7 @@ def _section(title: str, note: str, *content: str) -> _Html:
 
 
 def _tag(name: str, *content: str, **attributes: str) -> _Html:
-    """`css` stands for the attribute `class`."""
+    """Return an HTML element. `css` stands for the attribute `class`."""
     pairs = "".join(f' {"class" if key == "css" else key}="{html.escape(value)}"' for key, value in attributes.items())
     inside = "".join(part if isinstance(part, _Html) else html.escape(part) for part in content)
     return _Html(f"<{name}{pairs}>{inside}</{name}>")
