@@ -234,7 +234,7 @@ class _Pickler(pickle.Pickler):
         if type(value) is torch.Tensor and _is_plain(value):
             # A view is cut loose from its base, and a layout such as channels_last is kept.
             dense = value if value.is_contiguous() else value.clone()
-            data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
+            data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
             return _rebuild_tensor, (pickle.PickleBuffer(data), dense.dtype, dense.shape, dense.stride())
         if isinstance(value, type) and not _is_importable(value):
             return _inherited_class, (id(value), value.__qualname__)
