@@ -9,6 +9,7 @@ import functools
 import gc
 import io
 import logging.handlers
+import multiprocessing
 import os
 import pickle
 import signal
@@ -160,6 +161,7 @@ def _prepare_process(parent: int, _: int) -> None:
     signal.set_wakeup_fd(-1)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
+    multiprocessing.current_process().daemon = False  # Or the dataset could start no processes of its own.
     # Where get_worker_info() is set, default_collate builds the batch in /dev/shm. Nothing public turns that off.
     torch.utils.data._utils.worker._worker_info = None
 

@@ -1,5 +1,6 @@
 """The file that --config names: YAML, JSON or TOML, with one key for each flag."""
 
+import io
 import json
 import os
 import tomllib
@@ -42,12 +43,13 @@ def read_settings(path: str) -> dict[str, Any]:
 
 
 def _parse(path: Path) -> Any:
-    # Given bytes, the JSON and YAML parsers honour a byte-order mark themselves.
+    raw = path.read_bytes()  # Only once, since it may be a pipe.
+    text = io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
     if path.suffix.lower() == ".json":
-        return json.loads(path.read_bytes(), object_pairs_hook=_unique)
+        return json.loads(text, object_pairs_hook=_unique)
     if path.suffix.lower() == ".toml":
-        return tomllib.loads(path.read_text("utf-8-sig"))
-    return yaml.load(path.read_bytes(), _Loader) or {}
+        return tomllib.loads(text)
+    return yaml.load(text, _Loader) or {}
 
 
 def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:

@@ -181,6 +181,16 @@ def test_large_batches_arrive_whole_while_the_processes_run_ahead(make):
         assert torch.equal(micro.batch, torch.full([1, 100_000 + index], index))
 
 
+def test_a_dataset_may_start_processes_of_its_own(make):
+    def exit_status_of_a_child(index):
+        child = multiprocessing.get_context("fork").Process(target=os._exit, args=(index,))
+        child.start()
+        child.join()
+        return child.exitcode
+
+    assert step_of(make(Samples(exit_status_of_a_child), shuffle=False))[0] == [0, 1, 2, 3]
+
+
 def test_a_batch_that_cannot_be_sent_is_an_error(make):
     with pytest.raises(RecipeError, match=r"cannot be sent.*loaders=0"):
         step_of(make(collate=lambda _: threading.Lock()))

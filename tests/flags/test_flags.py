@@ -104,21 +104,12 @@ def test_every_setting_is_a_flag_and_a_key():
         ),
     ],
 )
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_flags_win_over_the_file(name, text, encoding):
     Path(name).write_text(text, encoding=encoding, newline="\r\n")
     recipe, config = parsed(f"--run here --config {name} --steps 9")
     assert config == Config(run=Path.cwd() / "here", steps=9, workers=(2, 8), global_batch=8)
     assert [recipe.model()[key] for key in ("steps", "lr", "name", "cap")] == [9, 0.001, "no", None]
-
-
-def test_utf_16_is_read_where_the_format_allows_it(capsys):
-    for name in ("a.yaml", "a.json"):
-        Path(name).write_text('{"seed": 5}', encoding="utf-16")
-        assert parsed(f"{BASE} --config {name}")[1].seed == 5
-    Path("a.toml").write_text("seed = 5", encoding="utf-16")
-    assert main(shlex.split(f"{BASE} --config a.toml")) == 2
-    assert "save it as UTF-8" in capsys.readouterr().err
 
 
 def test_a_functions_parameters_are_flags():

@@ -36,7 +36,7 @@ _log = logging.getLogger("elastic_fsdp")
 
 class Line(NamedTuple):
     number: int
-    offset: int  # In bytes of the uncompressed file.
+    offset: int  # In the file's content as uncompressed UTF-8.
     text: str
 
 
@@ -67,20 +67,22 @@ def read_lines(file: DataFile, offset: int = 0, number: int = 1) -> Iterator[Lin
             offset = end
     except UnicodeEncodeError:
         raise _not_utf8(file, number) from None
-    except (OSError, pa.ArrowInvalid) as error:
+    except (OSError, pa.ArrowInvalid, UnicodeDecodeError) as error:
         raise DataError(f"{file} is damaged or cut short ({error}); replace it or leave it out") from None
 
 
 def _open_at(file: DataFile, offset: int) -> pa.NativeFile:
-    """Open the uncompressed content of `file` at `offset`."""
-    reader = file.open()
+    """Open the content of `file`, as uncompressed UTF-8, at `offset`."""
     compression = _compression_of(file)
-    if compression is None:
-        reader.seek(offset)
+    encoding = json.detect_encoding(pa.input_stream(file.open(), compression=compression).read(4))
+    wide = encoding in ("utf-16", "utf-32")  # These two names stand for a byte-order mark. The others are guesses.
+    reader = file.open()
+    position = reader.seek(0 if compression or wide else offset)
     stream = pa.input_stream(reader, compression=compression, buffer_size=min(_CHUNK, file.size))
-    if compression is not None:
-        for start in range(0, offset, _CHUNK):
-            stream.read(min(_CHUNK, offset - start))
+    if wide:
+        stream = pa.transcoding_input_stream(stream, encoding, "utf-8")
+    for start in range(position, offset, _CHUNK):
+        stream.read(min(_CHUNK, offset - start))
     return stream
 
 
