@@ -32,8 +32,7 @@ class LauncherLost(ElasticError):
 @dataclass(frozen=True)
 class Hardware:
     device_type: Literal["cpu", "cuda"]
-    resources: dict[str, float]
-    """What each slot reserves."""
+    resources: dict[str, float]  # What each slot reserves.
 
     @property
     def threads(self) -> int:
@@ -45,8 +44,7 @@ class SlotLocation:
     node: str
     host: str
     gpu: str | None
-    sees_run: bool
-    """False on a node that does not share the run's local directory."""
+    sees_run: bool  # False on a node that does not share the run's local directory.
 
 
 class SlotProvider(Protocol):

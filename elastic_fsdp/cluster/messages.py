@@ -11,15 +11,13 @@ from elastic_fsdp.training.control import Activity
 FROM_LAUNCHER = -1
 FROM_BACKEND = -2
 
-Replicas = tuple[tuple[int, ...], ...]
-"""For each rank, the slots that keep its part of a snapshot."""
+Replicas = tuple[tuple[int, ...], ...]  # For each rank, the slots that keep its part of a snapshot.
 
 
 class SnapshotId(NamedTuple):
     """Names a snapshot. Later ones compare greater, even where a new generation redoes steps."""
 
-    start_index: int
-    """The generation's place in the order of starting, which is not always the order of booting."""
+    start_index: int  # The generation's place in the order of starting, which is not always the order of booting.
     step: int
 
 
@@ -33,8 +31,7 @@ class Envelope(NamedTuple):
 class Setup:
     """What every worker starts from. It holds secrets, so it travels in actor calls and never in a runtime_env."""
 
-    job: bytes
-    """The recipe and the config, pickled, so that only workers import the user's code."""
+    job: bytes  # The recipe and the config, pickled, so that only workers import the user's code.
     directory: str
     import_path: tuple[str, ...]
     environment: dict[str, str] = field(repr=False)
@@ -104,14 +101,10 @@ class Preempted:
 @dataclass(frozen=True)
 class Heartbeat:
     activity: Activity
-    seconds: float
-    """Time spent in the activity so far."""
-    memory: int
-    """Peak bytes of the GPU, or resident bytes on a CPU."""
-    stack: str = ""
-    """Sent only once the activity is taking long."""
-    age: float = 0.0
-    """Time since the mailbox received this."""
+    seconds: float  # Time spent in the activity so far.
+    memory: int  # Peak bytes of the GPU, or resident bytes on a CPU.
+    stack: str = ""  # Sent only once the activity is taking long.
+    age: float = 0.0  # Time since the mailbox received this.
 
 
 @dataclass(frozen=True)
@@ -119,8 +112,7 @@ class GenerationEnded:
     """From the launcher: Ray Train's `fit()` has returned."""
 
     error: str
-    failures: dict[int, str]
-    """The ranks that Ray Train blames. It has ended the others by now."""
+    failures: dict[int, str]  # The ranks that Ray Train blames. It has ended the others by now.
     placement_timed_out: bool = False
 
 
@@ -131,11 +123,10 @@ class GenerationEnded:
 class FromSnapshot:
     id: SnapshotId
     manifest: bytes
-    objects: dict[str, tuple[int, ...]]
-    """For each object, the slots that have it."""
+    objects: dict[str, tuple[int, ...]]  # For each object, the slots that have it.
     metrics: dict[str, float]
+    # The step is one to keep and has no checkpoint yet, so the workers save it as soon as they have restored it.
     must_save: bool
-    """The step is one to keep and has no checkpoint yet, so the workers save it as soon as they have restored it."""
 
 
 @dataclass(frozen=True)
@@ -144,25 +135,19 @@ class Go:
 
     start_index: int
     source: FromSnapshot | Commit | None
-    slots: dict[int, Any]
-    """Handles by id."""
+    slots: dict[int, Any]  # Handles by id.
     slot_of_rank: tuple[int, ...]
-    gpus: tuple[str | None, ...]
-    """Each rank's GPU, as Ray names it."""
-    replicas: Replicas | None
-    """Where snapshots go, or None to take none."""
-    predecessors: dict[str, tuple[int, ...]]
-    """By node, the processes that must have gone before the GPUs are used."""
-    skip: tuple[tuple[int, int], ...]
-    """Parts of the sample stream that rollbacks have left out."""
+    gpus: tuple[str | None, ...]  # Each rank's GPU, as Ray names it.
+    replicas: Replicas | None  # Where snapshots go, or None to take none.
+    predecessors: dict[str, tuple[int, ...]]  # By node, the processes that must have gone before the GPUs are used.
+    skip: tuple[tuple[int, int], ...]  # Parts of the sample stream that rollbacks have left out.
 
 
 @dataclass(frozen=True)
 class HaltOrder:
     urgent: bool
     slots: dict[int, Any]
-    replicas: Replicas | None
-    """Where the last snapshot goes, or None to take none."""
+    replicas: Replicas | None  # Where the last snapshot goes, or None to take none.
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,11 @@ Activity = Literal["boot", "ready", "restore", "warm-up", "compile", "step", "ev
 class Control:
     def __init__(self, send: Callable[[object], None]) -> None:
         self.send = send
-        self.halt = False
-        """Stop at the next step boundary at which no save is in flight."""
-        self.urgent = False
-        """Do not let a save in flight delay the halt."""
+        self.halt = False  # Stop at the next step boundary at which no save is in flight.
+        self.urgent = False  # Do not let a save in flight delay the halt.
         self.saves_ordered = 0
-        self.settled: str | None = None
-        """The last directory that the driver has committed or given up."""
-        self.activity: tuple[Activity, float] = ("boot", time.monotonic())
-        """What the rank is doing, and since when."""
+        self.settled: str | None = None  # The last directory that the driver has committed or given up.
+        self.activity: tuple[Activity, float] = ("boot", time.monotonic())  # What the rank is doing, and since when.
         self._changed = threading.Condition()
 
     def enter(self, activity: Activity) -> None:

@@ -16,8 +16,7 @@ class Stepped:
     samples: int
     weight: float
     skipped: bool
-    offsets: tuple[int, int]
-    """Where the step began and ended in the sample stream."""
+    offsets: tuple[int, int]  # Where the step began and ended in the sample stream.
 
 
 @dataclass(frozen=True)

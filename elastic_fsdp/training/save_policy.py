@@ -16,10 +16,8 @@ class Votes(NamedTuple):
     halt: bool = False
     save_ordered: bool = False
     snapshot_due: bool = False
-    saving: bool = False
-    """The last save is not settled yet."""
-    save_overdue: bool = False
-    """It has taken so long that training should not wait for it."""
+    saving: bool = False  # The last save is not settled yet.
+    save_overdue: bool = False  # It has taken so long that training should not wait for it.
 
 
 def agree(counts: list[int], world: int) -> Votes:
@@ -30,8 +28,7 @@ def agree(counts: list[int], world: int) -> Votes:
 
 @dataclass(frozen=True)
 class Plan:
-    wait: bool = False
-    """Wait for the save in flight, and then vote again."""
+    wait: bool = False  # Wait for the save in flight, and then vote again.
     postponed: bool = False
     cancel_save: bool = False
     save: bool = False

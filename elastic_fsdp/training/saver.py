@@ -26,18 +26,16 @@ SNAPSHOT_SHARE = 0.03  # Of the training time.
 SAVE_TIMEOUT = 30.0  # Training stops waiting for a save of this age, and postpones the next one.
 _VOTE_SECONDS = 1.0
 
+# Takes the staged state, its step, its metrics and the seconds for which training was blocked.
 KeepSnapshot = Callable[[Staged, int, dict[str, float], float], None]
-"""Takes the staged state, its step, its metrics and the seconds for which training was blocked."""
 
 
 class Saver:
     """Stages the state, and writes it in the background. There is one buffer, so one state is in flight at most."""
 
     def __init__(self, engine: Engine, storage: Storage, control: Control, *, paced: bool, on_cpu: bool) -> None:
-        self.keep_snapshot: KeepSnapshot | None = None
-        """None while there are to be no snapshots."""
-        self.metrics: dict[str, float] = {}
-        """Those of the last step."""
+        self.keep_snapshot: KeepSnapshot | None = None  # None while there are to be no snapshots.
+        self.metrics: dict[str, float] = {}  # Those of the last step.
         self.last_save = 0
         self._engine = engine
         self._storage = storage

@@ -16,8 +16,7 @@ import ray.util
 from ray.train.backend import Backend, BackendConfig
 
 _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
-_servers: list[Any] = []
-"""Rank 0's store, which must live as long as the process."""
+_servers: list[Any] = []  # Rank 0's store, which must live as long as the process.
 
 
 @dataclass

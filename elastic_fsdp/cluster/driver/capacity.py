@@ -26,8 +26,7 @@ class Capacity:
     def __init__(self, config: Config, cluster: Cluster, pool: SlotPool, bus: EventBus) -> None:
         self.ask_after = 0.0
         self.give_back_after = math.inf
-        self.unusable: set[str] = set()
-        """Nodes that cannot see the run's directory."""
+        self.unusable: set[str] = set()  # Nodes that cannot see the run's directory.
         self._config = config
         self._cluster = cluster
         self._pool = pool

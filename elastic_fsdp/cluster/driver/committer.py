@@ -31,10 +31,8 @@ class Committer:
         self.commits: Sequence[Commit] = log.commits
         self.ever_committed = log.state.ever_committed
         self.stop_requested = False
-        self.fatal: Exception | None = None
-        """Why this driver may write no more."""
-        self.protected: Sequence[Commit] = ()
-        """Checkpoints that are being restored, or that a rollback may need."""
+        self.fatal: Exception | None = None  # Why this driver may write no more.
+        self.protected: Sequence[Commit] = ()  # Checkpoints that are being restored, or that a rollback may need.
         self._log = log
         self._config = config
         self._info = info

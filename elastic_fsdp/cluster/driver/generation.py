@@ -12,17 +12,14 @@ from elastic_fsdp.cluster.policy.view import Phase
 @dataclass
 class Generation:
     id: int
-    nodes: dict[int, str]
-    """The node of each of its slots."""
+    nodes: dict[int, str]  # The node of each of its slots.
     boot_began: float
-    booted_as_spare: bool
-    """Another generation was running when its boot began."""
+    booted_as_spare: bool  # Another generation was running when its boot began.
     phase: Phase = Phase.BOOTING
     workers: dict[int, CheckIn] = field(default_factory=dict)
     heartbeats: dict[int, Heartbeat] = field(default_factory=dict)
     source: FromSnapshot | Commit | None = None
-    start_index: int | None = None
-    """Its place in the order of starting, once it has started."""
+    start_index: int | None = None  # Its place in the order of starting, once it has started.
     step: int = 0
     halting_urgently: bool = False
     save_ordered: bool = False

@@ -20,8 +20,7 @@ _PLACEMENT_TIMEOUT = 900.0
 
 class Health:
     def __init__(self, config: Config, pool: SlotPool, launcher: WorkerLauncher, bus: EventBus, step: int) -> None:
-        self.progress = step
-        """The highest step that the run has reached."""
+        self.progress = step  # The highest step that the run has reached.
         self.limit = HangLimit(config.hang_timeout)
         self._min_workers = config.world_sizes[0]
         self._pool = pool

@@ -60,8 +60,7 @@ PUBLISH_SECONDS = 1.0
 
 _STANDARD = {"loss": "loss", "grad_norm": "grad_norm", "lr": "learning_rate"}
 
-Sample = tuple[str, str, float]
-"""A metric's name, the value of its own label or "", and its value."""
+Sample = tuple[str, str, float]  # A metric's name, the value of its own label or "", and its value.
 
 
 class Metrics:

@@ -31,13 +31,10 @@ _NOT_ANNOUNCED = ("run", "allow_changes", "init_from", "init_optimizer", "trust_
 class Plan:
     log: RunLog
     start: Commit | None
-    damaged: list[tuple[Commit, str]]
-    """Checkpoints after `start`, with what is wrong with them."""
-    info: dict[str, Any]
-    """What each manifest records of this job."""
+    damaged: list[tuple[Commit, str]]  # Checkpoints after `start`, with what is wrong with them.
+    info: dict[str, Any]  # What each manifest records of this job.
     job: bytes
-    last_device: str | None
-    """What `start` was trained on."""
+    last_device: str | None  # What `start` was trained on.
 
 
 def preflight(recipe: Recipe, config: Config, notify: Callable[[str], None]) -> Plan:

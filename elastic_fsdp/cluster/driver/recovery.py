@@ -30,10 +30,8 @@ class Recovery:
     def __init__(self, config: Config, pool: SlotPool, committer: Committer, bus: EventBus, now: float) -> None:
         self.snapshots = SnapshotTracker(pool)
         self.saves = SaveTracker(config, committer, pool.provider)
-        self.save_soon: str | None = None
-        """A reason to save before the next checkpoint is due."""
-        self.skip: list[tuple[int, int]] = []
-        """The part of the sample stream that each rollback has left out."""
+        self.save_soon: str | None = None  # A reason to save before the next checkpoint is due.
+        self.skip: list[tuple[int, int]] = []  # The part of the sample stream that each rollback has left out.
         self._config = config
         self._pool = pool
         self._committer = committer

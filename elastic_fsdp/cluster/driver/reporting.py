@@ -15,8 +15,7 @@ from elastic_fsdp.training import reports
 
 class Reporter:
     def __init__(self, config: Config, bus: EventBus, sizes: tuple[int, ...]) -> None:
-        self.cause = "start"
-        """Why the next generation will start."""
+        self.cause = "start"  # Why the next generation will start.
         self.trained = False
         self._bus = bus
         self._last_stay: tuple[int, str] | None = None

@@ -22,8 +22,7 @@ class Attempt:
     world: int
     metrics: dict[str, float]
     began: float
-    generation: int | None
-    """None where the slots are writing their snapshot, or the workers have gone."""
+    generation: int | None  # None where the slots are writing their snapshot, or the workers have gone.
     from_snapshot: bool = False
     blocked: float = 0.0
     reports: dict[int, Saved] = field(default_factory=dict)

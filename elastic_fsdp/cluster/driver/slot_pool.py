@@ -16,10 +16,8 @@ _FLAP_MEMORY = 1800.0
 
 @dataclass
 class SlotRecord:
-    avoiding: frozenset[str]
-    """The nodes that its request ruled out."""
-    location: SlotLocation | None = None
-    """None while it is pending."""
+    avoiding: frozenset[str]  # The nodes that its request ruled out.
+    location: SlotLocation | None = None  # None while it is pending.
     arrived: float = 0.0
 
 

@@ -45,8 +45,8 @@ class Snapshot:
 
 class SnapshotTracker:
     def __init__(self, pool: SlotPool) -> None:
+        # The newest snapshot that every rank has finished, and that is still whole.
         self.confirmed: Snapshot | None = None
-        """The newest snapshot that every rank has finished, and that is still whole."""
         self._pool = pool
         self._parts: dict[SnapshotId, dict[int, Snapshotted]] = {}
         self._decided = SnapshotId(-1, -1)

@@ -51,8 +51,8 @@ class Supervisor:
         self.bad_steps = BadSteps(config.max_loss_spike)
         self.timing = Timing()
         self.reporter = Reporter(config, bus, sizes)
+        # Why the job will end before its last step, once what can be saved has been.
         self.early_end: ElasticError | None = None
-        """Why the job will end before its last step, once what can be saved has been."""
         self._just_acted = True
         self._next_drain_poll = 0.0
         self._boot_spares_after = 0.0

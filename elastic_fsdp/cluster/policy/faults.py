@@ -21,13 +21,10 @@ class Fault:
     kind: Kind
     summary: str
     details: str = ""
-    node: str | None = None
-    """The node of the rank that caused it, where that is known."""
+    node: str | None = None  # The node of the rank that caused it, where that is known.
     time: float = 0.0
-    progress: int = 0
-    """The highest step that the run had reached."""
-    slots: frozenset[int] = frozenset()
-    """The slots of the generation that it ended."""
+    progress: int = 0  # The highest step that the run had reached.
+    slots: frozenset[int] = frozenset()  # The slots of the generation that it ended.
 
 
 def without_lost_node(faults: Sequence[Fault], slot: int, now: float) -> list[Fault]:

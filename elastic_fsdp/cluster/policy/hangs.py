@@ -27,10 +27,9 @@ class HangLimit:
         self._first_step = 0.0
         self._floor = SHORTEST_LIMIT
         self._steps_since_relaxed = 0
-        self.starting = STARTING_LIMIT
-        """Seconds that a boot, a restore or a first step may take."""
+        self.starting = STARTING_LIMIT  # Seconds that a boot, a restore or a first step may take.
+        # Seconds for Ray to start a generation's processes, which give no sign of life until then.
         self.launching = LAUNCH_LIMIT
-        """Seconds for Ray to start a generation's processes, which give no sign of life until then."""
         self._slowest_launch = 0.0
 
     @property
@@ -66,8 +65,7 @@ class HangLimit:
 @dataclass(frozen=True)
 class Hang:
     ranks: tuple[int, ...]
-    frozen: bool
-    """The ranks have stopped answering altogether."""
+    frozen: bool  # The ranks have stopped answering altogether.
 
 
 def find_hang(beats: Mapping[int, Heartbeat], limit: float, starting: float = STARTING_LIMIT) -> Hang | None:

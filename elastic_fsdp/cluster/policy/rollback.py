@@ -14,10 +14,8 @@ _MIN_HISTORY = 20
 
 @dataclass(frozen=True)
 class Rollback:
-    step: int
-    """The first bad step."""
-    offsets: tuple[int, int]
-    """The part of the sample stream to leave out."""
+    step: int  # The first bad step.
+    offsets: tuple[int, int]  # The part of the sample stream to leave out.
     reason: str
 
 

@@ -23,8 +23,7 @@ RUNNING = (Phase.RESTORING, Phase.TRAINING, Phase.HALTING)
 class Rules:
     sizes: tuple[int, ...]
     standby: bool
-    exclusive: bool
-    """A generation may start only once the one before has gone, as on GPUs."""
+    exclusive: bool  # A generation may start only once the one before has gone, as on GPUs.
 
     def largest_size(self, slots: int) -> int:
         """The largest size that fits into `slots`, or 0."""
@@ -34,11 +33,9 @@ class Rules:
 @dataclass(frozen=True)
 class SlotView:
     id: int
-    node: str | None = None
-    """None while the slot is pending."""
+    node: str | None = None  # None while the slot is pending.
     arrived: float = 0.0
-    deadline: float | None = None
-    """When a node that the job must leave goes away. Infinite where it has no deadline."""
+    deadline: float | None = None  # When a node that the job must leave goes away. Infinite where it has no deadline.
 
 
 @dataclass(frozen=True)
@@ -48,10 +45,8 @@ class GenerationView:
     phase: Phase
     halting_urgently: bool = False
     saving: bool = False
-    kept_save_failed: bool = False
-    """The workers still hold a step that is to be kept, whose save has failed."""
-    secured: bool = False
-    """A halted generation's state exists outside its workers and the departing nodes."""
+    kept_save_failed: bool = False  # The workers still hold a step that is to be kept, whose save has failed.
+    secured: bool = False  # A halted generation's state exists outside its workers and the departing nodes.
 
 
 @dataclass(frozen=True)
@@ -59,19 +54,15 @@ class View:
     now: float
     slots: tuple[SlotView, ...]
     generations: tuple[GenerationView, ...] = ()
-    ending: bool = False
-    """The run has reached its last step, been told to stop, or given up."""
-    ends_before_a_boot: bool | None = False
-    """None until a few steps have been timed."""
-    flaps: int = 0
-    """Nodes that were lately lost soon after they joined."""
+    ending: bool = False  # The run has reached its last step, been told to stop, or given up.
+    ends_before_a_boot: bool | None = False  # None until a few steps have been timed.
+    flaps: int = 0  # Nodes that were lately lost soon after they joined.
     nodes_left_out: int = 0
-    time_to_leave: float = 0.0
-    """Seconds needed to finish a step and get the state off a node."""
+    time_to_leave: float = 0.0  # Seconds needed to finish a step and get the state off a node.
+    # For each rank, the slots with its part of a snapshot that is still needed.
     replicas: tuple[tuple[int, ...], ...] = ()
-    """For each rank, the slots with its part of a snapshot that is still needed."""
+    # Their next answer, or their loss, tells whether a fault was a lost node.
     awaited_slots: frozenset[int] = frozenset()
-    """Their next answer, or their loss, tells whether a fault was a lost node."""
     can_restore: bool = True
     can_save: bool = True
     can_hand_over: bool = True
