@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
 
 import ray
 from ray.exceptions import RayError
@@ -16,7 +17,7 @@ from elastic_fsdp.cluster.actors.actor_options import evict
 from elastic_fsdp.cluster.actors.ray_launcher import RayLauncher
 from elastic_fsdp.cluster.actors.ray_slots import RaySlots
 from elastic_fsdp.cluster.console import without_ray_chatter
-from elastic_fsdp.cluster.driver.committer import Committer, DaemonExecutor
+from elastic_fsdp.cluster.driver.committer import Committer
 from elastic_fsdp.cluster.driver.connection import connect, stop_on_signals
 from elastic_fsdp.cluster.driver.metrics import Metrics
 from elastic_fsdp.cluster.driver.preflight import Plan, preflight
@@ -129,7 +130,7 @@ class ElasticTrainer:
 
         slots = RaySlots(log.driver, config, hardware.resources, setup.environment, marker)
         cluster = Cluster(hardware, slots, RayLauncher(log.driver, setup, hardware))
-        committer = Committer(log, config, plan.info | {"device": hardware.device_type}, bus.warn, DaemonExecutor())
+        committer = Committer(log, config, plan.info | {"device": hardware.device_type}, bus.warn, ThreadPool(1))
         outcome = "failed"
         message = ""
         timeout = _CLOSING_TIMEOUT

@@ -9,7 +9,7 @@ from elastic_fsdp.cluster.interfaces import Cluster, Hardware
 from elastic_fsdp.errors import ElasticError
 from elastic_fsdp.observe.events import EventBus
 from tests.simulation.slots import SimulatedSlots
-from tests.simulation.storage import SimulatedExecutor, SimulatedStorage
+from tests.simulation.storage import SimulatedStorage, SimulatedThread
 from tests.simulation.timeline import Process
 from tests.simulation.workers import SimulatedLauncher
 
@@ -30,9 +30,9 @@ class Driver:
         self.claim = log.driver
         self.slots = SimulatedSlots(world)
         self.launcher = SimulatedLauncher(world, config, self.slots)
-        self._executor = SimulatedExecutor(world, self)
+        self._thread = SimulatedThread(world, self)
         bus = EventBus(lambda event: world.hear(self, event))
-        self._committer = Committer(log, config, {}, bus.warn, self._executor)
+        self._committer = Committer(log, config, {}, bus.warn, self._thread)
         hardware = Hardware(world.script.device, {"CPU": 1.0})
         cluster = Cluster(hardware, self.slots, self.launcher, lambda: world.now, world.random)
         self.supervisor = Supervisor(config, cluster, self._committer, bus, self.stop)
@@ -45,7 +45,7 @@ class Driver:
 
     def die(self):
         self.lose_actors()
-        self.process.done = self._executor.process.done = True
+        self.process.done = self._thread.process.done = True
 
     def freeze(self, seconds):
         self.frozen = True
@@ -55,7 +55,7 @@ class Driver:
         self.frozen = False
         self.fenced_at = self.world.now  # It could not know any sooner.
         self.process.wake()
-        self._executor.process.wake()
+        self._thread.process.wake()
 
     def _run(self):
         busy_ticks = 0

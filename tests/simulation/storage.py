@@ -1,7 +1,8 @@
 """An object store in memory that has outages, and the driver's background thread that waits for it."""
 
 from collections import defaultdict, deque
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
+from functools import partial
 
 from elastic_fsdp.errors import ObjectMissing, StorageUnavailable
 from elastic_fsdp.storage import Storage
@@ -119,48 +120,45 @@ class _Backend:
             self._store.changed.add(folder)
 
 
-class SimulatedExecutor(Executor):
-    """Runs the committer's jobs in order. Each takes a while, and longer in an outage."""
+class SimulatedThread:
+    """Stands in for the committer's ThreadPool. Each job takes a while, and longer in an outage."""
 
     def __init__(self, world, driver):
-        self._jobs = deque()
+        self.jobs = deque()
         self.process = Process(world.timeline, self._work(world, driver))
 
-    def submit(self, job, /, *arguments):
-        future = _Future(self._run_all)
-        self._jobs.append((future, job, arguments))
+    def apply_async(self, function, arguments):
+        self.jobs.append(_Job(self, partial(function, *arguments)))
         self.process.wake()
-        return future
+        return self.jobs[-1]
 
-    def shutdown(self, wait=True):
+    def close(self):
         self.process.done = True
 
     def _work(self, world, driver):
         while True:
-            yield lambda: self._jobs
+            yield lambda: self.jobs
             yield world.random.choice((0.02, 0.2, 1.5))
             yield from world.store.outlast_outage()
             yield lambda: not driver.frozen
-            if self._jobs:
-                self._run_next()
+            if self.jobs:
+                self.jobs.popleft().run()
 
-    def _run_next(self):
-        future, job, arguments = self._jobs.popleft()
+
+class _Job:
+    def __init__(self, thread, call):
+        self._thread = thread
+        self._call = call
+        self._future = Future()
+        self.ready = self._future.done
+        self.get = self._future.result
+
+    def run(self):
         try:
-            future.set_result(job(*arguments))
+            self._future.set_result(self._call())
         except Exception as error:
-            future.set_exception(error)
+            self._future.set_exception(error)
 
-    def _run_all(self):
-        while self._jobs:
-            self._run_next()
-
-
-class _Future(Future):
-    def __init__(self, finish):
-        super().__init__()
-        self._finish = finish
-
-    def exception(self, timeout=None):
-        self._finish()
-        return super().exception(0)
+    def wait(self, timeout):
+        while not self.ready():
+            self._thread.jobs.popleft().run()

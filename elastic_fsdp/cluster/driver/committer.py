@@ -1,12 +1,8 @@
 """The driver's writes to the run. They happen in the background, so that slow storage never delays a recovery."""
 
 import pickle
-import queue
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Executor, Future
-from contextlib import suppress
-from functools import partial
+from multiprocessing.pool import AsyncResult, ThreadPool
 from typing import Any, TypeVar
 
 from elastic_fsdp.checkpoint.format.manifest import assemble
@@ -23,10 +19,13 @@ T = TypeVar("T")
 
 
 class Committer:
-    """Takes over a claimed log, which nothing else may use afterwards. `executor` runs one job at a time, in order."""
+    """Takes over a claimed log, which nothing else may use afterwards.
+
+    `thread` is a pool of one. A ThreadPoolExecutor would hold up the exit for as long as an outage lasts.
+    """
 
     def __init__(
-        self, log: RunLog, config: Config, info: Mapping[str, Any], warn: Callable[[str], None], executor: Executor
+        self, log: RunLog, config: Config, info: Mapping[str, Any], warn: Callable[[str], None], thread: ThreadPool
     ) -> None:
         self.commits: Sequence[Commit] = log.commits
         self.ever_committed = log.state.ever_committed
@@ -37,11 +36,13 @@ class Committer:
         self._config = config
         self._info = info
         self._warn = warn
-        self._executor = executor
-        self._last_job: Future[Any] | None = None
+        self._thread = thread
+        self._last_job: AsyncResult[Any] | None = None
         self._next_check = 0.0
 
-    def commit(self, directory: str, step: int, receipts: Sequence[bytes], metrics: dict[str, float]) -> Future[Commit]:
+    def commit(
+        self, directory: str, step: int, receipts: Sequence[bytes], metrics: dict[str, float]
+    ) -> AsyncResult[Commit]:
         """Write the manifest and append the commit. After a failure, the same call may be made again."""
 
         def commit() -> Commit:
@@ -78,22 +79,20 @@ class Committer:
         """Look now and then for a newer driver or a request to stop. Raises once this driver may write no more."""
         if self.fatal:
             raise self.fatal
-        if now >= self._next_check and (self._last_job is None or self._last_job.done()):
+        if now >= self._next_check and (self._last_job is None or self._last_job.ready()):
             self._next_check = now + _CHECK_SECONDS
             self._submit(self._check)
 
     def check(self, timeout: float) -> None:
         """Raise TakenOver if a newer driver has claimed the run by now."""
-        with suppress(TimeoutError):
-            self._submit(self._check).exception(timeout)
+        self._submit(self._check).wait(timeout)
         if self.fatal:
             raise self.fatal
 
     def close(self, outcome: str, timeout: float) -> None:
         """End the claim, after the work that is queued."""
-        with suppress(TimeoutError):
-            self._tidy(lambda: self._log.release(outcome)).exception(timeout)
-        self._executor.shutdown(wait=False)
+        self._tidy(lambda: self._log.release(outcome)).wait(timeout)
+        self._thread.close()
 
     def _check(self) -> None:
         try:
@@ -103,7 +102,7 @@ class Committer:
         except ElasticError as error:
             self.fatal = self.fatal or error
 
-    def _tidy(self, job: Callable[[], None]) -> Future[None]:
+    def _tidy(self, job: Callable[[], None]) -> AsyncResult[None]:
         def tidy() -> None:
             try:
                 job()
@@ -112,8 +111,8 @@ class Committer:
 
         return self._submit(tidy)
 
-    def _submit(self, job: Callable[[], T]) -> Future[T]:
-        self._last_job = self._executor.submit(self._run, job)
+    def _submit(self, job: Callable[[], T]) -> AsyncResult[T]:
+        self._last_job = self._thread.apply_async(self._run, [job])
         return self._last_job
 
     def _run(self, job: Callable[[], T]) -> T:
@@ -127,26 +126,3 @@ class Committer:
         self.stop_requested = self._log.stop_requested
         self.ever_committed = self._log.state.ever_committed
         return result
-
-
-class DaemonExecutor(Executor):
-    """Runs jobs in order on one thread. A ThreadPoolExecutor would hold up the exit for as long as an outage lasts."""
-
-    def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
-        threading.Thread(target=self._work, name="committer", daemon=True).start()
-
-    def submit(self, job: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
-        future: Future[T] = Future()
-        self._jobs.put((partial(job, *arguments, **keywords), future))
-        return future
-
-    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        self._jobs.put(None)
-
-    def _work(self) -> None:
-        for job, future in iter(self._jobs.get, None):
-            try:
-                future.set_result(job())
-            except Exception as error:
-                future.set_exception(error)

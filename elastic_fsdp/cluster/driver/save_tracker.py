@@ -1,8 +1,8 @@
 """Following each save from its first report to its commit or its failure."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from dataclasses import dataclass, field
+from multiprocessing.pool import AsyncResult
 
 from elastic_fsdp.checkpoint.run.attempts import new_directory
 from elastic_fsdp.checkpoint.run.records import Commit
@@ -26,7 +26,7 @@ class Attempt:
     from_snapshot: bool = False
     blocked: float = 0.0
     reports: dict[int, Saved] = field(default_factory=dict)
-    committing: Future[Commit] | None = None
+    committing: AsyncResult[Commit] | None = None
     awaits_retry: bool = False
 
     @property
@@ -128,9 +128,9 @@ class SaveTracker:
                 return None
             receipts = [report.receipt for report in reports if report.receipt]
             attempt.committing = self._committer.commit(attempt.directory, attempt.step, receipts, attempt.metrics)
-        if not attempt.committing.done():
+        if not attempt.committing.ready():
             return None
         try:
-            return SaveResult(attempt, attempt.committing.result())
+            return SaveResult(attempt, attempt.committing.get())
         except ElasticError as error:
             return SaveResult(attempt, error=error)

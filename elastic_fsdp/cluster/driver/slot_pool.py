@@ -16,7 +16,6 @@ _FLAP_MEMORY = 1800.0
 
 @dataclass
 class SlotRecord:
-    avoiding: frozenset[str]  # The nodes that its request ruled out.
     location: SlotLocation | None = None  # None while it is pending.
     arrived: float = 0.0
 
@@ -64,7 +63,7 @@ class SlotPool:
 
     def ask(self, count: int) -> None:
         for slot in itertools.islice(self._ids, count):
-            self.slots[slot] = SlotRecord(self.avoided)
+            self.slots[slot] = SlotRecord()
             self.provider.request(slot, self.avoided)
 
     def release(self, slots: Iterable[int]) -> None:
@@ -75,8 +74,9 @@ class SlotPool:
 
     def avoid(self, nodes: frozenset[str]) -> None:
         """Leave `nodes`, and ask for no slot there."""
-        self.avoided = nodes
-        self.release(slot for slot, record in self.slots.items() if not record.location and record.avoiding != nodes)
+        if nodes != self.avoided:
+            self.avoided = nodes
+            self.release(self.slots.keys() - self.locations.keys())  # Pending slots are asked for anew.
 
     def note_drains(self, seconds_left: Mapping[str, float], now: float) -> dict[str, float]:
         """Take in drain notices. Returns those that are about our nodes, and are news."""
