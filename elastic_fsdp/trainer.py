@@ -128,13 +128,13 @@ class ElasticTrainer:
             config=plan.info["config"],
         )
 
-        slots = RaySlots(log.driver, config, hardware.resources, setup.environment, marker)
-        cluster = Cluster(hardware, slots, RayLauncher(log.driver, setup, hardware))
         committer = Committer(log, config, plan.info | {"device": hardware.device_type}, bus.warn, ThreadPool(1))
         outcome = "failed"
         message = ""
         timeout = _CLOSING_TIMEOUT
         try:
+            slots = RaySlots(log.driver, config, hardware.resources, setup.environment, marker)
+            cluster = Cluster(hardware, slots, RayLauncher(log.driver, setup, hardware))
             commit = Supervisor(config, cluster, committer, bus, self._stop).run()
             outcome = "finished"
             message = f"finished step {commit.step}: {config.run}/{commit.directory}"

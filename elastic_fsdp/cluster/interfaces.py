@@ -53,7 +53,7 @@ class SlotProvider(Protocol):
     driver_node: str
 
     def request(self, slot: int, avoid: frozenset[str]) -> None:
-        """Ask for a slot on any node but those in `avoid`."""
+        """Ask for a slot on any node but those in `avoid`. Raises SlotLost if the cluster takes no request now."""
 
     def release(self, slot: int) -> None: ...
 

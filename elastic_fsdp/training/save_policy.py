@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from elastic_fsdp.config import Config
 
+SAVE_TIMEOUT = 30.0  # Training stops waiting for a save of this age, and postpones the next one.
+
 
 class Votes(NamedTuple):
     """What a rank knows or, from `agree`, what all of them act on."""
@@ -17,7 +19,7 @@ class Votes(NamedTuple):
     save_ordered: bool = False
     snapshot_due: bool = False
     saving: bool = False  # The last save is not settled yet.
-    save_overdue: bool = False  # It has taken so long that training should not wait for it.
+    save_overdue: bool = False  # It is older than SAVE_TIMEOUT.
 
 
 def agree(counts: list[int], world: int) -> Votes:
@@ -27,7 +29,7 @@ def agree(counts: list[int], world: int) -> Votes:
 
 
 @dataclass(frozen=True)
-class Plan:
+class SavePlan:
     wait: bool = False  # Wait for the save in flight, and then vote again.
     postponed: bool = False
     cancel_save: bool = False
@@ -36,12 +38,12 @@ class Plan:
     halt: bool = False
 
 
-def plan_after_step(config: Config, step: int, last_save: int, votes: Votes) -> Plan:
+def plan_after_step(config: Config, step: int, last_save: int, votes: Votes) -> SavePlan:
     """`last_save` is the step of the last save that these ranks began, or else the step that they started from."""
     if not votes.saving:
         every = config.checkpoint_every
         passed_a_checkpoint = isinstance(every, int) and step // every > last_save // every
-        return Plan(
+        return SavePlan(
             save=is_kept(config, step) or passed_a_checkpoint or votes.save_ordered,
             snapshot=votes.halt or votes.snapshot_due or is_due(step, config.snapshot_every),
             halt=votes.halt,
@@ -49,12 +51,12 @@ def plan_after_step(config: Config, step: int, last_save: int, votes: Votes) -> 
     if votes.halt:
         # If this step is one to keep, whoever restores the snapshot saves it first.
         make_way = not is_kept(config, last_save)
-        return Plan(cancel_save=make_way, snapshot=make_way, halt=True)
+        return SavePlan(cancel_save=make_way, snapshot=make_way, halt=True)
     if is_kept(config, step):
-        return Plan(wait=True)
+        return SavePlan(wait=True)
     if is_due(step, config.checkpoint_every):
-        return Plan(wait=not votes.save_overdue, postponed=votes.save_overdue)
-    return Plan()
+        return SavePlan(wait=not votes.save_overdue, postponed=votes.save_overdue)
+    return SavePlan()
 
 
 def is_kept(config: Config, step: int) -> bool:

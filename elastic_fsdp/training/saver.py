@@ -20,10 +20,9 @@ from elastic_fsdp.storage import Storage, redact
 from elastic_fsdp.training.control import Control
 from elastic_fsdp.training.engine import Engine
 from elastic_fsdp.training.reports import Saved, Saving
-from elastic_fsdp.training.save_policy import Votes
+from elastic_fsdp.training.save_policy import SAVE_TIMEOUT, Votes
 
 SNAPSHOT_SHARE = 0.03  # Of the training time.
-SAVE_TIMEOUT = 30.0  # Training stops waiting for a save of this age, and postpones the next one.
 _VOTE_SECONDS = 1.0
 
 # Takes the staged state, its step, its metrics and the seconds for which training was blocked.

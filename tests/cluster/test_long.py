@@ -11,6 +11,8 @@ import psutil
 import pytest
 import ray
 
+from elastic_fsdp.checkpoint.run.log import RunLog
+from elastic_fsdp.storage import Storage
 from tests.support import workload
 from tests.support.cluster import RAY, cluster, job_processes, kill_all, offline_ray
 from tests.support.jobs import Job, wait_for
@@ -125,6 +127,7 @@ def test_a_kept_step_is_saved_although_its_workers_die_in_an_outage(s3_server, b
             job.process.terminate()
             assert job.finish() == 3
             kept = f"{run}/{job.wait('checkpoint', step=10)['directory']}"
+            assert RunLog(Storage(run)).commits[0].metrics == job.events("step", step=10, ever=True)[0]["metrics"]
             assert workload.differing(kept, workload.undisturbed(10)) == []
 
 

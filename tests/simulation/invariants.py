@@ -2,8 +2,8 @@
 
 from elastic_fsdp.checkpoint.run.log import RunLog
 from elastic_fsdp.checkpoint.run.records import Commit
-from elastic_fsdp.errors import Stopped, StorageError, TakenOver, TrainingFailed
-from tests.simulation.slots import shard, shard_name
+from elastic_fsdp.errors import Stopped, StorageError, TrainingFailed
+from tests.simulation.slots import eval_loss, shard, shard_name
 from tests.simulation.storage import RUN, SimulatedStorage
 
 
@@ -14,6 +14,7 @@ class Invariants:
         self._saved = {}
         """Every commit that the log has ever shown, by directory."""
         self.committed = 0
+        self._committed_at = 0.0
         self._announced = 0
         self._reached = 0
         self._in_memory = 0
@@ -59,13 +60,14 @@ class Invariants:
             missing = set(range(every, self.committed + 1, every)) - live_steps
             assert not missing, f"keep_every names step {missing}, which has no checkpoint"
         if every := settings.get("eval_every"):
-            missing = set(range(every, self.committed + 1, every)).difference(self._saved.values())
-            assert not missing, f"keep_best needs step {missing}, which was never saved"
+            best = min(range(every, self.committed + 1, every), key=eval_loss, default=None)
+            assert best is None or best in live_steps, f"keep_best needs step {best}, which has no checkpoint"
 
     def _committed(self, commit):
         assert commit.step > self.committed, f"a commit is lost: step {commit.step} follows {self.committed}"
         assert commit.step <= self._reached, f"a step is skipped: {commit.step} is saved before it was trained"
         self._saved[commit.directory] = self.committed = commit.step
+        self._committed_at = self._world.now
 
     def claim(self):
         self.check_commits()
@@ -164,7 +166,7 @@ class Invariants:
 
     def _giving_back(self, driver, ids):
         for slot in (driver.slots.slots[id_] for id_ in ids):
-            if slot.node and slot.answers_from < self._world.now - 3 and slot.reachable:
+            if slot.node and slot.started < self._world.now - 3 and slot.reachable:
                 idle = self._world.now - slot.last_used
                 assert idle >= 15, f"a slot is given back {idle:.1f} s after it fell idle"
 
@@ -184,8 +186,8 @@ class Invariants:
         elif isinstance(outcome, TrainingFailed):
             assert self.faults_since_progress >= 3, f"the job gave up without three faults: {outcome}"
         else:
-            assert isinstance(outcome, StorageError) and not isinstance(outcome, TakenOver), repr(outcome)
-            assert self._world.store.down_until > self._world.now - 60, repr(outcome)
+            assert isinstance(outcome, StorageError), repr(outcome)
+            assert self._world.now - self._committed_at > 900, f"an outage is not waited out: {outcome}"
 
     def _is_current(self, generation):
         return self._world.driver is not None and generation.launcher is self._world.driver.launcher

@@ -17,6 +17,10 @@ def shard(step):
     return b"%08d" % step
 
 
+def eval_loss(step):
+    return float(step * 37 % 101)
+
+
 def shard_name(rank):
     return f"{rank:05d}-0000.distcp"
 
@@ -40,7 +44,8 @@ class Node:
 class Slot:
     avoid: frozenset
     node: Node | None = None
-    answers_from: float = 0.0
+    started: float = 0.0
+    next_answer: float = 0.0
     dead_from: float | None = None
     """When the driver can know that it has died."""
     last_used: float = 0.0
@@ -71,6 +76,9 @@ class SimulatedSlots:
 
     def request(self, slot, avoid):
         assert slot not in self.slots
+        if self._world.random.random() < 0.01:
+            self.blocked += 5.0
+            raise SlotLost("Ray takes no request now")
         self.slots[slot] = Slot(avoid)
 
     def release(self, slot):
@@ -85,7 +93,8 @@ class SimulatedSlots:
                     answers[id_] = SlotLost("the actor died")
             elif slot.node is None:
                 self._place(slot)
-            elif now >= slot.answers_from and slot.reachable:
+            elif now >= slot.next_answer and slot.reachable:
+                slot.next_answer = now + 2.0
                 answers[id_] = SlotLocation(slot.node.name, slot.node.name, None, sees_run=True)
         return answers
 
@@ -94,7 +103,8 @@ class SimulatedSlots:
             if node.free and node.deadline is None and node.name not in slot.avoid:
                 node.free -= 1
                 slot.node = node
-                slot.answers_from = slot.last_used = self._world.now + self._world.random.uniform(0.2, 2.5)
+                slot.started = self._world.now + self._world.random.uniform(0.2, 2.5)
+                slot.next_answer = slot.last_used = slot.started
                 return
 
     def drains(self):
@@ -143,4 +153,5 @@ class SimulatedSlots:
         return finished
 
     def stack_of(self, slot, pid):
-        return "" if self.slots[slot].reachable else "a stack"
+        self.blocked += 0.0 if self.slots[slot].reachable else 2.0
+        return ""

@@ -78,12 +78,19 @@ def test_an_urgent_halt_at_a_kept_step_behind_a_slow_save_still_gets_its_checkpo
 
 
 def test_through_an_outage_training_goes_on_to_the_next_kept_step_and_both_are_saved():
-    outage, later = Event("outage", "kept step", 0, 0, 600), Event("join", "any time", 700, 0, 0)
+    outage, later = Event("outage", "any time", 30, 0, 600), Event("join", "any time", 700, 0, 0)
     world = play(scripted(outage, later, nodes=1, workers=1, keep_every=50))
     [saved] = times_of(world, "checkpoint", step=50)
     assert times_of(world, "step", step=100)[0] < saved - 500
     assert times_of(world, "step", step=101)[0] > saved - 1
     assert len(times_of(world, "resume")) == 1
+
+
+def test_a_hand_over_waits_for_a_kept_step_that_cannot_be_saved_and_says_so():
+    events = (Event("outage", "kept step", 0, 0, 300), Event("join", "any time", 100, 0, 0))
+    world = play(scripted(*events, Event("join", "any time", 300, 0, 0), nodes=1, workers=(1, 2), keep_every=20))
+    [waits] = times_of(world, "decision", reason="the hand-over must wait for a save, and saves are failing")
+    assert waits < times_of(world, "checkpoint", step=20)[0] < times_of(world, "resume", workers=2, redone=0)[0]
 
 
 def test_the_log_says_why_the_job_does_not_grow():

@@ -12,12 +12,10 @@ from elastic_fsdp.cluster import messages
 from elastic_fsdp.cluster.interfaces import LauncherLost
 from elastic_fsdp.errors import CheckpointDamaged, StorageUnavailable
 from elastic_fsdp.training import reports
-from elastic_fsdp.training.save_policy import Votes, agree, plan_after_step
-from tests.simulation.slots import receipt, shard, shard_name
+from elastic_fsdp.training.save_policy import SAVE_TIMEOUT, Votes, agree, is_due, plan_after_step
+from tests.simulation.slots import eval_loss, receipt, shard, shard_name
 from tests.simulation.storage import RUN
 from tests.simulation.timeline import Process
-
-SAVE_TIMEOUT = 30.0
 
 
 class Rank:
@@ -146,6 +144,7 @@ class Rank:
     def snapshot(self, step):
         id_ = messages.SnapshotId(self.go.start_index, step)
         slots = dict(self.replicas)
+        metrics = self.generation.metrics
         if not self.world.script.snapshots_fit:
             self.replicas = {}
             self.send(messages.Snapshotted(step, (), {}, 0.0, no_room="the node is full"))
@@ -159,7 +158,7 @@ class Rank:
         written = [k for k, slot in slots.items() if slot.reachable and id_ > slot.decided and not _blocks(slot, id_)]
         for key in written:
             slots[key].snapshots.setdefault(id_, {})[self.number] = self.generation.buffer
-        self.send(messages.Snapshotted(step, tuple(written), {"eval/loss": float(step % 11)}, 0.0))
+        self.send(messages.Snapshotted(step, tuple(written), metrics, 0.0))
 
 
 def _blocks(slot, snapshot):
@@ -180,6 +179,7 @@ class Generation:
         self.activity = ("boot", self.world.now)
         self.step = self.last_save = 0
         self.buffer = self.directory = None
+        self.metrics = {}
         self.orders_answered = 0
         self.save_began = self.next_snapshot = 0.0
         self.process = Process(self.world.timeline, self._live())
@@ -275,6 +275,7 @@ class Generation:
             return
         self._send_from_all(messages.Restored(self.step))
         if isinstance(go.source, messages.FromSnapshot) and go.source.must_save:
+            self.metrics = go.source.metrics
             yield from self._begin(save=True, snapshot=False)
         yield from self._train()
         self.halted = True
@@ -313,6 +314,7 @@ class Generation:
             yield from self._collective(self.world.script.step_seconds)
             votes = self._vote()
             self.step += 1
+            self.metrics = {"eval/loss": eval_loss(self.step)} if is_due(self.step, config.eval_every) else {}
             seconds = self.world.now - self.activity[1]
             offsets = (self.step - 1, self.step)
             self.ranks[0].send(reports.Stepped(self.step, {"loss": 1.0}, seconds, 0.0, 1, 1.0, False, offsets))
@@ -355,7 +357,7 @@ class Generation:
             self.last_save = self.step
             self.save_began = self.world.now
             self.orders_answered = self.ranks[0].saves_ordered
-            self._send_from_all(reports.Saving(self.directory, self.step, {"eval/loss": float(self.step % 11)}, 0.0))
+            self._send_from_all(reports.Saving(self.directory, self.step, self.metrics, 0.0))
             for rank in self.ranks:
                 rank.cancel = False
                 rank.in_background(rank.upload(self.directory))

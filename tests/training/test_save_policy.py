@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from elastic_fsdp import Config
-from elastic_fsdp.training.save_policy import Plan, Votes, agree, is_kept, plan_after_step
+from elastic_fsdp.training.save_policy import SavePlan, Votes, agree, is_kept, plan_after_step
 
 CONFIG = Config(run="r", steps=100, checkpoint_every=4, keep_every=10, snapshot_every=3)
 SAVING = Votes(saving=True)
@@ -19,15 +19,15 @@ def test_saves_and_snapshots_follow_their_schedules():
 
 
 def test_a_save_behind_a_slow_one_waits_and_is_then_postponed_to_the_first_free_step():
-    assert plan_after_step(CONFIG, 8, 4, SAVING) == Plan(wait=True)
-    assert plan_after_step(CONFIG, 8, 4, SAVING._replace(save_overdue=True)) == Plan(postponed=True)
-    assert plan_after_step(CONFIG, 11, 4, Votes()) == Plan(save=True)
+    assert plan_after_step(CONFIG, 8, 4, SAVING) == SavePlan(wait=True)
+    assert plan_after_step(CONFIG, 8, 4, SAVING._replace(save_overdue=True)) == SavePlan(postponed=True)
+    assert plan_after_step(CONFIG, 11, 4, Votes()) == SavePlan(save=True)
 
 
 def test_an_urgent_halt_cancels_a_save_unless_its_step_is_one_to_keep():
     urgent = SAVING._replace(halt=True)
-    assert plan_after_step(CONFIG, 11, 8, urgent) == Plan(cancel_save=True, snapshot=True, halt=True)
-    assert plan_after_step(CONFIG, 11, 10, urgent) == Plan(halt=True)
+    assert plan_after_step(CONFIG, 11, 8, urgent) == SavePlan(cancel_save=True, snapshot=True, halt=True)
+    assert plan_after_step(CONFIG, 11, 10, urgent) == SavePlan(halt=True)
 
 
 def test_keep_best_keeps_the_steps_that_are_evaluated():

@@ -5,6 +5,7 @@ from typing import Any
 
 import ray
 import ray.util
+from ray.exceptions import RayError
 
 NODE_LABEL = "ray.io/node-id"
 _NAMESPACE = "elastic_fsdp"
@@ -18,6 +19,11 @@ def actor_options(driver: str, role: str, **environment: str) -> dict[str, Any]:
     if settings := ray.get_runtime_context().runtime_env.get("config"):
         runtime_env["config"] = settings
     return {"name": f"{driver}/{role}", "namespace": _NAMESPACE, "runtime_env": runtime_env}
+
+
+def kill(actor: Any) -> None:
+    with suppress(RayError):  # If Ray's control plane stalls, the actor goes when its last handle does.
+        ray.kill(actor)
 
 
 def evict(driver: str) -> None:

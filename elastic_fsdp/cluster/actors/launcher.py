@@ -53,9 +53,9 @@ class Launcher:
         self._mailbox = mailbox
         self._watch_preemption = watch_preemption
 
-    async def wait(self) -> None:
-        """Return after a while. The driver keeps one call pending, which fails as soon as this actor dies."""
-        await asyncio.sleep(2)
+    async def wait(self, seconds: float) -> None:
+        """Return after `seconds`. The driver keeps one call pending, which fails as soon as this actor dies."""
+        await asyncio.sleep(seconds)
 
     async def boot(self, generation: int, nodes: list[str], device_type: str, threads: int) -> None:
         threading.Thread(target=self._fit, args=(generation, nodes, device_type, threads), daemon=True).start()

@@ -10,10 +10,10 @@ import ray
 from ray.exceptions import ActorDiedError, OutOfMemoryError, RayError
 from ray.util import remove_placement_group
 
-from elastic_fsdp.cluster.actors.actor_options import NODE_LABEL, actor_options
+from elastic_fsdp.cluster.actors.actor_options import NODE_LABEL, actor_options, kill
 from elastic_fsdp.cluster.actors.launcher import Launcher, launcher_environment
 from elastic_fsdp.cluster.actors.mailbox import Mailbox
-from elastic_fsdp.cluster.actors.ray_slots import drain_deadlines
+from elastic_fsdp.cluster.actors.ray_slots import ANSWER_SECONDS, drain_deadlines
 from elastic_fsdp.cluster.interfaces import Hardware, LauncherLost
 from elastic_fsdp.cluster.messages import CheckIn, Envelope, Heartbeat, Order, Placed, Setup
 
@@ -45,13 +45,13 @@ class RayLauncher:
         options = here | actor_options(self._driver, f"launcher-{number}", **environment)
         launcher: Any = ray.remote(Launcher).options(**options)
         self._launcher = launcher.remote(self._mailbox, watch_preemption=self._watch_preemption)
-        self._pending_call = self._launcher.wait.remote()
+        self._pending_call = self._launcher.wait.remote(ANSWER_SECONDS)
 
     def close(self) -> None:
         for generation in list(self._groups):
             self.end(generation)
-        ray.kill(self._launcher)
-        ray.kill(self._mailbox)
+        kill(self._launcher)
+        kill(self._mailbox)
 
     def boot(self, generation: int, nodes: Mapping[int, str]) -> None:
         self._groups[generation] = _WorkerGroup()
@@ -65,7 +65,7 @@ class RayLauncher:
     def collect(self, timeout: float) -> tuple[list[Envelope], dict[int, dict[int, Heartbeat]]]:
         if ray.wait([self._pending_call], timeout=0)[0]:
             _result(self._pending_call)
-            self._pending_call = self._launcher.wait.remote()
+            self._pending_call = self._launcher.wait.remote(ANSWER_SECONDS)
         envelopes, heartbeats = _result(self._mailbox.collect.remote(timeout))
         for generation, rank, message in envelopes:
             group = self._groups.get(generation)
@@ -93,7 +93,7 @@ class RayLauncher:
         group = self._groups.pop(generation)
         self._mailbox.close.remote(generation)
         for actor in group.actors.values():
-            ray.kill(actor)
+            kill(actor)
         # This also ends the workers that have yet to check in, and lets the autoscaler take the nodes back.
         if group.placement_group is not None:
             with suppress(RayError, TimeoutError):

@@ -8,7 +8,7 @@ from typing import Any
 import ray
 from ray.exceptions import ActorDiedError, OutOfMemoryError, RayError, RayTaskError, RuntimeEnvSetupError
 
-from elastic_fsdp.cluster.actors.actor_options import NODE_LABEL, actor_options
+from elastic_fsdp.cluster.actors.actor_options import NODE_LABEL, actor_options, kill
 from elastic_fsdp.cluster.actors.slot import Slot
 from elastic_fsdp.cluster.interfaces import SlotCannotStart, SlotLocation, SlotLost, SlotOutOfMemory
 from elastic_fsdp.cluster.messages import SnapshotId
@@ -16,7 +16,7 @@ from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ObjectMissing, StorageError
 from elastic_fsdp.training.reports import Saved
 
-_ANSWER_SECONDS = 2.0
+ANSWER_SECONDS = 2.0
 _RECEIPT_TIMEOUT = 10.0
 _STACK_TIMEOUT = 1.5
 
@@ -66,14 +66,17 @@ class RaySlots:
     def request(self, slot: int, avoid: frozenset[str]) -> None:
         elsewhere = {NODE_LABEL: f"!in({','.join(sorted(avoid))})"} if avoid else {}
         options = self._resources | actor_options(self._driver, f"slot-{slot}")
-        actor = self._actor_class.options(**options, label_selector=elsewhere | self._config.node_labels).remote()
+        try:
+            actor = self._actor_class.options(**options, label_selector=elsewhere | self._config.node_labels).remote()
+        except RayError as error:
+            raise SlotLost(str(error)) from None
         self._actors[slot] = actor
         self._pending_calls[slot] = actor.locate.remote(self._marker)
 
     def release(self, slot: int) -> None:
         del self._pending_calls[slot]
         self._locations.pop(slot, None)
-        ray.kill(self._actors.pop(slot))
+        kill(self._actors.pop(slot))
 
     def poll(self) -> dict[int, SlotLocation | SlotLost]:
         done = _finished(self._pending_calls.values())
@@ -88,7 +91,7 @@ class RaySlots:
             init_failed = isinstance(error, ActorDiedError) and error.actor_init_failed
             cannot_start = init_failed or isinstance(error, RuntimeEnvSetupError)
             return SlotCannotStart(str(error)) if cannot_start else SlotLost(str(error))
-        self._pending_calls[slot] = self._actors[slot].wait.remote(_ANSWER_SECONDS)
+        self._pending_calls[slot] = self._actors[slot].wait.remote(ANSWER_SECONDS)
         return self._locations.setdefault(slot, answer)
 
     def drains(self) -> dict[str, float]:
@@ -122,8 +125,9 @@ class RaySlots:
                 result = Saved(directory, ray.get(call))
             except RayError as error:
                 cause = error.cause if isinstance(error, RayTaskError) else None
-                lost = SlotLost("a slot that held the snapshot was lost")
-                result = Saved(directory, None, cause if isinstance(cause, StorageError) else lost)
+                if not isinstance(cause, StorageError):
+                    cause = SlotLost("a slot that held the snapshot was lost")
+                result = Saved(directory, None, cause)
             yield rank, result
 
     def stack_of(self, slot: int, pid: int) -> str:

@@ -18,6 +18,7 @@ from elastic_fsdp.cluster.policy.rollback import Rollback
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import CheckpointDamaged, ElasticError, ObjectMissing, StorageError
 from elastic_fsdp.observe.events import EventBus
+from elastic_fsdp.storage import redact
 from elastic_fsdp.text import count, duration, size
 from elastic_fsdp.training.save_policy import is_kept
 
@@ -69,7 +70,8 @@ class Recovery:
         """False while a commit is landing that is newer than anything else, or that a rollback must see."""
         if self._rollback:
             return False
-        best = self.unsaved.id.step if self.unsaved else self.committed_step
+        snapshot = self.snapshots.confirmed
+        best = max(snapshot.id.step if snapshot else 0, self.committed_step)
         return all(attempt.uploading or attempt.step <= best for attempt in self.saves.attempts.values())
 
     @property
@@ -79,8 +81,11 @@ class Recovery:
         return self.committed_step >= self._config.steps and not landing
 
     def can_hand_over(self, generation: Generation) -> bool:
-        """False without snapshots while saves fail, since halting would then leave nobody training."""
-        return (self._config.snapshot_every != 0 and generation.snapshots_fit) or not self._failures
+        """False while saves fail, unless a snapshot can take the state to the next generation."""
+        attempt = self.saves.of(generation.id)
+        holds_kept_step = attempt is not None and is_kept(self._config, attempt.step)
+        can_snapshot = self._config.snapshot_every != 0 and generation.snapshots_fit and not holds_kept_step
+        return can_snapshot or not self._failures
 
     def can_save(self, now: float) -> bool:
         return now >= self._retry_at
@@ -95,7 +100,8 @@ class Recovery:
 
     def save_seconds(self, now: float) -> float:
         """How long a save takes, as far as is known."""
-        return max([self._save_seconds, *(now - attempt.began for attempt in self.saves.attempts.values())])
+        ages = [now - attempt.began for attempt in self.saves.attempts.values() if not attempt.retried]
+        return max([self._save_seconds, *ages])
 
     def secured(self, step: int) -> bool:
         """Whether the state at `step` would outlast its workers and every departing node."""
@@ -164,9 +170,10 @@ class Recovery:
             self._bus.emit("snapshot", step=part.step, blocked=confirmed.blocked)
 
     def save_snapshot(self, now: float) -> None:
-        assert self.unsaved
+        snapshot = self.snapshots.confirmed
+        assert snapshot
         # A slot on a departing node is released as soon as others hold what it does, so it does not upload.
-        self.saves.begin_from_snapshot(self.unsaved.within(self._pool.staying) or self.unsaved, now)
+        self.saves.begin_from_snapshot(snapshot.within(self._pool.staying) or snapshot, now)
 
     def generation_ended(self, generation: Generation) -> None:
         if self.saves.abandon(generation.id):
@@ -205,19 +212,21 @@ class Recovery:
 
     def _committed(self, attempt: Attempt, commit: Commit, now: float) -> None:
         self._last_save_began = attempt.began
-        self._save_seconds = now - attempt.began
+        seconds = now - attempt.began
+        if not attempt.retried:
+            self._save_seconds = seconds
         self.save_soon = None
         self._failures = 0
         self._failures_while_ending = []
         origin = "the snapshot" if attempt.from_snapshot else count(attempt.world, "worker")
         self._bus.emit(
             "checkpoint",
-            f"saved step {commit.step} from {origin}: {size(commit.nbytes)} in {duration(self._save_seconds)}",
+            f"saved step {commit.step} from {origin}: {size(commit.nbytes)} in {duration(seconds)}",
             step=commit.step,
             directory=commit.directory,
             workers=attempt.world,
             bytes=commit.nbytes,
-            seconds=self._save_seconds,
+            seconds=seconds,
             blocked=attempt.blocked,
         )
         if self.snapshots.confirmed and self.snapshots.confirmed.id.step < commit.step:
@@ -233,7 +242,7 @@ class Recovery:
             tries.append(now)
             self._retry_at = now + min(len(tries) - 1, 10.0)
             if now - tries[0] > LAST_SAVE_TIMEOUT or (len(tries) >= _LAST_SAVE_TRIES and not error.retryable):
-                raise StorageError(problem)
+                raise StorageError(redact(problem))
         if attempt.awaits_retry:
             problem += ". That step is one to keep, so it is tried again, and training waits at the next such step"
         elif attempt.generation is not None and is_kept(self._config, attempt.step):

@@ -28,6 +28,7 @@ class Attempt:
     reports: dict[int, Saved] = field(default_factory=dict)
     committing: AsyncResult[Commit] | None = None
     awaits_retry: bool = False
+    retried: bool = False
 
     @property
     def uploading(self) -> bool:
@@ -70,12 +71,12 @@ class SaveTracker:
         if report.directory in self.attempts:
             self.attempts[report.directory].reports[rank] = report
 
-    def retry(self, generation: int, now: float) -> frozenset[int]:
+    def retry(self, generation: int) -> frozenset[int]:
         """Take up a generation's failed save again. Returns the ranks that must repeat their upload."""
         attempt = self.of(generation)
         assert attempt and attempt.awaits_retry
         attempt.awaits_retry = False
-        attempt.began = now
+        attempt.retried = True
         attempt.committing = None
         attempt.reports = {rank: report for rank, report in attempt.reports.items() if not report.error}
         return frozenset(range(attempt.world)).difference(attempt.reports)
@@ -122,7 +123,9 @@ class SaveTracker:
             if errors := [report.error for report in reports if report.error]:
                 return SaveResult(attempt, error=min(errors, key=lambda error: error.retryable))
             if attempt.step <= committed_step:
-                return SaveResult(attempt)
+                # It may be this very save, if only the reply to its commit was lost.
+                own = (commit for commit in self._committer.commits if commit.directory == attempt.directory)
+                return SaveResult(attempt, next(own, None))
             # Commits go in one at a time, so that their steps always rise.
             if any(other.committing and not other.awaits_retry for other in self.attempts.values()):
                 return None

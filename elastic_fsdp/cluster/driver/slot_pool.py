@@ -63,8 +63,8 @@ class SlotPool:
 
     def ask(self, count: int) -> None:
         for slot in itertools.islice(self._ids, count):
-            self.slots[slot] = SlotRecord()
             self.provider.request(slot, self.avoided)
+            self.slots[slot] = SlotRecord()
 
     def release(self, slots: Iterable[int]) -> None:
         for slot in list(slots):

@@ -258,7 +258,8 @@ class Supervisor:
             self.reporter.decided(action)
             if not isinstance(action, actions.Stay):
                 self._just_acted = True
-                self._carry_out(action)
+                with suppress(SlotLost):  # The policy decides again, once the pool has noticed.
+                    self._carry_out(action)
 
     def _view(self) -> View:
         recovery = self.recovery
@@ -308,8 +309,7 @@ class Supervisor:
             case actions.Boot(slots):
                 self.reporter.booting(self.manager.boot(slots, self.now), self.manager.running)
             case actions.Start(id_):
-                with suppress(SlotLost):  # It is tried again once the pool has noticed.
-                    self.manager.start(generations[id_], self.recovery.source(), self.recovery.skip)
+                self.manager.start(generations[id_], self.recovery.source(), self.recovery.skip)
             case actions.Halt(id_, urgent):
                 leaving = not generations[id_].nodes.keys() <= self.pool.staying.keys()
                 self.reporter.cause = "node leaving" if leaving else "growth"
@@ -317,7 +317,7 @@ class Supervisor:
             case actions.Save(id_):
                 self.manager.save(generations[id_])
             case actions.RetrySave(id_):
-                self.manager.order(generations[id_], messages.UploadAgain(self.recovery.saves.retry(id_, self.now)))
+                self.manager.order(generations[id_], messages.UploadAgain(self.recovery.saves.retry(id_)))
             case actions.SaveSnapshot():
                 self.recovery.save_snapshot(self.now)
             case actions.End(id_):

@@ -109,7 +109,7 @@ def _while_running(running: GenerationView, view: View, rules: Rules) -> Iterato
             if view.can_hand_over:
                 yield Halt(running.id, urgent=False, reason="its successor is ready")
             else:
-                yield Stay(len(running.slots), reason="without snapshots a hand-over needs a save, and saves fail")
+                yield Stay(len(running.slots), reason="the hand-over must wait for a save, and saves are failing")
     if view.ending or successors:
         return
 
