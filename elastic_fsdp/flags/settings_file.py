@@ -32,7 +32,7 @@ def read_settings(path: str) -> dict[str, Any]:
         return _unique((str(key).replace("-", "_"), value) for key, value in content.items())
     except OSError as error:
         raise ConfigError(f"--config {path} cannot be read: {error.strerror}") from None
-    except (UnicodeDecodeError, yaml.reader.ReaderError):
+    except UnicodeDecodeError:
         raise ConfigError(f"--config {path} is not UTF-8 text; save it as UTF-8") from None
     except yaml.MarkedYAMLError as error:
         # The library's own message quotes the line, which may hold a secret.
