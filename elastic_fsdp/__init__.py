@@ -1,7 +1,8 @@
 """FSDP training on Ray that follows a changing cluster and ends with the weights of an undisturbed run."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from elastic_fsdp.lazy import lazy_imports
 
 if TYPE_CHECKING:
     from elastic_fsdp.checkpoint import load_full
@@ -21,13 +22,4 @@ _HOMES = {
     "Result": "trainer",
     "load_full": "checkpoint",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+__getattr__, __dir__ = lazy_imports(__name__, _HOMES)

@@ -6,8 +6,9 @@ keeps track of a run's checkpoints. `importers/` and `export/` handle the format
 Names are imported on first use, so that the tools that read no tensors import no torch.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from elastic_fsdp.lazy import lazy_imports
 
 if TYPE_CHECKING:
     from elastic_fsdp.checkpoint.dcp import ShardReader, ShardWriter
@@ -32,13 +33,4 @@ __all__ = [
 ]
 
 _HOMES = dict.fromkeys(__all__, "state_dict") | {"ShardReader": "dcp", "ShardWriter": "dcp", "load_full": "full"}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+__getattr__, __dir__ = lazy_imports(__name__, _HOMES)
