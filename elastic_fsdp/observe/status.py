@@ -1,9 +1,11 @@
-"""How a run stands, from its log and its drivers' summaries."""
+"""How a run stands, from its log and its drivers' summaries. The log outranks the summaries."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from elastic_fsdp.checkpoint.run.log import RunLog
+from elastic_fsdp.checkpoint.run.records import Commit, Driver
 from elastic_fsdp.observe.goodput import PARTS, Goodput, account
 from elastic_fsdp.observe.summary import Summary
 from elastic_fsdp.observe.throughput import Pace
@@ -13,25 +15,10 @@ DEAD_SECONDS = 30.0  # A driver writes its summary every 5 s, whatever its worke
 
 
 @dataclass(frozen=True)
-class Logged:
-    """What the run's log says of its newest driver and checkpoint. The log outranks the events."""
-
-    run: str
-    driver: str | None = None
-    host: str = ""
-    claimed_at: float = 0.0
-    outcome: str | None = None
-    stop_requested: bool = False
-    steps: int = 0
-    checkpoint_step: int | None = None
-    checkpoint_at: float = 0.0
-    checkpoint_loss: float | None = None
-    ever_committed: bool = False
-
-
-@dataclass(frozen=True)
 class Status:
-    logged: Logged
+    run: str
+    driver: Driver | None  # The newest.
+    checkpoint: Commit | None  # The latest.
     now: float
     state: str  # running, waiting, finished, stopped, failed or dead.
     detail: str
@@ -49,22 +36,20 @@ class Status:
         return max(0, self.steps - self.step) * self.pace.step_seconds if self.pace else None
 
     def as_json(self) -> dict[str, Any]:
-        logged, goodput = self.logged, self.goodput
-        driver = {"id": logged.driver, "host": logged.host, "last_heard": self.heard_at}
-        checkpoint = {"step": logged.checkpoint_step, "time": logged.checkpoint_at}
+        driver = self.driver
         return {
-            "run": logged.run,
+            "run": self.run,
             **{name: getattr(self, name) for name in ("state", "detail", "step", "steps", "loss", "workers")},
             "last_step_time": self.stepped_at,
             "seconds_left": self.seconds_left,
             "pace": asdict(self.pace) if self.pace else None,
-            "driver": driver if logged.driver else None,
-            "checkpoint": None if logged.checkpoint_step is None else checkpoint,
-            "goodput": {"ratio": goodput.ratio, "wall": goodput.wall, **asdict(goodput)},
+            "driver": {"id": driver.id, "host": driver.host, "last_heard": self.heard_at} if driver else None,
+            "checkpoint": {"step": self.checkpoint.step, "time": self.checkpoint.time} if self.checkpoint else None,
+            "goodput": {"ratio": self.goodput.ratio, "wall": self.goodput.wall, **asdict(self.goodput)},
         }
 
     def lines(self) -> list[str]:
-        logged, goodput = self.logged, self.goodput
+        goodput = self.goodput
         progress = [f"step {self.step:,}"]
         if self.steps:
             progress[0] += f" of {self.steps:,} ({min(100, 100 * self.step // self.steps)}%)"
@@ -72,15 +57,15 @@ class Status:
             progress.append(f"loss {self.loss:.4g}")
         if self.pace and self.seconds_left is not None:
             progress += [self.pace.throughput, f"{duration(self.seconds_left)} left"]
-        stepped = f", last step {self._ago(self.stepped_at)}" if self.stepped_at else ""
-        saved = logged.checkpoint_step
+        stepped = f", last step {self.ago(self.stepped_at)}" if self.stepped_at else ""
+        saved = self.checkpoint
         rows = {
-            "run": logged.run,
+            "run": self.run,
             "state": f"{self.state}: {self.detail}" if self.detail else self.state,
             "progress": ", ".join(progress),
             "workers": f"{self.workers}{stepped}" if self.state in ("running", "waiting") else "",
-            "checkpoint": "none" if saved is None else f"step {saved:,}, {self._ago(logged.checkpoint_at)}",
-            "driver": f"on {logged.host}, last heard {self._ago(self.heard_at)}" if logged.driver else "",
+            "checkpoint": f"step {saved.step:,}, {self.ago(saved.time)}" if saved else "none",
+            "driver": f"on {self.driver.host}, last heard {self.ago(self.heard_at)}" if self.driver else "",
             "restarts": _describe_restarts(goodput),
             "goodput": "" if goodput.ratio is None else f"{goodput.ratio:.1%} of {duration(goodput.wall)}",
         }
@@ -92,7 +77,7 @@ class Status:
             lines.append(f"{'':<12}{describe_paused(goodput)}")
         return lines
 
-    def _ago(self, moment: float) -> str:
+    def ago(self, moment: float) -> str:
         return f"{duration(max(0.0, self.now - moment))} ago"
 
 
@@ -106,24 +91,32 @@ def describe_paused(goodput: Goodput) -> str:
     return f"not counted: {duration(goodput.paused)} between a stop or finish and the next start"
 
 
-def status_of(logged: Logged, summaries: Mapping[str, Summary], now: float) -> Status:
-    own = next((summary for name, summary in summaries.items() if name.endswith(f"-{logged.driver}")), None)
-    heard_at = own.time if own else logged.claimed_at
-    steps = logged.steps or (own.steps if own else 0)
-    saved = logged.checkpoint_step or 0
-    state, detail = _state(logged, own, now - heard_at, reached_the_end=0 < steps <= saved)
+def status_of(log: RunLog, summaries: Mapping[str, Summary], now: float) -> Status:
+    driver = log.state.driver
+    latest = log.latest
+    own = next((summary for name, summary in summaries.items() if driver and name.endswith(f"-{driver.id}")), None)
+    claimed_at = driver.time if driver else 0.0
+    heard_at = own.time if own else claimed_at
+    steps = driver.settings.get("steps") if driver else None
+    if not isinstance(steps, int) or not steps:
+        steps = own.steps if own else 0
+    saved = latest.step if latest else 0
+    saved_loss = latest.metrics.get("loss") if latest else None
+    state, detail = _state(log, own, now - heard_at, reached_the_end=0 < steps <= saved)
     # What a driver that has gone did after the last checkpoint is lost.
     live = own if state in ("running", "waiting") else None
     step = live.step if live else saved
     return Status(
-        logged=logged,
+        run=log.storage.uri,
+        driver=driver,
+        checkpoint=latest,
         now=now,
         state=state,
         detail=detail,
         heard_at=heard_at,
         step=step,
         steps=steps,
-        loss=live.loss if live and live.pace else logged.checkpoint_loss,
+        loss=live.loss if live and live.pace else saved_loss,
         workers=live.workers if live else 0,
         stepped_at=own.stepped_at if own else None,
         pace=live.pace if live and live.activity == "training" else None,
@@ -131,22 +124,23 @@ def status_of(logged: Logged, summaries: Mapping[str, Summary], now: float) -> S
     )
 
 
-def _state(logged: Logged, own: Summary | None, silence: float, *, reached_the_end: bool) -> tuple[str, str]:
-    outcome = logged.outcome or (own.outcome if own else None)
+def _state(log: RunLog, own: Summary | None, silence: float, *, reached_the_end: bool) -> tuple[str, str]:
+    driver = log.state.driver
+    outcome = (driver.outcome if driver else None) or (own.outcome if own else None)
     if reached_the_end and (outcome or silence > DEAD_SECONDS):
         return "finished", ""
-    if logged.ever_committed and logged.checkpoint_step is None and (outcome or logged.driver is None):
+    if log.state.ever_committed and log.latest is None and (outcome or driver is None):
         return "failed", "no good checkpoint is left"
     if outcome == "failed":
         return "failed", own.reason.strip().partition("\n")[0] if own else ""
     if outcome == "finished":
         return "stopped", "it had finished, but its latest checkpoint is now an earlier one"
-    if outcome or logged.driver is None:
+    if outcome or driver is None:
         return "stopped", "the same command resumes it" if outcome in ("stopped", None) else str(outcome)
     if silence > DEAD_SECONDS:
         last = f", at step {own.step:,}" if own else ""
         return "dead", f"the driver fell silent{last}; it was killed, or cannot reach the storage"
-    asked = "; asked to stop" if logged.stop_requested else ""
+    asked = "; asked to stop" if driver.stop_requested else ""
     if own and own.activity == "waiting":
         return "waiting", own.reason.removeprefix("waiting ") + asked
     return "running", (own.activity if own else "starting") + asked

@@ -31,7 +31,7 @@ def render(status: Status, history: History) -> str:
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
     data = json.dumps(chart_data(timeline, status.step), separators=(",", ":")).replace("<", "\\u003c")
-    name = status.logged.run.rstrip("/").rpartition("/")[2]
+    name = status.run.rstrip("/").rpartition("/")[2]
     damage = f"Parts of {count(len(history.damaged), 'event file')} are damaged and left out."
     body = _tag(
         "body",
@@ -56,7 +56,7 @@ def render(status: Status, history: History) -> str:
 
 
 def _header(name: str, status: Status) -> _Html:
-    facts = [status.logged.run, status.detail, f"as of {_moment(status.now)} UTC"]
+    facts = [status.run, status.detail, f"as of {_moment(status.now)} UTC"]
     return _tag(
         "header",
         _tag("h1", name, _tag("span", status.state, css=f"state {status.state}")),
@@ -66,10 +66,9 @@ def _header(name: str, status: Status) -> _Html:
 
 def _figures(status: Status, timeline: Timeline) -> _Html:
     goodput = status.goodput
-    saved = status.logged.checkpoint_step
+    saved = status.checkpoint
     pauses = [one.pause for one in timeline.interruptions if one.pause is not None]
     left = "" if status.seconds_left is None else f", {duration(status.seconds_left)} left"
-    age = f"{duration(max(0.0, status.now - status.logged.checkpoint_at))} ago"
     pause = f"median pause {duration(statistics.median_low(pauses))}" if pauses else ""
     figures = [
         ("Step", f"{status.step:,}", f"of {status.steps:,}{left}" if status.steps else ""),
@@ -77,7 +76,7 @@ def _figures(status: Status, timeline: Timeline) -> _Html:
         ("Goodput", "none" if goodput.ratio is None else f"{goodput.ratio:.1%}", f"of {duration(goodput.wall)}"),
         ("Restarts", f"{sum(goodput.restarts.values()):,}", pause),
         ("Steps redone or lost", f"{goodput.steps_redone:,}", duration(goodput.seconds["redone"])),
-        ("Last checkpoint", "none", "") if saved is None else ("Last checkpoint", f"{saved:,}", age),
+        ("Last checkpoint", f"{saved.step:,}", status.ago(saved.time)) if saved else ("Last checkpoint", "none", ""),
     ]
     tiles = [_tag("div", _tag("dt", name), _tag("dd", value, _tag("small", note))) for name, value, note in figures]
     return _tag("dl", *tiles, css="figures")
