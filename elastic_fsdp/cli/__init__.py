@@ -1,6 +1,6 @@
 """`elastic-fsdp`: tools that need only a run's storage.
 
-A command is a function in `watching` or `checkpoints`, and an entry in `_parser`.
+A command is a function in `commands`, and an entry in `_parser`.
 What needs NumPy or torch is imported inside the command, so that the others start quickly.
 """
 
@@ -11,16 +11,17 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from elastic_fsdp.cli import checkpoints, watching
+from elastic_fsdp.cli import commands
 from elastic_fsdp.errors import ElasticError
 from elastic_fsdp.storage import redact
 from elastic_fsdp.text import error_text
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = vars(_parser().parse_args(argv))
+    command = arguments.pop("command")
     try:
-        status = arguments.command(arguments) or 0
+        status = command(**arguments) or 0
         sys.stdout.flush()
         return status
     except ElasticError as error:
@@ -35,40 +36,40 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="elastic-fsdp", description="Tools for a run. They need only its storage.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(function: Callable[[argparse.Namespace], int | None], *, has_json: bool = False) -> Callable[..., Any]:
-        sub = commands.add_parser(
+    def command(function: Callable[..., int | None], *, has_json: bool = False) -> Callable[..., Any]:
+        sub = subparsers.add_parser(
             function.__name__, help=function.__doc__, description=function.__doc__, allow_abbrev=False
         )
         sub.set_defaults(command=function)
         sub.add_argument("run", metavar="RUN", help="the run's directory, or a URL such as s3://bucket/runs/a")
         if has_json:
-            sub.add_argument("--json", action="store_true", help="print JSON")
+            sub.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
         return sub.add_argument
 
     step: dict[str, Any] = {"type": _step_or_directory, "metavar": "STEP"}
     which = "a step, or a directory as ls shows it"
-    command(watching.status, has_json=True)
-    add = command(watching.report)
+    command(commands.status, has_json=True)
+    add = command(commands.report)
     add("--output", metavar="FILE", required=True, help="the HTML file to write or replace")
-    command(checkpoints.ls, has_json=True)
-    add = command(checkpoints.stop)
+    command(commands.ls, has_json=True)
+    add = command(commands.stop)
     add("--wait", type=float, metavar="SECONDS", help="wait this long at most for the job to end")
-    add = command(checkpoints.rewind)
+    add = command(commands.rewind)
     add("--step", **step, required=True, help=which)
     add("--force", action="store_true", help="go ahead although a job may be running")
-    add = command(checkpoints.verify, has_json=True)
+    add = command(commands.verify, has_json=True)
     add("--step", **step, help=f"check only this checkpoint: {which}")
-    add = command(checkpoints.gc, has_json=True)
+    add = command(commands.gc, has_json=True)
     add("--dry-run", action="store_true", help="only say what would be deleted")
     add("--force", action="store_true", help="also delete attempts that a running job may be writing")
     add("--remove", **step, action="append", default=[], help=f"also delete this checkpoint: {which}")
-    command(checkpoints.repair)
-    add = command(checkpoints.export)
+    command(commands.repair)
+    add = command(commands.export)
     add("out", metavar="OUT", help="a new folder, or a new file that ends in .safetensors or .pt")
     add("--step", **step, help=f"{which}; by default the latest")
-    add("--dtype", choices=[*checkpoints.DTYPES.values(), *checkpoints.DTYPES], help="convert floating-point weights")
+    add("--dtype", choices=[*commands.DTYPES.values(), *commands.DTYPES], help="convert floating-point weights")
     add("--optimizer", action="store_true", help="put the optimizer state into a .pt file too")
     add("--adapter", action="store_true", help="write a peft adapter alone, instead of merging it")
     add("--tokenizer", metavar="NAME", help="a folder, URL or Hub name; by default where the model came from")
