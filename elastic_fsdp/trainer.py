@@ -111,8 +111,7 @@ class ElasticTrainer:
             log.mark_damaged(commit, reason)
         assert log.driver
         events = EventWriter(log.storage, log.driver, log.summary.length)
-        first_file = events.open()
-        marker = os.path.join(log.storage.uri, first_file) if log.storage.is_local else None
+        marker = os.path.join(log.storage.uri, events.first_file) if log.storage.is_local else None
         curves = TensorBoardWriter(log.storage, events.name)
         metrics = Metrics(config, events, log.commits)
         for listener in (events, curves, metrics):

@@ -21,8 +21,6 @@ class BatchingWriter:
         self._wake = threading.Event()
         self._closing = False
         self._thread = threading.Thread(target=self._work, name=name, daemon=True)
-
-    def start(self) -> None:
         self._thread.start()
 
     def add(self, event: Event) -> None:

@@ -20,11 +20,6 @@ OUTLINE_SPANS = 16  # Into which the steps of a full file are merged.
 SUMMARIES = "events/summaries/"
 
 
-def driver_name(claim: int, driver: str) -> str:
-    """Return a name that sorts by the claim's place in the run's log, since drivers' clocks may disagree."""
-    return f"{claim:08d}-{driver}"
-
-
 def events_name(driver: str, number: int) -> str:
     return f"events/{driver}-{number:06d}.jsonl"
 
@@ -44,21 +39,17 @@ class EventWriter:
     """
 
     def __init__(self, storage: Storage, driver: str, claim: int = 0) -> None:
-        self.name = driver_name(claim, driver)
+        # Names sort by the claim's place in the run's log, since drivers' clocks may disagree.
+        self.name = f"{claim:08d}-{driver}"
+        self.first_file = events_name(self.name, 0)
         self.summary_builder = SummaryBuilder()
         self._storage = storage
         self._header = _line({"format": FORMAT, "driver": driver})
         self._number = 0
         self._content = self._header
         self._in_file: list[Event] = []
+        storage.put(self.first_file, [self._header])
         self._writer = BatchingWriter("events", self._write, FLUSH_SECONDS)
-
-    def open(self) -> str:
-        """Write the first file, and return its name."""
-        name = events_name(self.name, 0)
-        self._storage.put(name, [self._header])
-        self._writer.start()
-        return name
 
     def __call__(self, event: Event) -> None:
         if event.kind != "output":

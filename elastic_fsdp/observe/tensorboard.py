@@ -27,7 +27,6 @@ class TensorBoardWriter:
         self._content = b""
         self._length = 0
         self._writer = BatchingWriter("tensorboard", self._write, LOCAL_SECONDS if storage.is_local else REMOTE_SECONDS)
-        self._writer.start()
 
     def __call__(self, event: Event) -> None:
         if event.kind in ("resume", "step", "evaluation", "checkpoint"):

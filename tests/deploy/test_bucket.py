@@ -68,7 +68,6 @@ def test_the_policy_allows_a_runs_whole_life(restricted, s3_server, tmp_path):
 
     log = runs.claim(storage)
     events = EventWriter(storage, log.driver)
-    events.open()
     events.close(60)
     first, second, _ = (runs.save(log, step) for step in (1, 2, 3))
     log.retire([first])

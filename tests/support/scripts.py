@@ -93,7 +93,6 @@ class Driver(Script):
         self.log = RunLog(Storage(location))
         self.log.claim({"steps": steps})
         self.writer = EventWriter(self.log.storage, self.log.driver, self.log.summary.length)
-        self.writer.open()
         step = self.log.latest.step if self.log.latest else 0
         super().__init__(self.writer, *listeners, at=time.time() - ago - EPOCH, step=step, steps=steps, **options)
 
