@@ -1,7 +1,7 @@
 """Events with their steps merged into spans: what a report needs, at a fraction of the size."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pydantic import BaseModel, ConfigDict
@@ -35,15 +35,10 @@ class Outline(BaseModel):
     events: list[Event]  # All but snapshots and ordinary steps.
 
 
-def outline(events: Iterable[Event], spans: int) -> Outline:
+def outline(events: Sequence[Event], spans: int) -> Outline:
     """Merge the steps among `events` into about that many spans."""
-    steps = []
-    others = []
-    for event in events:
-        if event.kind == "step":
-            steps.append(_span(event))
-        if event.message or event.kind not in ("step", "snapshot"):
-            others.append(event)
+    steps = [_span(event) for event in events if event.kind == "step"]
+    others = [event for event in events if event.message or event.kind not in ("step", "snapshot")]
     return Outline.model_construct(spans=thin(steps, spans), events=others)
 
 

@@ -82,7 +82,7 @@ def read_history(storage: Storage, spans: int) -> History:
         stored = None if in_full else _read_model(storage, outline_name(*file), Outline)
         if stored and all(_is_valid(event) for event in stored.events):
             return stored
-        return outline(read_events(storage, events_name(*file), damaged), spans)
+        return outline(list(read_events(storage, events_name(*file), damaged)), spans)
 
     outlines: dict[str, list[Outline]] = {driver: [] for driver in summaries}
     for (driver, _), part in zip(wanted, _map_in_threads(storage, read, wanted), strict=True):

@@ -2,7 +2,6 @@
 
 import os
 import struct
-from collections.abc import Iterator, Mapping
 
 from tensorboardX.proto import event_pb2, summary_pb2
 from tensorboardX.record_writer import masked_crc32c
@@ -36,7 +35,7 @@ class TensorBoardWriter:
         self._writer.close(timeout)
 
     def _write(self, events: list[Event]) -> None:
-        records = [record for event in events for record in _records(event)]
+        records = [_record(event) for event in events if event.kind != "checkpoint"]
         if not records:
             return
         if not self._length:
@@ -65,23 +64,19 @@ class TensorBoardWriter:
                 file.write(data)
 
 
-def _records(event: Event) -> Iterator[event_pb2.Event]:
+def _record(event: Event) -> event_pb2.Event:
     data = event.data
     if event.kind == "resume":
         # This makes TensorBoard forget the points from that step on, which are about to be trained again.
         start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
-        yield event_pb2.Event(wall_time=event.time, step=data["step"] + 1, session_log=start)
-    elif event.kind == "step":
-        scalars = {f"train/{name}": value for name, value in data["metrics"].items()}
+        return event_pb2.Event(wall_time=event.time, step=data["step"] + 1, session_log=start)
+    scalars = data["metrics"]
+    if event.kind == "step":
+        scalars = {f"train/{name}": value for name, value in scalars.items()}
         scalars |= {f"speed/{name}": value for name, value in vars(pace_of([data])).items() if value is not None}
-        yield _scalars(event, scalars | {"cluster/workers": data["workers"], "cluster/memory_bytes": data["memory"]})
-    elif event.kind == "evaluation":
-        yield _scalars(event, data["metrics"])
-
-
-def _scalars(event: Event, scalars: Mapping[str, float]) -> event_pb2.Event:
+        scalars |= {"cluster/workers": data["workers"], "cluster/memory_bytes": data["memory"]}
     values = [summary_pb2.Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
-    return event_pb2.Event(wall_time=event.time, step=event.data["step"], summary=summary_pb2.Summary(value=values))
+    return event_pb2.Event(wall_time=event.time, step=data["step"], summary=summary_pb2.Summary(value=values))
 
 
 def _framed(record: bytes) -> bytes:

@@ -125,19 +125,14 @@ def _charts(timeline: Timeline) -> _Html:
 
 
 def _interruptions(interruptions: Sequence[Interruption]) -> _Html | str:
-    rows = [
-        (
-            str(number),
-            _moment(one.time),
-            one.cause,
-            f"{one.workers[0]} → {one.workers[1]}",
-            "no step followed" if one.pause is None else duration(one.pause),
-            f"{one.redone:,}",
-            f"step {one.step:,}, from {_SOURCES.get(one.source, one.source)}",
-            one.detail,
-        )
-        for number, one in enumerate(interruptions, 1)
-    ]
+    rows = []
+    for number, one in enumerate(interruptions, 1):
+        data = one.resume.data
+        workers = f"{one.workers_before} → {data['workers']}"
+        pause = "no step followed" if one.pause is None else duration(one.pause)
+        resumed = f"step {data['step']:,}, from {_SOURCES.get(data['source'], data['source'])}"
+        time = _moment(one.resume.time)
+        rows.append((str(number), time, one.cause, workers, pause, f"{one.redone:,}", resumed, one.detail))
     columns = ("#", "Time", "Cause", "Workers", "Pause", "Steps redone", "Resumed at", "")
     return _table("Interruptions", columns, rows, unfolded=True)
 

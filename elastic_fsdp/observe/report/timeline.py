@@ -2,6 +2,7 @@
 
 import bisect
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,12 +18,10 @@ _TITLES = {"grad_norm": "Gradient norm", "lr": "Learning rate"}
 
 @dataclass(frozen=True)
 class Interruption:
-    time: float
+    resume: Event  # Which ended it.
     cause: str
     detail: str
-    workers: tuple[int, int]  # Before and after.
-    step: int
-    source: str
+    workers_before: int
     redone: int
     pause: float | None  # From the end of the last step to the beginning of the next, if there was one.
 
@@ -71,12 +70,11 @@ def _waits(events: list[Event], ended: float) -> list[tuple[float, float]]:
 
 def _interruptions(
     events: list[Event], spans: list[Span], earlier: list[Span], began: float, outcome_before: str | None
-) -> list[Interruption]:
-    """Return one driver's interruptions.
+) -> Iterator[Interruption]:
+    """Yield one driver's interruptions.
 
     `earlier` holds the run's last span before that driver, and `outcome_before` is "" for the first driver.
     """
-    found = []
     ends = [span.ended for span in spans]
     resumes = [event.time for event in events if event.kind == "resume"]
     detail = ""
@@ -86,12 +84,11 @@ def _interruptions(
             detail = event.message.partition("\n")[0]
         if event.kind != "resume":
             continue
-        data = event.data
         number += 1
         at = bisect.bisect_right(ends, event.time)
         last = spans[at - 1] if at else next(iter(earlier), None)
         since = last.ended if last else began
-        cause = data["cause"]
+        cause = event.data["cause"]
         if cause == "start" and outcome_before == "":
             continue
         # A driver that met a fault while it was booting gives that as the cause of its first start.
@@ -100,20 +97,10 @@ def _interruptions(
             detail = f"the one before: {outcome_before or 'fell silent'}"
             since = began if outcome_before in ON_PURPOSE else since
         stepped = at < len(spans) and (number == len(resumes) or spans[at].ended <= resumes[number])
-        found.append(
-            Interruption(
-                time=event.time,
-                cause=cause,
-                detail=detail,
-                workers=(last.workers if last else 0, data["workers"]),
-                step=data["step"],
-                source=data["source"],
-                redone=max(0, last.step - data["step"]) if last else 0,
-                pause=max(0.0, spans[at].began - since) if stepped else None,
-            )
-        )
+        pause = max(0.0, spans[at].began - since) if stepped else None
+        redone = max(0, last.step - event.data["step"]) if last else 0
+        yield Interruption(event, cause, detail, last.workers if last else 0, redone, pause)
         detail = ""
-    return found
 
 
 def chart_data(timeline: Timeline, step: int) -> dict[str, Any]:
@@ -143,7 +130,7 @@ def chart_data(timeline: Timeline, step: int) -> dict[str, Any]:
         "times": [round(span.ended, 3) for span in spans],
         "first": [int(span.first) for span in spans],
         "lost": _lost(spans, step),
-        "interruptions": [(round(one.time, 3), one.cause) for one in timeline.interruptions],
+        "interruptions": [(round(one.resume.time, 3), one.cause) for one in timeline.interruptions],
         "checkpoints": [(round(e.time, 3), e.data["step"]) for e in timeline.events if e.kind == "checkpoint"],
         "charts": [
             metric("loss", "Loss", 190),
