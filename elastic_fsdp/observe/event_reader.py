@@ -97,9 +97,8 @@ def read_events(storage: Storage, name: str, damaged: list[str]) -> Iterator[Eve
     except (ObjectMissing, ObjectTooLarge):
         lines = [b""]
     for number, line in enumerate(lines):
-        record = _parse(line)
+        record = _parse(line, storage, name)
         if number == 0 and "format" in record:
-            _check_format(record, storage, name)
             continue
         event = Event(*(record.get(field) for field in ("kind", "time", "message", "data")))  # type: ignore[arg-type]
         if _is_valid(event):
@@ -145,27 +144,25 @@ def _rebuild_missing(
 
 def _read_model(storage: Storage, name: str, model: type[Model]) -> Model | None:
     try:
-        record = _parse(storage.get(name, limit=_MAX_FILE_BYTES))
-        _check_format(record, storage, name)
-        return model.model_validate(record)
+        return model.model_validate(_parse(storage.get(name, limit=_MAX_FILE_BYTES), storage, name))
     except (ObjectMissing, ObjectTooLarge, ValidationError):
         return None
 
 
-def _parse(data: bytes) -> dict[str, Any]:
+def _parse(data: bytes, storage: Storage, name: str) -> dict[str, Any]:
+    """Return a JSON object, or an empty one for anything else. One of a later format is an error."""
     try:
         record = json.loads(data)
     except (ValueError, RecursionError):
         return {}
-    return record if isinstance(record, dict) else {}
-
-
-def _check_format(record: dict[str, Any], storage: Storage, name: str) -> None:
+    if not isinstance(record, dict):
+        return {}
     found = record.get("format")
     if isinstance(found, int) and found > FORMAT:
         raise ElasticError(
             f"{storage.uri}/{name} has format {found}, but this release reads up to {FORMAT}; upgrade elastic-fsdp"
         )
+    return record
 
 
 def _map_in_threads(storage: Storage, function: Callable[[T], U], items: Iterable[T]) -> list[U]:

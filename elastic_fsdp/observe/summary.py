@@ -83,7 +83,7 @@ class SummaryBuilder:
                 self._now = max(self._now, event.time)  # a clock may be set back
                 self._add(event.kind, event.message, event.data)
                 if not self._past_totals or self._now - self._began - sum(self._past_totals[-1]) >= _TOTALS_SECONDS:
-                    self._past_totals.append(self._totals(self._now))
+                    self._past_totals.append(tuple(self._totals(self._now).values()))
 
     def summary(self, now: float = 0.0) -> Summary | None:
         """Return the summary of a driver that is alive at `now`. None before its start."""
@@ -92,7 +92,7 @@ class SummaryBuilder:
                 return None
             now = self._now if self._outcome else max(now, self._now)
             loss = self._recent[-1]["metrics"].get("loss") if self._recent else None
-            totals = self._totals(now)
+            totals = tuple(self._totals(now).values())
             top = self._base + len(self._reached) - 1
             points = sorted({self._base, *self._resume_points, self._step, top})
             return Summary(
@@ -184,18 +184,17 @@ class SummaryBuilder:
 
     def _pause(self) -> None:
         """Charge the time until now, with training over since its last step."""
-        self._spent["saves"] += self._uncharged(self._worked_until)
         self._generation = None
         self._workers = 0
-        self._spent[self._idle_part()] += self._uncharged(self._now)
+        self._spent = self._totals(self._now)
 
-    def _totals(self, now: float) -> tuple[float, ...]:
+    def _totals(self, now: float) -> dict[str, float]:
         spent = dict(self._spent)
         between_steps = self._uncharged(self._worked_until)
         spent["saves"] += between_steps
         if self._generation is None:
             spent[self._idle_part()] += self._uncharged(now) - between_steps
-        return tuple(spent.values())
+        return spent
 
     def _uncharged(self, until: float) -> float:
         """Return the seconds up to `until` that no part of SPENT_ON has been given yet."""
