@@ -23,19 +23,20 @@ _DEFAULT_RECIPE = "elastic_fsdp.recipes:gpt"
 _MODEL_RECIPE = "elastic_fsdp.recipes:huggingface"
 # The heading in --help above the setting that begins each part of Config.
 _HEADINGS = {"run": "training", "precision": "computing", "workers": "cluster", "checkpoint_every": "checkpoints"}
-_DESCRIPTION = (
-    "Train with FSDP on Ray. The same command resumes the run, on any number of workers. It joins the cluster "
-    "that it is submitted to or that RAY_ADDRESS names, and otherwise starts a local one."
-)
-_EPILOG = (
-    "--no-NAME turns a switch off. Exit status: 0 the run has reached --steps, 1 it failed, 2 a setting is "
-    "wrong, 3 it was stopped on request, 4 a newer driver took it over."
-)
 
 
 class _Parser(argparse.ArgumentParser):
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(allow_abbrev=False, add_help=False, **settings)
+    def __init__(self) -> None:
+        super().__init__(
+            prog="python -m elastic_fsdp.train",
+            usage="%(prog)s --run DIR|URL --steps N [flags]",
+            description="Train with FSDP on Ray. The same command resumes the run, on any number of workers. It joins "
+            "the cluster that it is submitted to or that RAY_ADDRESS names, and otherwise starts a local one.",
+            epilog="--no-NAME turns a switch off. Exit status: 0 the run has reached --steps, 1 it failed, 2 a "
+            "setting is wrong, 3 it was stopped on request, 4 a newer driver took it over.",
+            allow_abbrev=False,
+            add_help=False,
+        )
         self.add_argument("-h", "--help", action="store_true", help="Show the flags, with those of the recipe.")
         self.add_argument(
             "--config", metavar="FILE", help="YAML, JSON or TOML with a key for any flag. Flags win over it."
@@ -104,12 +105,7 @@ def parse(arguments: Sequence[str]) -> tuple[Recipe, Config]:
 
 
 def _parser(settings: Mapping[str, Option], recipe_options: Mapping[str, Option], spec: str, target: Any) -> _Parser:
-    parser = _Parser(
-        prog="python -m elastic_fsdp.train",
-        usage="%(prog)s --run DIR|URL --steps N [flags]",
-        description=_DESCRIPTION,
-        epilog=_EPILOG,
-    )
+    parser = _Parser()
     for name, option in settings.items():
         if name in _HEADINGS:
             group = parser.add_argument_group(_HEADINGS[name])

@@ -55,8 +55,8 @@ class Option:
             return value
         if type(None) in _union_members(self.annotation) and words in (["None"], ["none"], ["null"]):
             return None
-        structured = self._is_collection or any(map(_is_record, self._types))
-        if structured and len(words) == 1 and words[0].startswith(("{", "[")):
+        is_record = any(dataclasses.is_dataclass(kind) or hasattr(kind, "model_fields") for kind in self._types)
+        if (self._is_collection or is_record) and len(words) == 1 and words[0].startswith(("{", "[")):
             try:
                 return json.loads(words[0])
             except ValueError as error:
@@ -198,10 +198,6 @@ def _choices(annotation: Any) -> list[Any]:
         elif isinstance(kind, enum.EnumMeta):
             choices += list(kind)
     return choices
-
-
-def _is_record(kind: Any) -> bool:
-    return dataclasses.is_dataclass(kind) or hasattr(kind, "model_fields")
 
 
 def _spell(value: Any) -> str:
