@@ -18,7 +18,7 @@ from elastic_fsdp.observe.event_reader import last_claim, read_history, read_sum
 from elastic_fsdp.observe.event_writer import json_safe
 from elastic_fsdp.observe.report.page import render
 from elastic_fsdp.observe.report.timeline import SPANS
-from elastic_fsdp.observe.status import status_of
+from elastic_fsdp.observe.status import Status
 from elastic_fsdp.text import duration, printable, size
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -29,7 +29,7 @@ def status(run: str, as_json: bool) -> None:
     log = _open_log(run)
     driver = log.state.driver
     now = time.time()  # Taken first, so that a slow read cannot make a living driver look dead.
-    found = status_of(log, read_summaries(log.storage, driver.id if driver else None), now)
+    found = Status(log, read_summaries(log.storage, driver.id if driver else None), now)
     if as_json:
         print(json.dumps(json_safe(found.as_json()), indent=2))
         return
@@ -45,7 +45,7 @@ def report(run: str, output: str) -> None:
     log = _open_log(run)
     now = time.time()
     history = read_history(log.storage, SPANS)
-    page = render(status_of(log, history.summaries, now), history)
+    page = render(Status(log, history.summaries, now), history)
     try:
         path.write_text(page, "utf-8", errors="replace")
     except OSError as error:

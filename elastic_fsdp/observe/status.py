@@ -1,35 +1,44 @@
 """How a run stands, from its log and its drivers' summaries. The log outranks the summaries."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
 from elastic_fsdp.checkpoint.run.log import RunLog
-from elastic_fsdp.checkpoint.run.records import Commit, Driver
 from elastic_fsdp.observe.goodput import PARTS, Goodput, account
 from elastic_fsdp.observe.summary import Summary
-from elastic_fsdp.observe.throughput import Pace
 from elastic_fsdp.text import count, duration
 
 DEAD_SECONDS = 30.0  # A driver writes its summary every 5 s, whatever its workers are doing.
 
 
-@dataclass(frozen=True)
 class Status:
-    run: str
-    driver: Driver | None  # The newest.
-    checkpoint: Commit | None  # The latest.
-    now: float
-    state: str  # running, waiting, finished, stopped, failed or dead.
-    detail: str
-    heard_at: float
-    step: int
-    steps: int
-    loss: float | None
-    workers: int
-    stepped_at: float | None
-    pace: Pace | None
-    goodput: Goodput
+    """A run at the time `now`. Its `state` is running, waiting, finished, stopped, failed or dead."""
+
+    def __init__(self, log: RunLog, summaries: Mapping[str, Summary], now: float) -> None:
+        driver = log.state.driver
+        own = next((summary for name, summary in summaries.items() if driver and name.endswith(f"-{driver.id}")), None)
+        self.run = log.storage.uri
+        self.now = now
+        self.driver = driver
+        self.checkpoint = log.latest
+        claimed_at = driver.time if driver else 0.0
+        self.heard_at = own.time if own else claimed_at
+        self.stepped_at = own.stepped_at if own else None
+        logged_steps = driver.settings.get("steps") if driver else None
+        own_steps = own.steps if own else 0
+        self.steps = logged_steps if isinstance(logged_steps, int) and logged_steps else own_steps
+        saved = self.checkpoint.step if self.checkpoint else 0
+        saved_loss = self.checkpoint.metrics.get("loss") if self.checkpoint else None
+        self.state, self.detail = _state(log, own, now - self.heard_at, reached_the_end=0 < self.steps <= saved)
+
+        # What a driver that has gone did after the last checkpoint is lost.
+        live = own if self.state in ("running", "waiting") else None
+        self.step = live.step if live else saved
+        self.loss = live.loss if live and live.pace else saved_loss
+        self.workers = live.workers if live else 0
+        self.pace = live.pace if live and live.activity == "training" else None
+        self.goodput = account(list(summaries.values()), self.step)
 
     @property
     def seconds_left(self) -> float | None:
@@ -89,39 +98,6 @@ def _describe_restarts(goodput: Goodput) -> str:
 
 def describe_paused(goodput: Goodput) -> str:
     return f"not counted: {duration(goodput.paused)} between a stop or finish and the next start"
-
-
-def status_of(log: RunLog, summaries: Mapping[str, Summary], now: float) -> Status:
-    driver = log.state.driver
-    latest = log.latest
-    own = next((summary for name, summary in summaries.items() if driver and name.endswith(f"-{driver.id}")), None)
-    claimed_at = driver.time if driver else 0.0
-    heard_at = own.time if own else claimed_at
-    steps = driver.settings.get("steps") if driver else None
-    if not isinstance(steps, int) or not steps:
-        steps = own.steps if own else 0
-    saved = latest.step if latest else 0
-    saved_loss = latest.metrics.get("loss") if latest else None
-    state, detail = _state(log, own, now - heard_at, reached_the_end=0 < steps <= saved)
-    # What a driver that has gone did after the last checkpoint is lost.
-    live = own if state in ("running", "waiting") else None
-    step = live.step if live else saved
-    return Status(
-        run=log.storage.uri,
-        driver=driver,
-        checkpoint=latest,
-        now=now,
-        state=state,
-        detail=detail,
-        heard_at=heard_at,
-        step=step,
-        steps=steps,
-        loss=live.loss if live and live.pace else saved_loss,
-        workers=live.workers if live else 0,
-        stepped_at=own.stepped_at if own else None,
-        pace=live.pace if live and live.activity == "training" else None,
-        goodput=account(list(summaries.values()), step),
-    )
 
 
 def _state(log: RunLog, own: Summary | None, silence: float, *, reached_the_end: bool) -> tuple[str, str]:
