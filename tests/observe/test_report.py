@@ -92,3 +92,14 @@ def test_the_page_stays_small_and_keeps_spikes(tmp_path, report, monkeypatch):
 def test_an_output_that_cannot_be_written_is_refused_first(tmp_path, monkeypatch, cli, output):
     monkeypatch.chdir(tmp_path)
     assert "give a file in an existing directory" in cli("report", "run", "--output", output, status=2)
+
+
+def test_decisions_cost_no_time_and_are_shown_only_if_they_have_a_message(tmp_path, cli, report):
+    driver = Driver(tmp_path / "run", ago=100).emit("decision", action="ask", reason="room is wanted", count=2)
+    driver.resume(5).train(10).emit("decision", "staying at 2 workers", action="stay", reason="no room", workers=2)
+    driver.emit("decision", action="end", reason="it is a spare", generation=1).train(5).commit().end("stopped")
+    text = report(tmp_path / "run").read_text()
+    assert [said for _, kind, said in rows(text, "Events") if kind == "decision"] == ["staying at 2 workers"]
+    assert "damaged" not in text and "<h2>Interruptions" not in text
+    seconds = json.loads(cli("status", tmp_path / "run", "--json"))["goodput"]["seconds"]
+    assert {part: value for part, value in seconds.items() if value} == pytest.approx({"useful": 15, "restarts": 5})
