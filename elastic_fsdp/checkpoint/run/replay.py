@@ -1,4 +1,4 @@
-"""ReadResult a run's log, and adding its records up to a state."""
+"""Reading a run's log, and adding its records up to a state."""
 
 import shlex
 from collections.abc import Iterator
