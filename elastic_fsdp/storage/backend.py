@@ -51,8 +51,7 @@ class Backend(Protocol):
     def get(self, path: str, limit: int | None) -> bytes:
         """The object, cut off after `limit` bytes."""
 
-    def stat(self, path: str) -> tuple[int, float]:
-        """Size and time of the last write."""
+    def size(self, path: str) -> int: ...
 
     def scan(self, root: str, prefix: str, after: str) -> dict[str, int]:
         """Sizes by name relative to `root`. It may leave out names that lack `prefix` or are not after `after`."""

@@ -91,25 +91,22 @@ class FsspecBackend:
         data = self._filesystem.cat_file(path, start=start, end=start + len(out))
         if len(data) == len(out):
             out[:] = data
-        elif self.stat(path)[0] < start + len(out):
+        elif self.size(path) < start + len(out):
             raise ObjectMissing(f"{path}: ends before byte {start + len(out)}")
         else:
             raise ConnectionError(f"asked for {len(out)} bytes and got {len(data)}")
 
     def get(self, path: str, limit: int | None) -> bytes:
         with suppress(FileNotFoundError):  # The read decides that it is absent: its error tells an outage apart.
-            if limit is not None and self.stat(path)[0] <= limit:
+            if limit is not None and self.size(path) <= limit:
                 limit = None
         return self._fresh.cat_file(path) if limit is None else self._fresh.cat_file(path, start=0, end=limit)
 
-    def stat(self, path: str) -> tuple[int, float]:
+    def size(self, path: str) -> int:
         info = self._fresh.info(path)
         if info["type"] != "file":
             raise FileNotFoundError(path)
-        try:
-            return info["size"], self._filesystem.modified(path).timestamp()
-        except NotImplementedError:
-            return info["size"], float("nan")
+        return info["size"]
 
     def scan(self, root: str, prefix: str, after: str) -> dict[str, int]:
         directory = posixpath.join(root, posixpath.dirname(prefix)).rstrip("/")

@@ -52,14 +52,14 @@ class LocalBackend:
         with _open(path) as file:
             return file.read(-1 if limit is None else min(limit, os.fstat(file.fileno()).st_size))
 
-    def stat(self, path: str) -> tuple[int, float]:
+    def size(self, path: str) -> int:
         try:
             status = os.stat(path)
         except NotADirectoryError:
             raise FileNotFoundError(path) from None
         if not stat.S_ISREG(status.st_mode):
             raise FileNotFoundError(path)
-        return status.st_size, status.st_mtime
+        return status.st_size
 
     def scan(self, root: str, prefix: str, after: str) -> dict[str, int]:
         sizes = {}

@@ -159,7 +159,7 @@ class S3Backend:
         with closing(reply["Body"]) as body:
             return body.read(limit if limit is not None and reply["ContentLength"] > limit else None)
 
-    def stat(self, path: str) -> tuple[int, float]:
+    def size(self, path: str) -> int:
         try:
             reply = self._call("head_object", path)
         except ClientError as error:
@@ -170,8 +170,8 @@ class S3Backend:
             found = self._call("list_objects_v2", bucket, Prefix=key, MaxKeys=1).get("Contents")
             if not found or found[0]["Key"] != key:
                 raise FileNotFoundError(path) from None
-            return found[0]["Size"], found[0]["LastModified"].timestamp()
-        return reply["ContentLength"], reply["LastModified"].timestamp()
+            return found[0]["Size"]
+        return reply["ContentLength"]
 
     def scan(self, root: str, prefix: str, after: str) -> dict[str, int]:
         bucket, base = _split(root)

@@ -113,11 +113,7 @@ class Storage:
         return data
 
     def size(self, name: str) -> int:
-        return self._retry_on(name, lambda backend, path: backend.stat(path))[0]
-
-    def modified(self, name: str) -> float:
-        """When the object was written, in seconds since 1970 by the store's clock."""
-        return self._retry_on(name, lambda backend, path: backend.stat(path))[1]
+        return self._retry_on(name, lambda backend, path: backend.size(path))
 
     def exists(self, name: str) -> bool:
         try:

@@ -3,7 +3,6 @@ import multiprocessing
 import os
 import pickle
 import stat
-import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -44,7 +43,7 @@ def test_objects_are_written_read_listed_copied_and_deleted(storage):
     assert list(storage.list("a")) == ["a-empty", "a/b c"]
     assert list(storage.list("a/")) == list(storage.list("a", after="a-empty")) == ["a/b c"]
     assert pickle.loads(pickle.dumps(storage)).child("a").list() == {"b c": 3_000_003}
-    assert storage.size("a-empty") == 0 and abs(storage.modified("a-empty") - time.time()) < 600
+    assert storage.size("a-empty") == 0
     storage.delete(["a/b c", "never there"])
     assert not storage.exists("a/b c") and not storage.exists("z") and storage.exists("z/copy")
 
