@@ -9,8 +9,8 @@ import itertools
 import math
 import os
 import threading
-from collections.abc import Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from functools import lru_cache
 from typing import Any
 
@@ -85,15 +85,25 @@ class S3Backend:
         with _building:
             return _clients(self._timeout, os.getpid(), self._environment)
 
-    def _call(self, method: str, path: str, **arguments: Any) -> Any:
-        bucket, _, key = path.partition("/")
+    @contextmanager
+    def _client(self) -> Iterator[Any]:
         client = self._connect()[0]
         try:
-            return getattr(client, method)(Bucket=bucket, **({"Key": key} if key else {}), **arguments)
+            yield client
         except (ClientError, RuntimeError) as error:
             if is_expiry(error):
                 _clients.cache_clear()  # The next try reads the credentials file again.
             raise
+
+    def _call(self, method: str, path: str, **arguments: Any) -> Any:
+        bucket, _, key = path.partition("/")
+        with self._client() as client:
+            return getattr(client, method)(Bucket=bucket, **({"Key": key} if key else {}), **arguments)
+
+    def _list(self, method: str, field: str, **arguments: Any) -> Iterator[Any]:
+        with self._client() as client:
+            for page in client.get_paginator(method).paginate(**arguments):
+                yield from page.get(field, ())
 
     def put(self, path: str, parts: Parts) -> str | None:
         body = _Body(parts)
@@ -176,15 +186,9 @@ class S3Backend:
     def scan(self, root: str, prefix: str, after: str) -> dict[str, int]:
         bucket, base = _split(root)
         position = {"StartAfter": base + after} if after else {}
-        sizes = {}
-        while True:
-            page = self._call("list_objects_v2", bucket, Prefix=base + prefix, **position)
-            for found in page.get("Contents", ()):
-                if not found["Key"].endswith("/"):  # Consoles make such keys to stand for folders.
-                    sizes[found["Key"][len(base) :]] = found["Size"]
-            if not page.get("IsTruncated"):
-                return sizes
-            position = {"ContinuationToken": page["NextContinuationToken"]}
+        objects = self._list("list_objects_v2", "Contents", Bucket=bucket, Prefix=base + prefix, **position)
+        # Consoles make keys that end in a slash to stand for folders.
+        return {found["Key"][len(base) :]: found["Size"] for found in objects if not found["Key"].endswith("/")}
 
     def delete(self, root: str, names: Sequence[str]) -> None:
         bucket, base = _split(root)
@@ -203,19 +207,12 @@ class S3Backend:
 
     def uploads(self, root: str) -> list[Upload]:
         bucket, base = _split(root)
-        found: list[Upload] = []
-        position: dict[str, str] = {}
-        while True:
-            # With no prefix, because MinIO matches one only against whole keys.
-            page = self._call("list_multipart_uploads", bucket, **position)
-            found += [
-                Upload(upload["Key"][len(base) :], upload["UploadId"], upload["Initiated"].timestamp())
-                for upload in page.get("Uploads", ())
-                if upload["Key"].startswith(base)
-            ]
-            if not page.get("IsTruncated"):
-                return found
-            position = {"KeyMarker": page["NextKeyMarker"], "UploadIdMarker": page["NextUploadIdMarker"]}
+        # With no prefix, because MinIO matches one only against whole keys.
+        return [
+            Upload(upload["Key"][len(base) :], upload["UploadId"], upload["Initiated"].timestamp())
+            for upload in self._list("list_multipart_uploads", "Uploads", Bucket=bucket)
+            if upload["Key"].startswith(base)
+        ]
 
     def abort(self, root: str, upload: Upload) -> None:
         try:
