@@ -35,7 +35,10 @@ class Upload:
 
 
 class Backend(Protocol):
-    """One try of each request, on full paths. It raises the client's own errors: `Storage` classifies and retries."""
+    """One try of each request, on full paths. It raises the client's own errors: `Storage` classifies and retries.
+
+    A store with no tags inherits `copy`, and one that shows no unfinished writes `uploads` and `abort`.
+    """
 
     def put(self, path: str, parts: Parts) -> str | None:
         """Write all or nothing. Returns a tag that changes whenever the object does, if the store has one."""
@@ -43,8 +46,9 @@ class Backend(Protocol):
     def create(self, path: str, data: bytes) -> bool:
         """Write the object unless it exists, atomically. Returns whether it was written."""
 
-    def copy(self, source: str, path: str, tag: str | None) -> str | None:
-        """Copy inside the store, if `source` still has the `tag`. Returns the copy's tag."""
+    def copy(self, source: str, path: str, tag: str) -> str | None:
+        """Copy inside the store, if `source` still has the `tag`. Returns the copy's tag, or None for no copy."""
+        return None
 
     def read_into(self, path: str, start: int, out: memoryview) -> None: ...
 
@@ -58,9 +62,11 @@ class Backend(Protocol):
 
     def delete(self, root: str, names: Sequence[str]) -> None: ...
 
-    def uploads(self, root: str) -> list[Upload]: ...
+    def uploads(self, root: str) -> list[Upload]:
+        return []
 
-    def abort(self, root: str, upload: Upload) -> None: ...
+    def abort(self, root: str, upload: Upload) -> None:
+        return None
 
     def check(self, root: str) -> None:
         """Raise if `root` cannot be used. Writes nothing."""

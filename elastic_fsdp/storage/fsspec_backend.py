@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from elastic_fsdp.errors import ObjectMissing, StorageError
-from elastic_fsdp.storage.backend import Parts, Upload
+from elastic_fsdp.storage.backend import Backend, Parts
 from elastic_fsdp.storage.classify import CONDITION_FAILED, s3_code
 from elastic_fsdp.storage.credentials import redact
 
@@ -36,7 +36,7 @@ def open_filesystem(uri: str) -> tuple["AbstractFileSystem", str]:
         ) from None
 
 
-class FsspecBackend:
+class FsspecBackend(Backend):
     """A backend that is as atomic and as durable as the file system's own `pipe_file`."""
 
     def __init__(self, filesystem: "AbstractFileSystem") -> None:
@@ -84,9 +84,6 @@ class FsspecBackend:
         self._filesystem.invalidate_cache()
         return self._filesystem
 
-    def copy(self, source: str, path: str, tag: str | None) -> None:
-        self._fresh.cp_file(source, path)
-
     def read_into(self, path: str, start: int, out: memoryview) -> None:
         data = self._filesystem.cat_file(path, start=start, end=start + len(out))
         if len(data) == len(out):
@@ -124,12 +121,6 @@ class FsspecBackend:
         for name in names:
             with suppress(FileNotFoundError):
                 self._filesystem.rm_file(f"{root}/{name}")
-
-    def uploads(self, root: str) -> list[Upload]:
-        return []
-
-    def abort(self, root: str, upload: Upload) -> None:
-        raise StorageError(f"{root}: fsspec cannot abort an upload; use the store's own tools")
 
     def check(self, root: str) -> None:
         try:

@@ -4,25 +4,24 @@ import errno
 import os
 import re
 import secrets
-import shutil
 import stat
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import BinaryIO
+from io import BufferedReader
 
 from elastic_fsdp.errors import ObjectMissing, StorageError, StorageUnavailable
-from elastic_fsdp.storage.backend import Parts, Upload
+from elastic_fsdp.storage.backend import Backend, Parts, Upload
 
 _TEMPORARY = re.compile(r"\.(.+)\.([0-9a-f]{16})\.partial", re.DOTALL)
 
 
-class LocalBackend:
+class LocalBackend(Backend):
     def put(self, path: str, parts: Parts) -> None:
-        with _temporary(path, lambda file: file.writelines(parts)) as temporary:
+        with _temporary(path, parts) as temporary:
             os.replace(temporary, path)
 
     def create(self, path: str, data: bytes) -> bool:
-        with _temporary(path, lambda file: file.write(data)) as temporary:
+        with _temporary(path, [data]) as temporary:
             try:
                 os.link(temporary, path)
             except FileExistsError:
@@ -37,15 +36,10 @@ class LocalBackend:
                 ) from None
         return True
 
-    def copy(self, source: str, path: str, tag: str | None) -> None:
-        # Not a hard link: damage to one name would then reach the other.
-        with _open(source) as old, _temporary(path, lambda new: shutil.copyfileobj(old, new)) as temporary:
-            os.replace(temporary, path)
-
     def read_into(self, path: str, start: int, out: memoryview) -> None:
         with _open(path) as file:
             file.seek(start)
-            if file.readinto(out) < len(out):  # type: ignore[attr-defined]
+            if file.readinto(out) < len(out):
                 raise ObjectMissing(f"{path}: ends before byte {start + len(out)}")
 
     def get(self, path: str, limit: int | None) -> bytes:
@@ -102,7 +96,7 @@ class LocalBackend:
             raise StorageError(f"{root}: permission denied on {nearest}; choose another location")
 
 
-def _open(path: str) -> BinaryIO:
+def _open(path: str) -> BufferedReader:
     # O_NONBLOCK, so that a pipe planted in a checkpoint cannot hang the reader.
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
@@ -117,14 +111,14 @@ def _temporary_name(path: str, nonce: str) -> str:
 
 
 @contextmanager
-def _temporary(path: str, fill: Callable[[BinaryIO], object]) -> Iterator[str]:
+def _temporary(path: str, parts: Parts) -> Iterator[str]:
     """A synced file beside `path`. The caller gives it its name, and the directory is synced after that."""
     directory = os.path.dirname(path)
     temporary = _temporary_name(path, secrets.token_hex(8))
     try:
         _make_directory(directory)
         with open(temporary, "xb", buffering=1 << 18) as file:
-            fill(file)
+            file.writelines(parts)
             file.flush()
             os.fsync(file.fileno())
         yield temporary

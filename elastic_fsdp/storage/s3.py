@@ -19,7 +19,7 @@ import botocore.session
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
 from elastic_fsdp.errors import ObjectMissing, StorageError, StorageUnavailable
-from elastic_fsdp.storage.backend import Parts, Upload
+from elastic_fsdp.storage.backend import Backend, Parts, Upload
 from elastic_fsdp.storage.classify import CONDITION_FAILED, is_expiry, s3_code
 from elastic_fsdp.storage.credentials import remember
 from elastic_fsdp.storage.s3_ranges import RangeReader
@@ -74,7 +74,7 @@ def _clients(timeout: float, pid: int, environment: tuple[tuple[str, str], ...])
     return client, RangeReader(signer, timeout)
 
 
-class S3Backend:
+class S3Backend(Backend):
     """A backend for S3. A request fails once its connection has made no progress for `timeout` seconds."""
 
     def __init__(self, timeout: float) -> None:
@@ -138,11 +138,10 @@ class S3Backend:
             raise
         return True
 
-    def copy(self, source: str, path: str, tag: str | None) -> str | None:
+    def copy(self, source: str, path: str, tag: str) -> str | None:
         bucket, _, key = source.partition("/")
-        condition = {"CopySourceIfMatch": tag} if tag else {}
         try:
-            reply = self._call("copy_object", path, CopySource={"Bucket": bucket, "Key": key}, **condition)
+            reply = self._call("copy_object", path, CopySource={"Bucket": bucket, "Key": key}, CopySourceIfMatch=tag)
         except ClientError as error:
             if s3_code(error) in CONDITION_FAILED:
                 raise ObjectMissing(f"s3://{source}: has been overwritten") from None

@@ -91,15 +91,11 @@ class Storage:
             return True
         return tries > 1 and self._retry_on(name, lambda backend, path: backend.get(path, len(data) + 1)) == data
 
-    def copy(
-        self, source_name: str, name: str, *, source: "Storage | None" = None, tag: str | None = None
-    ) -> str | None:
-        """Copy inside the store, from `source` if given. With `tag`, an overwritten source counts as missing."""
-        source = source or self
+    def copy(self, source: "Storage", source_name: str, name: str, tag: str) -> str | None:
+        """Copy an object of `source` inside the store. One that no longer has the `tag` counts as missing."""
         origin = f"{source._open()[1]}/{_checked(source_name)}"
-        target = _checked(name)
         what = f"copying {source.uri}/{source_name} to {self.uri}/{name}"
-        return self._retry(what, lambda backend, root: backend.copy(origin, f"{root}/{target}", tag))
+        return self._retry(what, lambda backend, root: backend.copy(origin, f"{root}/{_checked(name)}", tag))
 
     def read_into(self, name: str, start: int, out: memoryview) -> None:
         if out.nbytes:

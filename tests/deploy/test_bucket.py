@@ -22,6 +22,7 @@ from elastic_fsdp.observe.event_writer import EventWriter
 from elastic_fsdp.storage import Storage, s3
 from tests.deploy.files import BUCKET, DEPLOY
 from tests.support import runs
+from tests.support.checkpoints import copied_bytes
 from tests.support.s3 import ACCESS_KEY, SECRET_KEY
 
 PASSWORD = "the-trainers-test-password"
@@ -97,7 +98,7 @@ def test_the_policy_allows_multipart_uploads_and_copies_inside_the_store(restric
     for step in (1, 2):
         write(Stager().stage(state, 0), storage.child(new_directory(step)), cache=cache)
 
-    assert cache.copied >= 6 << 20  # a refused copy would become an upload, in silence
+    assert copied_bytes(cache) >= 6 << 20  # a refused copy would become an upload, in silence
 
 
 def test_the_policy_refuses_everything_else(restricted, s3_server):

@@ -26,14 +26,15 @@ def proxy(s3_server, bucket, monkeypatch):
 def test_every_request_outlasts_a_passing_fault(proxy, bucket, fault):
     storage, data, out = Storage(bucket), os.urandom(300_000), memoryview(bytearray(200_000))
     before = random.getstate()
+    tags = []
     for action, expected in [
-        (lambda: bool(storage.put("a", [data])), True),
+        (lambda: tags.append(storage.put("a", [data])) or all(tags), True),
         (lambda: storage.create("claim", b"mine"), True),
         (lambda: storage.create("claim", b"theirs"), False),
         (lambda: storage.read_into("a", 7, out) or out, data[7:200_007]),
         (lambda: storage.get("a"), data),
         (lambda: storage.size("a"), len(data)),
-        (lambda: bool(storage.copy("a", "b")), True),
+        (lambda: bool(storage.copy(storage, "a", "b", tags[0])), True),
         (lambda: storage.delete(["a"]), None),
         (lambda: list(storage.list()), ["b", "claim"]),
     ]:

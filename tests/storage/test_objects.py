@@ -30,13 +30,13 @@ def read(storage, name, start, length):
     return out
 
 
-def test_objects_are_written_read_listed_copied_and_deleted(storage):
+def test_objects_are_written_read_listed_and_deleted(storage):
     storage.check()
     assert storage.list() == {}
     large = os.urandom(3_000_000)
     storage.put("a/b c", [b"12", memoryview(large), b"", b"3"])
     storage.put("a-empty", [])
-    storage.copy("a/b c", "z/copy")
+    storage.put("z/copy", [storage.get("a/b c")])
     assert storage.get("z/copy") == b"12" + large + b"3"
     assert read(storage, "a/b c", 1_000_002, 1_500_000) == large[1_000_000:2_500_000]
     assert storage.list() == {"a-empty": 0, "a/b c": 3_000_003, "z/copy": 3_000_003}
@@ -53,12 +53,21 @@ def test_what_is_absent_short_or_too_large_is_named(storage):
     for name, start in (("absent", 0), ("short", 3), ("short", 9)):
         with pytest.raises(ObjectMissing, match=name):
             read(storage, name, start, 4)
-    for action in (storage.get, storage.size, lambda name: storage.copy(name, "other")):
+    for action in (storage.get, storage.size):
         with pytest.raises(ObjectMissing, match="absent"):
             action("absent")
     assert storage.get("short", limit=5) == b"12345"
     with pytest.raises(ObjectTooLarge):
         storage.get("short", limit=4)
+
+
+def test_a_bucket_copies_an_object_by_its_tag(bucket):
+    old, new = Storage(f"{bucket}/été #1+%20"), Storage(f"{bucket}/new")
+    data = os.urandom(3_000_000)
+    tag = old.put("a/b c", [data])
+    assert new.copy(old, "a/b c", "z/copy", tag) and new.get("z/copy") == data
+    with pytest.raises(ObjectMissing, match="absent"):
+        new.copy(old, "absent", "other", tag)
 
 
 def test_a_create_never_replaces(storage):

@@ -37,38 +37,34 @@ class Staged:
 
 
 class _Original(NamedTuple):
-    name: str
+    uri: str  # Of its directory.
+    stored: StoredObject
     tag: str
-    verified: bool
+    is_copy: bool
 
 
-class UploadCache:
-    """What one process last wrote to storage, so that its next save can copy what has not changed.
+class UploadCache(dict[str, _Original]):
+    """The objects that one process last wrote, by checksum, so that its next save can copy what has not changed.
 
     Damage must not pass from one checkpoint to the next. So an upload is read back before its first copy, and
     each copy names the tag that the store gave to the original, which an overwrite changes.
     """
 
-    def __init__(self) -> None:
-        self.copied = 0  # Bytes that the last save copied inside the store, and did not upload.
-        self.storage: Storage | None = None
-        self.originals: dict[str, _Original] = {}  # By their checksums.
 
-    def copy(self, stored: StoredObject, parts: Parts, storage: Storage) -> str | None:
-        """Copy an equal object of the last save, and return the copy's tag. None means that it must be uploaded."""
-        source = self.storage
-        found = self.originals.get(stored.checksum)
-        if source is None or found is None or source.uri.split("/")[:3] != storage.uri.split("/")[:3]:
+def _copy(original: _Original | None, name: str, parts: Parts, storage: Storage) -> str | None:
+    """Copy an equal object of the last save, and return the copy's tag. None means that it must be uploaded."""
+    if original is None or original.uri.split("/")[:3] != storage.uri.split("/")[:3]:
+        return None
+    source = storage.at(original.uri)
+    stored = original.stored
+    try:
+        if not original.is_copy and stored_checksum(source, stored.name, stored.size) != checksums.checksum(parts):
             return None
-        try:
-            origin = storage.at(source.uri)
-            if not found.verified and stored_checksum(origin, found.name, stored.size) != checksums.checksum(parts):
-                return None
-            return storage.copy(found.name, stored.name, source=source, tag=found.tag)
-        except StorageError as error:
-            if error.retryable:
-                raise
-            return None
+        return storage.copy(source, stored.name, name, original.tag)
+    except StorageError as error:
+        if error.retryable:
+            raise
+        return None
 
 
 def write(
@@ -80,7 +76,6 @@ def write(
     packs = staged.layout.packs
     done: dict[int, StoredObject] = {}
     originals: dict[str, _Original] = {}
-    copied: list[int] = []
 
     def put(number: int) -> None:
         stored, parts = _encode(staged, number)
@@ -88,21 +83,19 @@ def write(
         target = transfer.store
         if cache is None or not isinstance(target, Storage) or stored.size < _MIN_COPY_BYTES:
             target.put(stored.name, parts)
-        elif tag := cache.copy(stored, parts, target):
-            copied.append(stored.size)
-            originals[stored.checksum] = _Original(stored.name, tag, verified=True)
+        elif tag := _copy(cache.get(stored.checksum), stored.name, parts, target):
+            originals[stored.checksum] = _Original(target.uri, stored, tag, is_copy=True)
         elif tag := target.put(stored.name, parts):
-            originals[stored.checksum] = _Original(stored.name, tag, verified=False)
+            originals[stored.checksum] = _Original(target.uri, stored, tag, is_copy=False)
 
     # The largest go first, so that none is left to run alone at the end.
     order = sorted(range(len(packs)), key=lambda n: -sum(piece.nbytes for piece in packs[n].pieces))
     transfer.run([partial(put, number) for number in order])
     if staged.overwritten:
         raise CheckpointError("the staging buffer was reused during a write; wait for it before staging again")
-    if cache is not None and isinstance(store, Storage):
-        cache.storage = store
-        cache.originals = originals
-        cache.copied = sum(copied)
+    if cache is not None:
+        cache.clear()
+        cache.update(originals)
     return Receipt(staged.rank, staged.catalogue, tuple(done[n] for n in sorted(done)), staged.layout.tables)
 
 

@@ -17,7 +17,7 @@ from elastic_fsdp.checkpoint.io.staging import Stager
 from elastic_fsdp.checkpoint.io.writer import UploadCache, publish, write
 from elastic_fsdp.errors import CheckpointDamaged, CheckpointError, StorageError, StorageUnavailable
 from elastic_fsdp.storage import Storage
-from tests.support.checkpoints import MemoryStore, bits, noise, save
+from tests.support.checkpoints import MemoryStore, bits, copied_bytes, noise, save
 from tests.support.proxy import proxied
 
 SMALL = {("w",): noise((9, 5)), ("b",): noise((3,), torch.int8), ("step",): 3}
@@ -171,7 +171,7 @@ def test_a_second_save_of_a_mostly_frozen_model_uploads_little_and_stands_alone(
     proxy.requests.clear()
     save(state, f"{bucket}/2", cache=cache)
     total = sum(tensor.nbytes for tensor in state.values())
-    assert proxy.uploaded <= 0.1 * total and cache.copied >= 0.9 * total
+    assert proxy.uploaded <= 0.1 * total and copied_bytes(cache) >= 0.9 * total
     Storage(bucket).delete(Storage(bucket).list("1/"))
     assert same(load(Storage(f"{bucket}/2")), state)
 
@@ -184,7 +184,7 @@ def test_damage_is_not_copied_into_the_next_checkpoint(bucket, s3_server):
     first.put("00000-0003.distcp", [bytes(first.size("00000-0003.distcp"))])
     first.delete(["00000-0004.distcp"])
     save(state, f"{bucket}/2", cache=cache)
-    assert cache.copied and same(load(Storage(f"{bucket}/2")), state)
+    assert copied_bytes(cache) and same(load(Storage(f"{bucket}/2")), state)
 
 
 @pytest.mark.parametrize("name", ["../00000-0000.distcp", "/etc/passwd", "s3://b/00000-0000.distcp", "a/b", ""])
