@@ -2,7 +2,6 @@
 
 import io
 import math
-import os
 import secrets
 import threading
 import time
@@ -25,9 +24,7 @@ from elastic_fsdp.checkpoint.io.read_plan import ReadPlan, raw_bytes
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.io.writer import Staged, UploadCache, publish, write
 from elastic_fsdp.errors import CheckpointError, ResumeMismatch, StorageError
-from elastic_fsdp.storage import Storage, redact
-
-Location = str | os.PathLike[str]
+from elastic_fsdp.storage import Location, Storage, redact
 
 # A loop makes a new writer for each save, so what the last one wrote is remembered here.
 _UPLOAD_CACHE = UploadCache()

@@ -92,7 +92,7 @@ def load_state(
     optimizers = _listed(optimizer)
     named = parameters(model)
     groups = [[group["params"] for group in optimizer_groups(each, named)] for each in optimizers]
-    source = open_together(uri, trust_pickles=trust_pickles).matching(model_state(model), groups)
+    source = open_together(uri, list(model_state(model)), groups, trust=trust_pickles)
     with raise_on_all_ranks():
         if optimizers and source.optimizer_problem:
             raise CheckpointError(source.optimizer_problem)

@@ -16,6 +16,7 @@ from elastic_fsdp.storage.fsspec_backend import S3_SCHEMES, FsspecBackend, open_
 from elastic_fsdp.storage.local import LocalBackend
 
 T = TypeVar("T")
+Location = str | os.PathLike[str]
 Uploads = list[Upload]  # Inside `Storage`, `list` is the method.
 
 _MAX_STALL = 20.0  # Seconds for which a connection may make no progress.
@@ -32,7 +33,7 @@ class Storage:
     then raises `StorageUnavailable`. An instance may be shared by threads, pickled, and used after a fork.
     """
 
-    def __init__(self, uri: str | os.PathLike[str], *, deadline: float = 60.0) -> None:
+    def __init__(self, uri: Location, *, deadline: float = 60.0) -> None:
         text = os.fspath(uri)
         if not text.strip():
             raise StorageError("the location is empty; give a directory or a URL such as s3://bucket/runs/a")

@@ -3,9 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 
 from elastic_fsdp.checkpoint.format.manifest import dotted
 from elastic_fsdp.checkpoint.format.spec import MANIFEST, METADATA
@@ -14,7 +14,7 @@ from elastic_fsdp.checkpoint.importers.hub import HubModel
 from elastic_fsdp.checkpoint.importers.lazy_tensors import Items, Region, as_stored
 from elastic_fsdp.checkpoint.importers.safe_pickle import NeedsTrust
 from elastic_fsdp.checkpoint.importers.safetensors_file import is_safetensors, safetensors_items
-from elastic_fsdp.checkpoint.importers.source import Source, loading_from
+from elastic_fsdp.checkpoint.importers.source import Groups, Source, loading_from
 from elastic_fsdp.checkpoint.importers.torch_file import TORCH_SUFFIXES, load_tree, tree_items
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.run import replay
@@ -24,7 +24,7 @@ from elastic_fsdp.checkpoint.state import Stored
 from elastic_fsdp.distributed.collectives import all_gather_object, raise_on_all_ranks
 from elastic_fsdp.errors import CheckpointDamaged, CheckpointError
 from elastic_fsdp.paths import in_job_copy
-from elastic_fsdp.storage import Storage
+from elastic_fsdp.storage import Location, Storage
 
 # In the order in which transformers prefers them.
 _STANDARD_FILES = (
@@ -38,30 +38,36 @@ _NUMBERED = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})\.safetensors")
 _MAX_INDEX_BYTES = 64 * 2**20
 
 
-def open_source(uri: str | os.PathLike[str], *, trust_pickles: bool = False) -> Source:
+def open_source(uri: Location, names: Collection[str] = (), groups: Groups = (), *, trust: bool = False) -> Source:
     """Open a run, a checkpoint directory, a DCP or Lightning checkpoint, a torch.save file or safetensors.
 
-    It reads only indexes. A model on the Hugging Face Hub is looked up now, and downloaded when it is first used.
+    It reads only indexes, but downloads a model on the Hugging Face Hub.
     """
     text = os.fspath(uri)
     if hub := HubModel.parse(text):
-        return _open_hub(hub, text, trust_pickles)
+        return Source("hub", text, _open_hub(hub, text, trust), names, groups)
     storage = Storage(text)
     with loading_from(storage.uri):
-        kind, pinned, contents = _open(storage, trust_pickles)
-    source = Source(kind, pinned, lambda: contents)
-    _ = source.entries  # A source with no model in it fails here.
-    return source
+        kind, pinned, contents = _open(storage, trust)
+    return Source(kind, pinned, contents, names, groups)
 
 
-def open_together(uri: str | os.PathLike[str], *, trust_pickles: bool) -> Source:
+def check_source(uri: str, *, trust: bool) -> None:
+    """Raise what `open_source` would, as far as that takes no download."""
+    if hub := HubModel.parse(uri):
+        _first_hub_file(hub, uri)
+    else:
+        open_source(uri, trust=trust)
+
+
+def open_together(uri: Location, names: Collection[str], groups: Groups = (), *, trust: bool) -> Source:
     """`open_source` on all ranks. A run that is still training may commit meanwhile, so they take rank 0's choice."""
     with raise_on_all_ranks():
-        source = open_source(uri, trust_pickles=trust_pickles)
+        source = open_source(uri, names, groups, trust=trust)
     pinned = all_gather_object(source.uri)[0]
     with raise_on_all_ranks():
         moved_on = source.kind == "run" and source.uri != pinned and not in_job_copy(source.uri)
-        return open_source(pinned) if moved_on else source
+        return open_source(pinned, names, groups) if moved_on else source
 
 
 def _open(storage: Storage, trust: bool) -> tuple[str, str, Stored]:
@@ -172,22 +178,24 @@ def _region(storage: Storage, name: str) -> Region:
     return Region(storage, name, 0, storage.size(name))
 
 
-def _open_hub(hub: HubModel, text: str, trust: bool) -> Source:
+def _first_hub_file(hub: HubModel, text: str) -> str:
     with loading_from(text):
-        first = hub.first_of(_STANDARD_FILES)
-        if first is None:
-            raise CheckpointError(
-                "there is no such file or directory, and no weights under that name on the Hugging Face Hub "
-                "(or in its cache, where HF_HUB_OFFLINE is set)"
-            )
+        if first := hub.first_of(_STANDARD_FILES):
+            return first
+        raise CheckpointError(
+            "there is no such file or directory, and no weights under that name on the Hugging Face Hub "
+            "(or in its cache, where HF_HUB_OFFLINE is set)"
+        )
 
+
+def _open_hub(hub: HubModel, text: str, trust: bool) -> Stored:
     def download(name: str) -> Region:
         if (path := hub.download(name)) is None:
             raise CheckpointError(f"{name} could not be downloaded; check the network")
         return _region(Storage(os.path.dirname(path)), name)
 
-    @cache
-    def contents() -> Stored:
+    first = _first_hub_file(hub, text)
+    with loading_from(text):
         # A mistyped relative path reads as a Hub name too, whose owner must not get the trust that the path had.
         try:
             return _open_files(download, [first], trust and hub.revision is not None)[1]
@@ -195,5 +203,3 @@ def _open_hub(hub: HubModel, text: str, trust: bool) -> Source:
             if trust and hub.revision is None:
                 raise CheckpointError(f"{error}. A name on the Hub is trusted only as {text}@REVISION") from None
             raise
-
-    return Source("hub", text, contents)

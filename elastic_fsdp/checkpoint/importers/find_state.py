@@ -1,7 +1,7 @@
 """Finding the model and the optimizers among whatever else someone saved."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,6 @@ from elastic_fsdp.distributed.fqn import unwrapped
 from elastic_fsdp.errors import CheckpointError
 
 _MODEL_KEYS = ("state_dict", "model_state_dict", "model", "model_state", "module", "net", "network", "weights")
-_BATCH_NORM = ("running_mean", "running_var", "num_batches_tracked")
 
 
 @dataclass(frozen=True)
@@ -144,9 +143,7 @@ def _nest(values: Mapping[Key, Any]) -> Any:
     return {key: _nest(child) for key, child in children.items()}
 
 
-def parameter_names(
-    optimizer: StoredOptimizer, model: Collection[str], groups: Sequence[Sequence[str]] | None
-) -> tuple[dict[str, str], bool]:
+def parameter_names(optimizer: StoredOptimizer, groups: Sequence[Sequence[str]]) -> tuple[dict[str, str], bool]:
     """The name of each of the optimizer's parameters, and whether the names were found by position.
 
     `groups` are those of the optimizer that will take the state.
@@ -158,8 +155,6 @@ def parameter_names(
     if all("param_names" in group for group in optimizer.groups):
         names = [unwrapped(name) for group in optimizer.groups for name in group["param_names"]]
         return dict(zip(map(str, members), names, strict=False)), False
-    if groups is None:
-        groups = [[name for name in model if name.rpartition(".")[2] not in _BATCH_NORM]]
     if [len(group) for group in stored] != [len(group) for group in groups]:
         raise CheckpointError(
             f"its state has no parameter names, and its groups hold {[len(group) for group in stored]} parameters "

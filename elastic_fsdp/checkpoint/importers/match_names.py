@@ -10,11 +10,6 @@ _PEFT = re.compile(
 _MAX_PREFIX_DEPTH = 4
 
 
-def without_ddp_prefix(names: Collection[str]) -> dict[str, str]:
-    wrapped = all(name.startswith("module.") for name in names)
-    return {name: name.removeprefix("module.") if wrapped else name for name in names}
-
-
 def match(stored: Collection[str], wanted: Collection[str]) -> tuple[dict[str, str], str]:
     """The model's name for each stored one (itself, where there is none), and a notice if a prefix had to change.
 
@@ -30,7 +25,7 @@ def match(stored: Collection[str], wanted: Collection[str]) -> tuple[dict[str, s
 
     found = renamed("", "") | {name: name for name in stored if name in exact}
     notice = ""
-    if not found:
+    if wanted and not found:
         changes = [(drop, "") for drop in _prefixes(plain.values())] + [("", add) for add in _prefixes(bare)]
         counts = {change: len(renamed(*change)) for change in changes}
         most = max(counts.values(), default=0)

@@ -1,75 +1,52 @@
 """A foreign checkpoint, presented in the layout of our own state."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import torch
 
 from elastic_fsdp.checkpoint.format.manifest import Key, dotted, dtype_name
 from elastic_fsdp.checkpoint.importers import find_state, match_names
-from elastic_fsdp.checkpoint.state import Layout, Stored
+from elastic_fsdp.checkpoint.state import Stored
 from elastic_fsdp.distributed.fqn import unwrapped
 from elastic_fsdp.errors import CheckpointError
 
 Groups = Sequence[Sequence[Sequence[str]]]  # The parameter names in each group of each optimizer.
 
 
-@dataclass
-class _KeyMap:
-    """Where each of our keys is found."""
-
-    paths: dict[Key, Key] = field(default_factory=dict)
-    values: dict[Key, Any] = field(default_factory=dict)
-    notices: list[str] = field(default_factory=list)
-    optimizer_problem: str = ""
-
-
-@dataclass(frozen=True)
 class Source:
-    """Weights, and perhaps optimizer state, under the keys ("model", name) and ("optimizer", i, ...)."""
+    """Weights, and perhaps optimizer state, under the keys ("model", name) and ("optimizer", i, ...).
 
-    kind: str
-    uri: str  # Opens this very checkpoint again, also where a run has gone on since.
-    _open: Callable[[], Stored]
-    _names: Sequence[str] | None = None
-    _groups: Groups | None = None
+    `names` are those of the model that will take it. `groups` name optimizer state that was saved with no names,
+    by position, as `Optimizer.load_state_dict` would.
+    """
 
-    def matching(self, model_names: Iterable[str], groups: Groups | None = None) -> "Source":
-        """The same source under the names of the model that will take it.
-
-        `groups` name optimizer state that was saved with no names, by position, as `Optimizer.load_state_dict` would.
-        """
-        return Source(self.kind, self.uri, self._open, list(model_names), groups)
-
-    @cached_property
-    def entries(self) -> dict[Key, Layout | None]:
-        """Each key's shape and dtype, or None where it is not a tensor."""
-        tensors = {key: self._open().entries[path] for key, path in self._mapping.paths.items()}
-        return tensors | dict.fromkeys(self._mapping.values)
+    def __init__(self, kind: str, uri: str, contents: Stored, names: Collection[str], groups: Groups) -> None:
+        self.kind = kind
+        self.uri = uri  # Opens this very checkpoint again, also where a run has gone on since.
+        self.notices: list[str] = []  # What was inferred, for the user to see.
+        self.optimizer_problem = ""  # Why there is no optimizer state to take; empty if there is.
+        self._contents = contents
+        self._paths: dict[Key, Key] = {}  # Where our keys are found in the contents,
+        self._values: dict[Key, Any] = {}  # except for these, which have been read.
+        with loading_from(uri):
+            renamed = self._map_model(names)
+        try:
+            self._map_optimizers(renamed, groups)
+        except (CheckpointError, KeyError, TypeError) as error:  # The weights are of use without it.
+            self.optimizer_problem = f"the optimizer state in {uri} cannot be used: {error}"
+        self.entries = {key: contents.entries[path] for key, path in self._paths.items()} | dict.fromkeys(self._values)
 
     @property
     def stored(self) -> Stored:
         return Stored(self.entries, self.read_into, self.read)
 
-    @property
-    def notices(self) -> list[str]:
-        """What was inferred, for the user to see."""
-        return [f"{self.uri}: {notice}" for notice in self._mapping.notices]
-
-    @property
-    def optimizer_problem(self) -> str:
-        """Why there is no optimizer state to take; empty if there is."""
-        return self._mapping.optimizer_problem
-
     def read_into(self, targets: Mapping[Key, torch.Tensor]) -> None:
         """Fill the local part of each target, converting to its dtype. No collectives."""
-        entries = self.entries  # Its errors name the source already.
         with loading_from(self.uri):
             for key, target in targets.items():
-                entry = entries.get(key)
+                entry = self.entries.get(key)
                 if entry is None or entry[0] != tuple(target.shape):
                     found = f"has the shape {list(entry[0])}" if entry else "is not among its tensors"
                     raise CheckpointError(f"{dotted(key)} {found}, but one of shape {list(target.shape)} is needed")
@@ -78,56 +55,46 @@ class Source:
                         f"{dotted(key[1:])} is quantized to {dtype_name(entry[1])}, and would be wrong "
                         "without its scale; start from the model's unquantized weights"
                     )
-            self._open().read_into({self._mapping.paths[key]: target for key, target in targets.items()})
+            self._contents.read_into({self._paths[key]: target for key, target in targets.items()})
 
     def read(self, keys: Iterable[Key]) -> dict[Key, Any]:
         """Whole tensors on the CPU, and other values."""
         keys = list(keys)
-        mapping = self._mapping
         with loading_from(self.uri):
             if unknown := [dotted(key) for key in keys if key not in self.entries]:
                 raise CheckpointError(f"it has no {', '.join(unknown[:5])}")
-            read = self._open().read([mapping.paths[key] for key in keys if key in mapping.paths])
-        return {key: read[mapping.paths[key]] if key in mapping.paths else mapping.values[key] for key in keys}
+            read = self._contents.read([self._paths[key] for key in keys if key in self._paths])
+        return {key: read[self._paths[key]] if key in self._paths else self._values[key] for key in keys}
 
-    @cached_property
-    def _mapping(self) -> _KeyMap:
-        with loading_from(self.uri):
-            contents = self._open()
-            mapping = _KeyMap()
-            model = find_state.find_model(contents.entries)
-            if others := find_state.other_copies(contents.entries, model):
-                taken = dotted(next(iter(model.values()))[:-1]) or "the top"
-                mapping.notices.append(f"took the weights at {taken}, not those at {', '.join(others[:5])}")
-            if self._names is None:
-                renamed = match_names.without_ddp_prefix(model)
+    def _map_model(self, names: Collection[str]) -> dict[str, str]:
+        """Add the model's keys. Returns our name for each stored one."""
+        model = find_state.find_model(self._contents.entries)
+        if others := find_state.other_copies(self._contents.entries, model):
+            taken = dotted(next(iter(model.values()))[:-1]) or "the top"
+            self.notices.append(f"{self.uri}: took the weights at {taken}, not those at {', '.join(others[:5])}")
+        renamed, notice = match_names.match(model, names)
+        if notice:
+            self.notices.append(f"{self.uri}: {notice}")
+        for stored, name in renamed.items():
+            if self._contents.entries.get(model[stored]) is None:
+                self._values["model", name] = find_state.read_subtree(self._contents, model[stored])
             else:
-                renamed, notice = match_names.match(model, self._names)
-                if notice:
-                    mapping.notices.append(notice)
-            for stored, name in renamed.items():
-                if contents.entries.get(model[stored]) is None:
-                    mapping.values["model", name] = find_state.read_subtree(contents, model[stored])
-                else:
-                    mapping.paths["model", name] = model[stored]
-            try:
-                self._map_optimizers(contents, mapping, renamed)
-            except (CheckpointError, KeyError, TypeError) as error:  # The weights are of use without it.
-                mapping.optimizer_problem = f"the optimizer state in {self.uri} cannot be used: {error}"
-            return mapping
+                self._paths["model", name] = model[stored]
+        return renamed
 
-    def _map_optimizers(self, contents: Stored, mapping: _KeyMap, renamed: Mapping[str, str]) -> None:
-        """Add every optimizer to `mapping`, or raise and add none."""
+    def _map_optimizers(self, renamed: Mapping[str, str], all_groups: Groups) -> None:
+        """Add the keys of every optimizer, or raise and add none."""
+        contents = self._contents
         roots = find_state.optimizer_roots(contents.entries)
         optimizers = [find_state.find_optimizer(contents, root) for root in roots]
         if not optimizers:
             raise CheckpointError("there is none; leave out init_optimizer")
-        shapes = {key[1]: entry[0] for key, path in mapping.paths.items() if (entry := contents.entries[path])}
+        shapes = {key[1]: entry[0] for key, path in self._paths.items() if (entry := contents.entries[path])}
         paths: dict[Key, Key] = {}
         values: dict[Key, Any] = {}
         for index, optimizer in enumerate(optimizers):
-            groups = self._groups[index] if self._groups and index < len(self._groups) else None
-            found, by_position = find_state.parameter_names(optimizer, list(renamed.values()), groups)
+            groups = all_groups[index] if index < len(all_groups) else []
+            found, by_position = find_state.parameter_names(optimizer, groups)
             if not by_position:
                 # Its names may have a wrapper's prefix where the model's have none, or the other way round.
                 stored, _ = match_names.match(list(found.values()), list(renamed))
@@ -154,8 +121,8 @@ class Source:
                 | {"params": [found[unwrapped(str(member))] for member in group["params"]]}
                 for group in stored_groups
             ]
-        mapping.paths |= paths
-        mapping.values |= values
+        self._paths |= paths
+        self._values |= values
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Finding the checkpoint that a user means."""
 
-import os
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,13 +9,13 @@ from elastic_fsdp.checkpoint.format.spec import MANIFEST
 from elastic_fsdp.checkpoint.run.log import RunLog
 from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.errors import CheckpointDamaged, CheckpointError
-from elastic_fsdp.storage import Storage
+from elastic_fsdp.storage import Location, Storage
 
 if TYPE_CHECKING:
     from elastic_fsdp.checkpoint.io.reader import Checkpoint
 
 
-def open_storage(location: str | os.PathLike[str]) -> Storage:
+def open_storage(location: Location) -> Storage:
     """The storage at a location as a user typed it, checked to be reachable."""
     storage = Storage(location)
     storage.check()
@@ -55,7 +54,7 @@ def find_commit(log: RunLog, wanted: int | str | None) -> Commit:
 
 
 @contextmanager
-def open_checkpoint(location: str | os.PathLike[str], step: int | str | None = None) -> Iterator["Checkpoint"]:
+def open_checkpoint(location: Location, step: int | str | None = None) -> Iterator["Checkpoint"]:
     """Open a run's checkpoint, or a checkpoint's own directory, and explain damage that is met in the block."""
     from elastic_fsdp.checkpoint.io.reader import Checkpoint
 

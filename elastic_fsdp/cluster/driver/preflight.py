@@ -9,7 +9,7 @@ from typing import Any
 from ray import cloudpickle
 
 from elastic_fsdp.checkpoint.format.manifest import wrong_size
-from elastic_fsdp.checkpoint.importers import open_source
+from elastic_fsdp.checkpoint.importers import check_source
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.run.log import RunLog
 from elastic_fsdp.checkpoint.run.records import Commit
@@ -67,7 +67,7 @@ def preflight(recipe: Recipe, config: Config, notify: Callable[[str], None]) -> 
             for line in changed_settings(saved["config"], info["config"]):
                 notify(line)
         elif config.init_from is not None:
-            open_source(config.init_from, trust_pickles=config.trust_pickles)
+            check_source(config.init_from, trust=config.trust_pickles)
     return Plan(log, start, damaged, info, job, checkpoint.manifest.info.get("device") if checkpoint else None)
 
 

@@ -39,7 +39,7 @@ def load_sources(
     loaded: set[str] = set()
     if config.init_from is not None:
         groups = [[group["params"] for group in optimizer_groups(each, named)] for each in optimizers]
-        source = open_together(config.init_from, trust_pickles=config.trust_pickles).matching(state, groups)
+        source = open_together(config.init_from, state, groups, trust=config.trust_pickles)
         with raise_on_all_ranks():
             if config.init_optimizer and source.optimizer_problem:
                 raise CheckpointError(source.optimizer_problem)
@@ -54,7 +54,7 @@ def load_sources(
         own = {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
         wanted = {name for name in own if prefix + name not in loaded}
         if isinstance(uri, str | os.PathLike) and wanted:
-            source = open_together(uri, trust_pickles=config.trust_pickles).matching(own)
+            source = open_together(uri, own, trust=config.trust_pickles)
             with raise_on_all_ranks():
                 names = _load(source, own, wanted, config, notify, pretrained=True)
             state.update({prefix + name: own[name] for name in names})

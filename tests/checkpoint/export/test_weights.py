@@ -238,7 +238,7 @@ def test_lora_leaves_merged_or_as_an_adapter(transformers, pretrained, tmp_path,
     adapted = peft.PeftModel.from_pretrained(reloaded(transformers, pretrained / name), tmp_path / "adapter")
     torch.testing.assert_close(adapted(TOKENS).logits, logits)
     if config.modules_to_save:
-        source = open_source(tmp_path / "adapter").matching(model.state_dict())
+        source = open_source(tmp_path / "adapter", model.state_dict())
         assert {name for name in model.state_dict() if "modules_to_save" in name} <= {key[1] for key in source.entries}
     if config.use_dora:
         with pytest.raises(CheckpointError, match="export with --adapter"):
@@ -285,7 +285,7 @@ def test_the_code_in_the_docs_works(transformers, pretrained, tmp_path, monkeypa
                 assert main(words[1:]) == 0
             else:  # Training takes a cluster, so its command goes only as far as its source.
                 _, config = parse(words[3:])
-                assert open_source(config.init_from).matching(stored, groups).optimizer_problem == ""
+                assert open_source(config.init_from, stored, groups).optimizer_problem == ""
     assert names["model"].model.norm.weight.equal(halfway.bfloat16()) and names["moments"].any()
     for name in ("merged", "adapted"):
         torch.testing.assert_close(names[name](TOKENS).logits, lora(TOKENS).logits)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from elastic_fsdp.checkpoint.export.tokenizer import tokenizer_files
-from elastic_fsdp.checkpoint.importers import open_source
+from elastic_fsdp.checkpoint.importers import check_source, open_source
 from elastic_fsdp.checkpoint.importers.hub import HubModel
 from elastic_fsdp.errors import CheckpointError
 from tests.support import foreign
@@ -64,8 +64,10 @@ def downloads(tmp_path, monkeypatch):
 
 def test_a_hub_model_is_downloaded_on_first_use_and_then_works_offline(downloads, monkeypatch):
     expected = {("model", name): value for name, value in foreign.trained()[0].state_dict().items()}
+    check_source("owner/tiny", trust=False)
+    assert downloads == []
     source = open_source("owner/tiny")
-    assert source.kind == "hub" and downloads == []
+    assert source.kind == "hub"
     torch.testing.assert_close(source.read(source.entries), expected)
     assert len(downloads) == 5
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
@@ -77,9 +79,9 @@ def test_the_trust_in_a_mistyped_path_does_not_pass_to_the_hub(monkeypatch, tmp_
     monkeypatch.setattr(HubModel, "first_of", lambda *_: "pytorch_model.bin")
     monkeypatch.setattr(HubModel, "download", lambda _, name: str(tmp_path / name))
     with pytest.raises(CheckpointError, match="checkpoints/last@REVISION") as caught:
-        open_source("checkpoints/last", trust_pickles=True).read([("model", "w")])
+        open_source("checkpoints/last", trust=True).read([("model", "w")])
     assert str(caught.value).count("cannot load from") == 1
-    assert list(open_source("checkpoints/last@main", trust_pickles=True).entries) == [("model", "w")]
+    assert list(open_source("checkpoints/last@main", trust=True).entries) == [("model", "w")]
 
 
 def test_a_tokenizer_comes_from_the_hub(downloads):
@@ -88,6 +90,6 @@ def test_a_tokenizer_comes_from_the_hub(downloads):
 
 def test_a_name_that_is_neither_a_path_nor_a_model_says_both(downloads):
     with pytest.raises(CheckpointError, match=r"runs/a: there is no such file or directory, and the Hugging Face Hub"):
-        open_source("runs/a")
+        check_source("runs/a", trust=False)
     with pytest.raises(CheckpointError, match="no such file or directory; every node"):
         open_source("runs/last.ckpt")

@@ -13,9 +13,9 @@ LLAMA = ["model.embed.weight", "model.layers.0.q.weight", "lm_head.weight"]
 
 @pytest.fixture
 def source_of(tmp_path):
-    def source(tree):
+    def source(tree, *wanted):
         torch.save(tree, tmp_path / "a.pt")
-        return open_source(tmp_path / "a.pt")
+        return open_source(tmp_path / "a.pt", *wanted)
 
     return source
 
@@ -54,7 +54,8 @@ def test_a_base_model_and_an_adapter_file_both_fit_a_peft_model():
 
 def test_wrapper_names_are_stripped_at_any_depth(source_of):
     name = "module._fsdp_wrapped_module.blocks.0._checkpoint_wrapped_module._orig_mod.my_orig_mod.weight"
-    assert list(source_of({name: torch.ones(1)}).entries) == [("model", "blocks.0.my_orig_mod.weight")]
+    wanted = "blocks.0.my_orig_mod.weight"
+    assert list(source_of({name: torch.ones(1)}, [wanted]).entries) == [("model", wanted)]
 
 
 def test_models_saved_side_by_side_keep_their_owners_names(source_of):
@@ -93,8 +94,8 @@ def assert_same_moments(source, model, optimizer):
 
 def test_unnamed_state_goes_by_position_in_the_new_optimizers_groups(source_of):
     model, optimizer, groups = two_groups()
-    source = source_of({"model": model.state_dict(), "optimizer": optimizer.state_dict()})
-    assert_same_moments(source.matching(model.state_dict(), [groups]), model, optimizer)
+    saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    assert_same_moments(source_of(saved, model.state_dict(), [groups]), model, optimizer)
 
 
 @pytest.mark.parametrize(
@@ -106,13 +107,13 @@ def test_unnamed_state_goes_by_position_in_the_new_optimizers_groups(source_of):
 )
 def test_unnamed_state_that_does_not_fit_is_withheld_and_the_weights_still_load(source_of, regroup, message):
     model, optimizer, groups = two_groups()
-    source = source_of({"model": model.state_dict(), "optimizer": optimizer.state_dict()})
-    source = source.matching(model.state_dict(), [regroup(groups)])
+    saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    source = source_of(saved, model.state_dict(), [regroup(groups)])
     assert message in source.optimizer_problem
     assert set(source.entries) == {("model", name) for name in model.state_dict()}
 
 
 def test_state_with_param_names_needs_no_positions(source_of):
     model, optimizer, groups = two_groups(named=True)
-    source = source_of({"model": model.state_dict(), "optimizer": optimizer.state_dict()})
-    assert_same_moments(source.matching(model.state_dict(), [groups[::-1]]), model, optimizer)
+    saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    assert_same_moments(source_of(saved, model.state_dict(), [groups[::-1]]), model, optimizer)

@@ -106,7 +106,7 @@ def test_a_pickle_that_calls_a_function_runs_only_when_trusted(tmp_path, form):
     with pytest.raises(CheckpointError, match=r"restricted loader.*trust_pickles"):
         open_source(path)
     assert not marker.exists()
-    assert weights(open_source(path, trust_pickles=True))["w"].tolist() == [1, 1]
+    assert weights(open_source(path, trust=True))["w"].tolist() == [1, 1]
     assert marker.exists()
 
 
@@ -178,7 +178,7 @@ def test_a_stand_in_never_reaches_the_model(tmp_path):
     torch.save({"w": torch.ones(2), "layer._extra_state": {"settings": Settings()}}, tmp_path / "a.pt")
     with pytest.raises(CheckpointError, match=r"Settings.*trust_pickles"):
         open_source(tmp_path / "a.pt")
-    assert weights(open_source(tmp_path / "a.pt", trust_pickles=True))["layer._extra_state"]["settings"].depth == 3
+    assert weights(open_source(tmp_path / "a.pt", trust=True))["layer._extra_state"]["settings"].depth == 3
 
 
 def test_dcp_metadata_cannot_point_outside_its_directory(tmp_path):

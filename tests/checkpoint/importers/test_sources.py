@@ -53,7 +53,7 @@ def sources(tmp_path_factory):
 def opened(location, **options):
     model = foreign.make_model()
     groups = [[[name for name, _ in model.named_parameters()]]]
-    return open_source(location, **options).matching(model.state_dict(), groups)
+    return open_source(location, model.state_dict(), groups, **options)
 
 
 def expected_state(name):
@@ -88,7 +88,7 @@ def test_the_kind_is_detected_and_the_state_is_what_was_saved(sources, name):
 
 @pytest.mark.parametrize("name", ["training", "module", "dcp", "lightning", "lightning_sharded"])
 def test_trusting_the_pickles_gives_the_same_state(sources, name):
-    check_whole(name, location_of(sources, name), trust_pickles=True)
+    check_whole(name, location_of(sources, name), trust=True)
 
 
 def test_every_kind_loads_from_s3(sources, bucket):
@@ -98,7 +98,7 @@ def test_every_kind_loads_from_s3(sources, bucket):
             storage.put(str(path.relative_to(root)), [path.read_bytes()])
     for name, location in sources.items():
         check_whole(name, location.replace(str(root), bucket))
-    check_whole("training", f"{bucket}/training.pt", trust_pickles=True)
+    check_whole("training", f"{bucket}/training.pt", trust=True)
     with pytest.raises(CheckpointError, match="there is nothing there"):
         open_source(f"{bucket}/mistyped")
 
