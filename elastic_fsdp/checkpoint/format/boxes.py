@@ -15,10 +15,7 @@ _SALT = np.uint64(secrets.randbits(64))  # So that no manifest can be made to fo
 
 
 def contiguous_strides(sizes: Shape) -> Shape:
-    strides = [1] * len(sizes)
-    for dim in range(len(sizes) - 1, 0, -1):
-        strides[dim - 1] = strides[dim] * sizes[dim]
-    return tuple(strides)
+    return tuple(math.prod(sizes[dim + 1 :]) for dim in range(len(sizes)))
 
 
 def span(sizes: Shape, strides: Shape) -> int:

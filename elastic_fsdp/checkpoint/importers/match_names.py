@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable
+from itertools import accumulate, takewhile
 
 _PEFT = re.compile(
     r"^base_model\.model\.|(?<=\.)base_layer\.|(?<=\.lora_[AB])\.default|(?<=\.lora_embedding_[AB])\.default"
@@ -42,12 +43,8 @@ def match(stored: Collection[str], wanted: Collection[str]) -> tuple[dict[str, s
 
 def _prefixes(names: Iterable[str]) -> list[str]:
     """Leading module names. A list's index ends them, since one layer must never pass for another."""
-    prefixes = set()
+    prefixes: set[str] = set()
     for name in names:
-        prefix = ""
-        for part in name.split(".")[:-1][:_MAX_PREFIX_DEPTH]:
-            if part.isdigit():
-                break
-            prefix += f"{part}."
-            prefixes.add(prefix)
+        modules = takewhile(lambda part: not part.isdigit(), name.split(".")[:-1][:_MAX_PREFIX_DEPTH])
+        prefixes.update(accumulate(f"{module}." for module in modules))
     return sorted(prefixes)
