@@ -45,11 +45,11 @@ def open_source(uri: Location, names: Collection[str] = (), groups: Groups = (),
     """
     text = os.fspath(uri)
     if hub := HubModel.parse(text):
-        return Source("hub", text, _open_hub(hub, text, trust), names, groups)
+        return Source(text, _open_hub(hub, text, trust), names, groups)
     storage = Storage(text)
     with loading_from(storage.uri):
-        kind, pinned, contents = _open(storage, trust)
-    return Source(kind, pinned, contents, names, groups)
+        pinned, contents = _open(storage, trust)
+    return Source(pinned, contents, names, groups)
 
 
 def check_source(uri: str, *, trust: bool) -> None:
@@ -66,12 +66,13 @@ def open_together(uri: Location, names: Collection[str], groups: Groups = (), *,
         source = open_source(uri, names, groups, trust=trust)
     pinned = all_gather_object(source.uri)[0]
     with raise_on_all_ranks():
-        moved_on = source.kind == "run" and source.uri != pinned and not in_job_copy(source.uri)
+        is_run = source.uri.startswith(f"{Storage(uri).uri}/checkpoints/")
+        moved_on = is_run and source.uri != pinned and not in_job_copy(source.uri)
         return open_source(pinned, names, groups) if moved_on else source
 
 
-def _open(storage: Storage, trust: bool) -> tuple[str, str, Stored]:
-    """The kind of checkpoint, a URI that keeps meaning this very one, and its contents."""
+def _open(storage: Storage, trust: bool) -> tuple[str, Stored]:
+    """A URI that keeps meaning this very checkpoint, and its contents."""
     if storage.is_local and not os.path.lexists(storage.uri):
         raise CheckpointError("there is no such file or directory; every node must see it under this path")
     folder, _, name = storage.uri.rpartition("/")
@@ -79,21 +80,18 @@ def _open(storage: Storage, trust: bool) -> tuple[str, str, Stored]:
     (parent or storage).check()
     if parent and parent.exists(name):
         if name not in (METADATA, MANIFEST):
-            kind, contents = _open_files(partial(_region, parent), [name], trust)
-            return kind, storage.uri, contents
+            return storage.uri, _open_files(partial(_region, parent), [name], trust)
         storage = parent
     if storage.exists(record_name(0)) or replay.read_summary(storage).length:
         commit = find_commit(open_run(storage), None)
         directory = storage.child(commit.directory)
-        return "run", directory.uri, _open_own(Checkpoint.open(directory, commit.checksum))
+        return directory.uri, _open_own(Checkpoint.open(directory, commit.checksum))
     files = storage.list()
     if MANIFEST in files and any(name == METADATA or name.endswith(".distcp") for name in files):
-        return "checkpoint", storage.uri, _open_own(Checkpoint.open(storage))
+        return storage.uri, _open_own(Checkpoint.open(storage))
     if METADATA in files:
-        kind = "lightning-sharded" if "meta.pt" in files else "dcp"
-        return kind, storage.uri, as_stored(dcp_items(storage, files, trust=trust))
-    kind, contents = _open_files(partial(_region, storage), _weight_files(files), trust)
-    return kind, storage.uri, contents
+        return storage.uri, as_stored(dcp_items(storage, files, trust=trust))
+    return storage.uri, _open_files(partial(_region, storage), _weight_files(files), trust)
 
 
 def _open_own(checkpoint: Checkpoint) -> Stored:
@@ -140,18 +138,16 @@ def _with_siblings(names: list[str]) -> list[str]:
     return sorted(wanted)
 
 
-def _open_files(open_file: Callable[[str], Region], names: list[str], trust: bool) -> tuple[str, Stored]:
+def _open_files(open_file: Callable[[str], Region], names: list[str], trust: bool) -> Stored:
     """Single files that together hold one model, or the index that lists them."""
     index = _read_index(open_file(names[0])) if names[0].endswith(".index.json") else {}
     items: Items = {}
-    kind = "safetensors"
     for name in dict.fromkeys(index.values()) or names:
         region = open_file(name)
         if name.endswith(".safetensors") or is_safetensors(region.read(limit=9)):
             found = safetensors_items(region)
         else:
             found = tree_items(load_tree(region, trust=trust), name)
-            kind = "lightning" if ("pytorch-lightning_version",) in found else "torch"
         for path, item in found.items():
             if index and index.get(dotted(path)) != name:
                 continue
@@ -159,7 +155,7 @@ def _open_files(open_file: Callable[[str], Region], names: list[str], trust: boo
                 raise CheckpointError(f"{dotted(path)} is in {name} and in another file; name the one to load")
     if missing := sorted(index.keys() - set(map(dotted, items))):
         raise CheckpointDamaged(f"{missing[0]} is not in {index[missing[0]]}, where {names[0]} says it is")
-    return kind, as_stored(items)
+    return as_stored(items)
 
 
 def _read_index(region: Region) -> dict[str, str]:
@@ -198,7 +194,7 @@ def _open_hub(hub: HubModel, text: str, trust: bool) -> Stored:
     with loading_from(text):
         # A mistyped relative path reads as a Hub name too, whose owner must not get the trust that the path had.
         try:
-            return _open_files(download, [first], trust and hub.revision is not None)[1]
+            return _open_files(download, [first], trust and hub.revision is not None)
         except NeedsTrust as error:
             if trust and hub.revision is None:
                 raise CheckpointError(f"{error}. A name on the Hub is trusted only as {text}@REVISION") from None

@@ -22,8 +22,7 @@ class Source:
     by position, as `Optimizer.load_state_dict` would.
     """
 
-    def __init__(self, kind: str, uri: str, contents: Stored, names: Collection[str], groups: Groups) -> None:
-        self.kind = kind
+    def __init__(self, uri: str, contents: Stored, names: Collection[str], groups: Groups) -> None:
         self.uri = uri  # Opens this very checkpoint again, also where a run has gone on since.
         self.notices: list[str] = []  # What was inferred, for the user to see.
         self.optimizer_problem = ""  # Why there is no optimizer state to take; empty if there is.

@@ -67,7 +67,6 @@ def test_a_hub_model_is_downloaded_on_first_use_and_then_works_offline(downloads
     check_source("owner/tiny", trust=False)
     assert downloads == []
     source = open_source("owner/tiny")
-    assert source.kind == "hub"
     torch.testing.assert_close(source.read(source.entries), expected)
     assert len(downloads) == 5
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)

@@ -17,23 +17,23 @@ from elastic_fsdp.storage import Storage
 from tests.support import foreign, runs
 from tests.support.ranks import run_ranks
 
-KINDS = {
-    "state_dict": "torch",
-    "training": "torch",
-    "legacy": "torch",
-    "module": "torch",
-    "safetensors": "safetensors",
-    "safetensors_folder": "safetensors",
-    "safetensors_index": "safetensors",
-    "dcp": "dcp",
-    "dcp_flat": "dcp",
-    "dcp_fsdp1": "dcp",
-    "lightning": "lightning",
-    "lightning_sharded": "lightning-sharded",
-    "run": "run",
-    "checkpoint": "checkpoint",
-    "shard_writer": "checkpoint",
-}
+KINDS = [
+    "state_dict",
+    "training",
+    "legacy",
+    "module",
+    "safetensors",
+    "safetensors_folder",
+    "safetensors_index",
+    "dcp",
+    "dcp_flat",
+    "dcp_fsdp1",
+    "lightning",
+    "lightning_sharded",
+    "run",
+    "checkpoint",
+    "shard_writer",
+]
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +64,6 @@ def expected_state(name):
 
 def check_whole(name, location, **options):
     source, expected = opened(location, **options), expected_state(name)
-    assert source.kind == KINDS[name]
     assert {key: entry for key, entry in source.entries.items() if entry} == {
         key: (tuple(value.shape), value.dtype) for key, value in expected.items()
     }
