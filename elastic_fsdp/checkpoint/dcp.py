@@ -84,7 +84,7 @@ class ShardWriter(_DcpStorage, dcp.StorageWriter):
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
         receipt = write(_stage(plan, planner, self._rank), self._storage, cache=_UPLOAD_CACHE)
-        return _done([WriteResult(MetadataIndex(""), sum(receipt.objects.values()), receipt)])
+        return _done([WriteResult(MetadataIndex(""), sum(stored.size for stored in receipt.stored), receipt)])
 
     def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
         info = {"world_size": len(results), "time": time.time()}

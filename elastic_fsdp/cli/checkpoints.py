@@ -80,7 +80,7 @@ def stop(arguments: argparse.Namespace) -> None:
 
 def rewind(arguments: argparse.Namespace) -> None:
     """Make the next start resume from another checkpoint. Later ones are set aside, not deleted."""
-    from elastic_fsdp.checkpoint.run.verify import check_commit
+    from elastic_fsdp.checkpoint.run.verify import find_damage
 
     log = open_log(arguments.run)
     commit = find_commit(log, arguments.step)
@@ -89,7 +89,7 @@ def rewind(arguments: argparse.Namespace) -> None:
             f"a job is running in {log.storage.uri}, or was killed there; end it with `elastic-fsdp stop "
             f"{shlex.quote(log.storage.uri)}`, or add --force, which makes it exit without saving"
         )
-    if fault := check_commit(log.storage, commit, every_byte=commit in log.damaged):
+    if fault := find_damage(log.storage.child(commit.directory), commit.checksum, every_byte=commit in log.damaged):
         raise CheckpointError(f"step {commit.step} is damaged: {fault}; choose another step")
     later = log.rewind(commit)
     say(f"the next start resumes from step {commit.step}")

@@ -5,7 +5,7 @@ import os
 import random
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from elastic_fsdp.errors import ObjectMissing, StorageError, StorageUnavailable
@@ -17,7 +17,6 @@ from elastic_fsdp.storage.local import LocalBackend
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]
-Uploads = list[Upload]  # Inside `Storage`, `list` is the method.
 
 _MAX_STALL = 20.0  # Seconds for which a connection may make no progress.
 _MAX_PAUSE = 5.0  # Seconds between two tries.
@@ -131,7 +130,7 @@ class Storage:
         checked = [_checked(name) for name in names]
         self._retry(self.uri, lambda backend, root: backend.delete(root, checked))
 
-    def uploads(self) -> Uploads:
+    def uploads(self) -> Sequence[Upload]:
         """The unfinished writes under this location, which `list` does not show. Some may be in progress."""
         return self._retry(self.uri, lambda backend, root: backend.uploads(root))
 

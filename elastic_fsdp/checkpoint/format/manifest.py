@@ -83,10 +83,6 @@ class Receipt:
     # By number of dimensions: the chunks' tables, after two columns for the entry and the piece of it.
     tables: dict[int, np.ndarray]
 
-    @property
-    def objects(self) -> dict[str, int]:
-        return {stored.name: stored.size for stored in self.stored}
-
 
 @dataclass(frozen=True)
 class Manifest:

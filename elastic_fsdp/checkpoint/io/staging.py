@@ -39,7 +39,7 @@ class Stager:
 
     def __init__(self) -> None:
         self._signature: list[object] = []
-        self._buffer: _Buffer | None = None
+        self._buffer = _Buffer(0)
         self._values: dict[Key, bytes] = {}
         self._last: Staged | None = None
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
@@ -58,7 +58,7 @@ class Stager:
             self._prepare(state, rank)
             self._signature = signature
         plan = self._plan
-        memory = self._memory
+        memory = memoryview(self._buffer.memory)
 
         self._values = {keys[n]: values.dump(dotted(keys[n]), items[n], self._values.get(keys[n])) for n in plan.opaque}
         blobs = list(self._values.values())
@@ -86,13 +86,12 @@ class Stager:
         self._layout = lay_out(plan.shards)
         size = plan.starts[-1]
         self._views: list[torch.Tensor] = []
-        self._memory = memoryview(b"")
-        if self._buffer is None or not size <= len(self._buffer.memory) <= 2 * size + mmap.PAGESIZE:
-            self._buffer = None  # Freed first, so that there are never two.
+        if not size <= len(self._buffer.memory) <= 2 * size + mmap.PAGESIZE:
+            self._buffer = _Buffer(0)  # Frees the old one first, so that there are never two.
             self._buffer = _Buffer(size)
-        self._memory = memoryview(self._buffer.memory)
+        memory = memoryview(self._buffer.memory)
         for shard, start in zip(plan.shards, plan.starts, strict=False):
-            flat = torch.frombuffer(self._memory[start : start + shard.nbytes], dtype=getattr(torch, str(shard.dtype)))
+            flat = torch.frombuffer(memory[start : start + shard.nbytes], dtype=getattr(torch, str(shard.dtype)))
             self._views.append(flat.view(shard.sizes))
 
     def _copy(self, tensors: list[tuple[Key, torch.Tensor]]) -> Callable[[], None]:
@@ -119,7 +118,6 @@ class Stager:
 
     def _copy_from(self, device: torch.device, now: _Copies, later: _Copies) -> torch.cuda.Event:
         """Queue `now` on the GPU's current stream, and `later` on a side stream. The event follows both."""
-        assert self._buffer is not None
         with torch.cuda.device(device):
             self._buffer.pin()
             for view, local in now:

@@ -10,7 +10,6 @@ from elastic_fsdp.checkpoint.format.manifest import wrong_size
 from elastic_fsdp.checkpoint.format.spec import MANIFEST
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.run.locate import find_commit, open_run
-from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.checkpoint.run.repair import audit
 from elastic_fsdp.errors import CheckpointDamaged, CheckpointError
 from elastic_fsdp.storage import Storage
@@ -27,7 +26,7 @@ class Finding:
 def verify_run(storage: Storage, wanted: int | str | None = None) -> Iterator[Finding]:
     """Check the log and every checkpoint, newest first, or only the one that is `wanted`."""
     if wanted is None and storage.exists(MANIFEST):
-        yield Finding(storage.uri, _check(storage, None, every_byte=True))
+        yield Finding(storage.uri, find_damage(storage, None, every_byte=True))
         return
     faults = audit(storage) if wanted is None else []
     if faults:
@@ -43,18 +42,14 @@ def verify_run(storage: Storage, wanted: int | str | None = None) -> Iterator[Fi
         yield Finding("log", "")
     everything = [entry.commit for entry in reversed(log.state.entries.values())]
     for commit in everything if wanted is None else [find_commit(log, wanted)]:
-        if fault := check_commit(storage, commit, every_byte=True):
+        if fault := find_damage(storage.child(commit.directory), commit.checksum, every_byte=True):
             log.refresh()
         if commit.directory in log.state.entries:  # A running job may have retired it meanwhile.
             yield Finding(commit.directory, fault)
 
 
-def check_commit(storage: Storage, commit: Commit, *, every_byte: bool) -> str:
+def find_damage(directory: Storage, checksum: str | None, *, every_byte: bool) -> str:
     """What is wrong with a checkpoint, or nothing. Without `every_byte`, only the manifest and sizes are checked."""
-    return _check(storage.child(commit.directory), commit.checksum, every_byte=every_byte)
-
-
-def _check(directory: Storage, checksum: str | None, *, every_byte: bool) -> str:
     try:
         checkpoint = Checkpoint.open(directory, checksum)
         if every_byte:

@@ -91,5 +91,5 @@ class SnapshotTracker:
         receipts = [pickle.loads(receipt) for receipt in pickled]
         manifest = assemble(receipts, {"step": snapshot.id.step, "world_size": len(receipts)})
         parts = zip(receipts, snapshot.replicas, strict=True)
-        objects = {name: slots for receipt, slots in parts for name in receipt.objects}
+        objects = {stored.name: slots for receipt, slots in parts for stored in receipt.stored}
         return FromSnapshot(snapshot.id, pickle.dumps(manifest), objects, snapshot.metrics, must_save)
