@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from elastic_fsdp.checkpoint import ShardWriter
-from elastic_fsdp.checkpoint.importers import open_source
+from elastic_fsdp.checkpoint.importers import detect, open_source
 from elastic_fsdp.errors import CheckpointError
 from elastic_fsdp.storage import Storage
 from tests.support import foreign, runs
@@ -160,3 +160,11 @@ def test_a_folder_of_checkpoints_gets_suggestions(sources, tmp_path):
     shutil.copytree(sources["dcp"], tmp_path / "step-100")
     with pytest.raises(CheckpointError, match="name one of those in it, such as step-100"):
         open_source(tmp_path)
+
+
+def test_a_rank_that_sees_a_newer_commit_takes_rank_0s(tmp_path, monkeypatch):
+    log = runs.claim(tmp_path)
+    older, _ = (runs.save(log, step, {("model", "w"): torch.full((1,), step)}) for step in (1, 2))
+    monkeypatch.setattr(detect, "all_gather_object", lambda uri: [f"{tmp_path}/{older.directory}", uri])
+    source = detect.open_together(tmp_path, ["w"], trust=False)
+    assert source.read([("model", "w")])["model", "w"].item() == 1
