@@ -2,7 +2,6 @@
 
 import io
 import math
-import os
 import secrets
 import threading
 import time
@@ -25,9 +24,7 @@ from elastic_fsdp.checkpoint.io.read_plan import ReadPlan, raw_bytes
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.io.writer import Staged, UploadCache, publish, write
 from elastic_fsdp.errors import CheckpointError, ResumeMismatch, StorageError
-from elastic_fsdp.storage import Storage, redact
-
-Location = str | os.PathLike[str]
+from elastic_fsdp.storage import Location, Storage, redact
 
 # A loop makes a new writer for each save, so what the last one wrote is remembered here.
 _UPLOAD_CACHE = UploadCache()
@@ -87,7 +84,7 @@ class ShardWriter(_DcpStorage, dcp.StorageWriter):
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
         receipt = write(_stage(plan, planner, self._rank), self._storage, cache=_UPLOAD_CACHE)
-        return _done([WriteResult(MetadataIndex(""), sum(receipt.objects.values()), receipt)])
+        return _done([WriteResult(MetadataIndex(""), sum(stored.size for stored in receipt.stored), receipt)])
 
     def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
         info = {"world_size": len(results), "time": time.time()}

@@ -115,7 +115,7 @@ def stop(run: str, wait: float | None) -> None:
 
 def rewind(run: str, step: int | str, force: bool) -> None:
     """Make the next start resume from another checkpoint. Later ones are set aside, not deleted."""
-    from elastic_fsdp.checkpoint.run.verify import check_commit
+    from elastic_fsdp.checkpoint.run.verify import find_damage
 
     log = _open_log(run)
     commit = find_commit(log, step)
@@ -124,7 +124,7 @@ def rewind(run: str, step: int | str, force: bool) -> None:
             f"a job is running in {log.storage.uri}, or was killed there; end it with `elastic-fsdp stop "
             f"{shlex.quote(log.storage.uri)}`, or add --force, which makes it exit without saving"
         )
-    if fault := check_commit(log.storage, commit, every_byte=commit in log.damaged):
+    if fault := find_damage(log.storage.child(commit.directory), commit.checksum, every_byte=commit in log.damaged):
         raise CheckpointError(f"step {commit.step} is damaged: {fault}; choose another step")
     later = log.rewind(commit)
     _say(f"the next start resumes from step {commit.step}")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from elastic_fsdp.errors import ObjectMissing, StorageError
-from elastic_fsdp.storage.backend import Parts, Upload
+from elastic_fsdp.storage.backend import Backend, Parts
 from elastic_fsdp.storage.classify import CONDITION_FAILED, s3_code
 from elastic_fsdp.storage.credentials import redact
 
@@ -36,7 +36,7 @@ def open_filesystem(uri: str) -> tuple["AbstractFileSystem", str]:
         ) from None
 
 
-class FsspecBackend:
+class FsspecBackend(Backend):
     """A backend that is as atomic and as durable as the file system's own `pipe_file`."""
 
     def __init__(self, filesystem: "AbstractFileSystem") -> None:
@@ -84,32 +84,26 @@ class FsspecBackend:
         self._filesystem.invalidate_cache()
         return self._filesystem
 
-    def copy(self, source: str, path: str, tag: str | None) -> None:
-        self._fresh.cp_file(source, path)
-
     def read_into(self, path: str, start: int, out: memoryview) -> None:
         data = self._filesystem.cat_file(path, start=start, end=start + len(out))
         if len(data) == len(out):
             out[:] = data
-        elif self.stat(path)[0] < start + len(out):
+        elif self.size(path) < start + len(out):
             raise ObjectMissing(f"{path}: ends before byte {start + len(out)}")
         else:
             raise ConnectionError(f"asked for {len(out)} bytes and got {len(data)}")
 
     def get(self, path: str, limit: int | None) -> bytes:
         with suppress(FileNotFoundError):  # The read decides that it is absent: its error tells an outage apart.
-            if limit is not None and self.stat(path)[0] <= limit:
+            if limit is not None and self.size(path) <= limit:
                 limit = None
         return self._fresh.cat_file(path) if limit is None else self._fresh.cat_file(path, start=0, end=limit)
 
-    def stat(self, path: str) -> tuple[int, float]:
+    def size(self, path: str) -> int:
         info = self._fresh.info(path)
         if info["type"] != "file":
             raise FileNotFoundError(path)
-        try:
-            return info["size"], self._filesystem.modified(path).timestamp()
-        except NotImplementedError:
-            return info["size"], float("nan")
+        return info["size"]
 
     def scan(self, root: str, prefix: str, after: str) -> dict[str, int]:
         directory = posixpath.join(root, posixpath.dirname(prefix)).rstrip("/")
@@ -127,12 +121,6 @@ class FsspecBackend:
         for name in names:
             with suppress(FileNotFoundError):
                 self._filesystem.rm_file(f"{root}/{name}")
-
-    def uploads(self, root: str) -> list[Upload]:
-        return []
-
-    def abort(self, root: str, upload: Upload) -> None:
-        raise StorageError(f"{root}: fsspec cannot abort an upload; use the store's own tools")
 
     def check(self, root: str) -> None:
         try:

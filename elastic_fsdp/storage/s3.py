@@ -9,8 +9,8 @@ import itertools
 import math
 import os
 import threading
-from collections.abc import Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from functools import lru_cache
 from typing import Any
 
@@ -19,7 +19,7 @@ import botocore.session
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
 from elastic_fsdp.errors import ObjectMissing, StorageError, StorageUnavailable
-from elastic_fsdp.storage.backend import Parts, Upload
+from elastic_fsdp.storage.backend import Backend, Parts, Upload
 from elastic_fsdp.storage.classify import CONDITION_FAILED, is_expiry, s3_code
 from elastic_fsdp.storage.credentials import remember
 from elastic_fsdp.storage.s3_ranges import RangeReader
@@ -74,7 +74,7 @@ def _clients(timeout: float, pid: int, environment: tuple[tuple[str, str], ...])
     return client, RangeReader(signer, timeout)
 
 
-class S3Backend:
+class S3Backend(Backend):
     """A backend for S3. A request fails once its connection has made no progress for `timeout` seconds."""
 
     def __init__(self, timeout: float) -> None:
@@ -85,15 +85,25 @@ class S3Backend:
         with _building:
             return _clients(self._timeout, os.getpid(), self._environment)
 
-    def _call(self, method: str, path: str, **arguments: Any) -> Any:
-        bucket, _, key = path.partition("/")
+    @contextmanager
+    def _client(self) -> Iterator[Any]:
         client = self._connect()[0]
         try:
-            return getattr(client, method)(Bucket=bucket, **({"Key": key} if key else {}), **arguments)
+            yield client
         except (ClientError, RuntimeError) as error:
             if is_expiry(error):
                 _clients.cache_clear()  # The next try reads the credentials file again.
             raise
+
+    def _call(self, method: str, path: str, **arguments: Any) -> Any:
+        bucket, _, key = path.partition("/")
+        with self._client() as client:
+            return getattr(client, method)(Bucket=bucket, **({"Key": key} if key else {}), **arguments)
+
+    def _list(self, method: str, field: str, **arguments: Any) -> Iterator[Any]:
+        with self._client() as client:
+            for page in client.get_paginator(method).paginate(**arguments):
+                yield from page.get(field, ())
 
     def put(self, path: str, parts: Parts) -> str | None:
         body = _Body(parts)
@@ -128,11 +138,10 @@ class S3Backend:
             raise
         return True
 
-    def copy(self, source: str, path: str, tag: str | None) -> str | None:
+    def copy(self, source: str, path: str, tag: str) -> str | None:
         bucket, _, key = source.partition("/")
-        condition = {"CopySourceIfMatch": tag} if tag else {}
         try:
-            reply = self._call("copy_object", path, CopySource={"Bucket": bucket, "Key": key}, **condition)
+            reply = self._call("copy_object", path, CopySource={"Bucket": bucket, "Key": key}, CopySourceIfMatch=tag)
         except ClientError as error:
             if s3_code(error) in CONDITION_FAILED:
                 raise ObjectMissing(f"s3://{source}: has been overwritten") from None
@@ -159,7 +168,7 @@ class S3Backend:
         with closing(reply["Body"]) as body:
             return body.read(limit if limit is not None and reply["ContentLength"] > limit else None)
 
-    def stat(self, path: str) -> tuple[int, float]:
+    def size(self, path: str) -> int:
         try:
             reply = self._call("head_object", path)
         except ClientError as error:
@@ -170,21 +179,15 @@ class S3Backend:
             found = self._call("list_objects_v2", bucket, Prefix=key, MaxKeys=1).get("Contents")
             if not found or found[0]["Key"] != key:
                 raise FileNotFoundError(path) from None
-            return found[0]["Size"], found[0]["LastModified"].timestamp()
-        return reply["ContentLength"], reply["LastModified"].timestamp()
+            return found[0]["Size"]
+        return reply["ContentLength"]
 
     def scan(self, root: str, prefix: str, after: str) -> dict[str, int]:
         bucket, base = _split(root)
         position = {"StartAfter": base + after} if after else {}
-        sizes = {}
-        while True:
-            page = self._call("list_objects_v2", bucket, Prefix=base + prefix, **position)
-            for found in page.get("Contents", ()):
-                if not found["Key"].endswith("/"):  # Consoles make such keys to stand for folders.
-                    sizes[found["Key"][len(base) :]] = found["Size"]
-            if not page.get("IsTruncated"):
-                return sizes
-            position = {"ContinuationToken": page["NextContinuationToken"]}
+        objects = self._list("list_objects_v2", "Contents", Bucket=bucket, Prefix=base + prefix, **position)
+        # Consoles make keys that end in a slash to stand for folders.
+        return {found["Key"][len(base) :]: found["Size"] for found in objects if not found["Key"].endswith("/")}
 
     def delete(self, root: str, names: Sequence[str]) -> None:
         bucket, base = _split(root)
@@ -203,19 +206,12 @@ class S3Backend:
 
     def uploads(self, root: str) -> list[Upload]:
         bucket, base = _split(root)
-        found: list[Upload] = []
-        position: dict[str, str] = {}
-        while True:
-            # With no prefix, because MinIO matches one only against whole keys.
-            page = self._call("list_multipart_uploads", bucket, **position)
-            found += [
-                Upload(upload["Key"][len(base) :], upload["UploadId"], upload["Initiated"].timestamp())
-                for upload in page.get("Uploads", ())
-                if upload["Key"].startswith(base)
-            ]
-            if not page.get("IsTruncated"):
-                return found
-            position = {"KeyMarker": page["NextKeyMarker"], "UploadIdMarker": page["NextUploadIdMarker"]}
+        # With no prefix, because MinIO matches one only against whole keys.
+        return [
+            Upload(upload["Key"][len(base) :], upload["UploadId"], upload["Initiated"].timestamp())
+            for upload in self._list("list_multipart_uploads", "Uploads", Bucket=bucket)
+            if upload["Key"].startswith(base)
+        ]
 
     def abort(self, root: str, upload: Upload) -> None:
         try:

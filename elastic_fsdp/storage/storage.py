@@ -5,7 +5,7 @@ import os
 import random
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from elastic_fsdp.errors import ObjectMissing, StorageError, StorageUnavailable
@@ -16,7 +16,7 @@ from elastic_fsdp.storage.fsspec_backend import S3_SCHEMES, FsspecBackend, open_
 from elastic_fsdp.storage.local import LocalBackend
 
 T = TypeVar("T")
-Uploads = list[Upload]  # Inside `Storage`, `list` is the method.
+Location = str | os.PathLike[str]
 
 _MAX_STALL = 20.0  # Seconds for which a connection may make no progress.
 _MAX_PAUSE = 5.0  # Seconds between two tries.
@@ -32,7 +32,7 @@ class Storage:
     then raises `StorageUnavailable`. An instance may be shared by threads, pickled, and used after a fork.
     """
 
-    def __init__(self, uri: str | os.PathLike[str], *, deadline: float = 60.0) -> None:
+    def __init__(self, uri: Location, *, deadline: float = 60.0) -> None:
         text = os.fspath(uri)
         if not text.strip():
             raise StorageError("the location is empty; give a directory or a URL such as s3://bucket/runs/a")
@@ -91,15 +91,11 @@ class Storage:
             return True
         return tries > 1 and self._retry_on(name, lambda backend, path: backend.get(path, len(data) + 1)) == data
 
-    def copy(
-        self, source_name: str, name: str, *, source: "Storage | None" = None, tag: str | None = None
-    ) -> str | None:
-        """Copy inside the store, from `source` if given. With `tag`, an overwritten source counts as missing."""
-        source = source or self
+    def copy(self, source: "Storage", source_name: str, name: str, tag: str) -> str | None:
+        """Copy an object of `source` inside the store. One that no longer has the `tag` counts as missing."""
         origin = f"{source._open()[1]}/{_checked(source_name)}"
-        target = _checked(name)
         what = f"copying {source.uri}/{source_name} to {self.uri}/{name}"
-        return self._retry(what, lambda backend, root: backend.copy(origin, f"{root}/{target}", tag))
+        return self._retry(what, lambda backend, root: backend.copy(origin, f"{root}/{_checked(name)}", tag))
 
     def read_into(self, name: str, start: int, out: memoryview) -> None:
         if out.nbytes:
@@ -113,11 +109,7 @@ class Storage:
         return data
 
     def size(self, name: str) -> int:
-        return self._retry_on(name, lambda backend, path: backend.stat(path))[0]
-
-    def modified(self, name: str) -> float:
-        """When the object was written, in seconds since 1970 by the store's clock."""
-        return self._retry_on(name, lambda backend, path: backend.stat(path))[1]
+        return self._retry_on(name, lambda backend, path: backend.size(path))
 
     def exists(self, name: str) -> bool:
         try:
@@ -138,7 +130,7 @@ class Storage:
         checked = [_checked(name) for name in names]
         self._retry(self.uri, lambda backend, root: backend.delete(root, checked))
 
-    def uploads(self) -> Uploads:
+    def uploads(self) -> Sequence[Upload]:
         """The unfinished writes under this location, which `list` does not show. Some may be in progress."""
         return self._retry(self.uri, lambda backend, root: backend.uploads(root))
 

@@ -3,9 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 
 from elastic_fsdp.checkpoint.format.manifest import dotted
 from elastic_fsdp.checkpoint.format.spec import MANIFEST, METADATA
@@ -14,7 +14,7 @@ from elastic_fsdp.checkpoint.importers.hub import HubModel
 from elastic_fsdp.checkpoint.importers.lazy_tensors import Items, Region, as_stored
 from elastic_fsdp.checkpoint.importers.safe_pickle import NeedsTrust
 from elastic_fsdp.checkpoint.importers.safetensors_file import is_safetensors, safetensors_items
-from elastic_fsdp.checkpoint.importers.source import Source, loading_from
+from elastic_fsdp.checkpoint.importers.source import Groups, Source, loading_from
 from elastic_fsdp.checkpoint.importers.torch_file import TORCH_SUFFIXES, load_tree, tree_items
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.run import replay
@@ -24,7 +24,7 @@ from elastic_fsdp.checkpoint.state import Stored
 from elastic_fsdp.distributed.collectives import all_gather_object, raise_on_all_ranks
 from elastic_fsdp.errors import CheckpointDamaged, CheckpointError
 from elastic_fsdp.paths import in_job_copy
-from elastic_fsdp.storage import Storage
+from elastic_fsdp.storage import Location, Storage
 
 # In the order in which transformers prefers them.
 _STANDARD_FILES = (
@@ -38,34 +38,41 @@ _NUMBERED = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})\.safetensors")
 _MAX_INDEX_BYTES = 64 * 2**20
 
 
-def open_source(uri: str | os.PathLike[str], *, trust_pickles: bool = False) -> Source:
+def open_source(uri: Location, names: Collection[str] = (), groups: Groups = (), *, trust: bool = False) -> Source:
     """Open a run, a checkpoint directory, a DCP or Lightning checkpoint, a torch.save file or safetensors.
 
-    It reads only indexes. A model on the Hugging Face Hub is looked up now, and downloaded when it is first used.
+    It reads only indexes, but downloads a model on the Hugging Face Hub.
     """
     text = os.fspath(uri)
     if hub := HubModel.parse(text):
-        return _open_hub(hub, text, trust_pickles)
+        return Source(text, _open_hub(hub, text, trust), names, groups)
     storage = Storage(text)
     with loading_from(storage.uri):
-        kind, pinned, contents = _open(storage, trust_pickles)
-    source = Source(kind, pinned, lambda: contents)
-    _ = source.entries  # A source with no model in it fails here.
-    return source
+        pinned, contents = _open(storage, trust)
+    return Source(pinned, contents, names, groups)
 
 
-def open_together(uri: str | os.PathLike[str], *, trust_pickles: bool) -> Source:
+def check_source(uri: str, *, trust: bool) -> None:
+    """Raise what `open_source` would, as far as that takes no download."""
+    if hub := HubModel.parse(uri):
+        _first_hub_file(hub, uri)
+    else:
+        open_source(uri, trust=trust)
+
+
+def open_together(uri: Location, names: Collection[str], groups: Groups = (), *, trust: bool) -> Source:
     """`open_source` on all ranks. A run that is still training may commit meanwhile, so they take rank 0's choice."""
     with raise_on_all_ranks():
-        source = open_source(uri, trust_pickles=trust_pickles)
+        source = open_source(uri, names, groups, trust=trust)
     pinned = all_gather_object(source.uri)[0]
     with raise_on_all_ranks():
-        moved_on = source.kind == "run" and source.uri != pinned and not in_job_copy(source.uri)
-        return open_source(pinned) if moved_on else source
+        is_run = source.uri.startswith(f"{Storage(uri).uri}/checkpoints/")
+        moved_on = is_run and source.uri != pinned and not in_job_copy(source.uri)
+        return open_source(pinned, names, groups) if moved_on else source
 
 
-def _open(storage: Storage, trust: bool) -> tuple[str, str, Stored]:
-    """The kind of checkpoint, a URI that keeps meaning this very one, and its contents."""
+def _open(storage: Storage, trust: bool) -> tuple[str, Stored]:
+    """A URI that keeps meaning this very checkpoint, and its contents."""
     if storage.is_local and not os.path.lexists(storage.uri):
         raise CheckpointError("there is no such file or directory; every node must see it under this path")
     folder, _, name = storage.uri.rpartition("/")
@@ -73,21 +80,18 @@ def _open(storage: Storage, trust: bool) -> tuple[str, str, Stored]:
     (parent or storage).check()
     if parent and parent.exists(name):
         if name not in (METADATA, MANIFEST):
-            kind, contents = _open_files(partial(_region, parent), [name], trust)
-            return kind, storage.uri, contents
+            return storage.uri, _open_files(partial(_region, parent), [name], trust)
         storage = parent
     if storage.exists(record_name(0)) or replay.read_summary(storage).length:
         commit = find_commit(open_run(storage), None)
         directory = storage.child(commit.directory)
-        return "run", directory.uri, _open_own(Checkpoint.open(directory, commit.checksum))
+        return directory.uri, _open_own(Checkpoint.open(directory, commit.checksum))
     files = storage.list()
     if MANIFEST in files and any(name == METADATA or name.endswith(".distcp") for name in files):
-        return "checkpoint", storage.uri, _open_own(Checkpoint.open(storage))
+        return storage.uri, _open_own(Checkpoint.open(storage))
     if METADATA in files:
-        kind = "lightning-sharded" if "meta.pt" in files else "dcp"
-        return kind, storage.uri, as_stored(dcp_items(storage, files, trust=trust))
-    kind, contents = _open_files(partial(_region, storage), _weight_files(files), trust)
-    return kind, storage.uri, contents
+        return storage.uri, as_stored(dcp_items(storage, files, trust=trust))
+    return storage.uri, _open_files(partial(_region, storage), _weight_files(files), trust)
 
 
 def _open_own(checkpoint: Checkpoint) -> Stored:
@@ -134,18 +138,16 @@ def _with_siblings(names: list[str]) -> list[str]:
     return sorted(wanted)
 
 
-def _open_files(open_file: Callable[[str], Region], names: list[str], trust: bool) -> tuple[str, Stored]:
+def _open_files(open_file: Callable[[str], Region], names: list[str], trust: bool) -> Stored:
     """Single files that together hold one model, or the index that lists them."""
     index = _read_index(open_file(names[0])) if names[0].endswith(".index.json") else {}
     items: Items = {}
-    kind = "safetensors"
     for name in dict.fromkeys(index.values()) or names:
         region = open_file(name)
         if name.endswith(".safetensors") or is_safetensors(region.read(limit=9)):
             found = safetensors_items(region)
         else:
             found = tree_items(load_tree(region, trust=trust), name)
-            kind = "lightning" if ("pytorch-lightning_version",) in found else "torch"
         for path, item in found.items():
             if index and index.get(dotted(path)) != name:
                 continue
@@ -153,7 +155,7 @@ def _open_files(open_file: Callable[[str], Region], names: list[str], trust: boo
                 raise CheckpointError(f"{dotted(path)} is in {name} and in another file; name the one to load")
     if missing := sorted(index.keys() - set(map(dotted, items))):
         raise CheckpointDamaged(f"{missing[0]} is not in {index[missing[0]]}, where {names[0]} says it is")
-    return kind, as_stored(items)
+    return as_stored(items)
 
 
 def _read_index(region: Region) -> dict[str, str]:
@@ -172,28 +174,28 @@ def _region(storage: Storage, name: str) -> Region:
     return Region(storage, name, 0, storage.size(name))
 
 
-def _open_hub(hub: HubModel, text: str, trust: bool) -> Source:
+def _first_hub_file(hub: HubModel, text: str) -> str:
     with loading_from(text):
-        first = hub.first_of(_STANDARD_FILES)
-        if first is None:
-            raise CheckpointError(
-                "there is no such file or directory, and no weights under that name on the Hugging Face Hub "
-                "(or in its cache, where HF_HUB_OFFLINE is set)"
-            )
+        if first := hub.first_of(_STANDARD_FILES):
+            return first
+        raise CheckpointError(
+            "there is no such file or directory, and no weights under that name on the Hugging Face Hub "
+            "(or in its cache, where HF_HUB_OFFLINE is set)"
+        )
 
+
+def _open_hub(hub: HubModel, text: str, trust: bool) -> Stored:
     def download(name: str) -> Region:
         if (path := hub.download(name)) is None:
             raise CheckpointError(f"{name} could not be downloaded; check the network")
         return _region(Storage(os.path.dirname(path)), name)
 
-    @cache
-    def contents() -> Stored:
+    first = _first_hub_file(hub, text)
+    with loading_from(text):
         # A mistyped relative path reads as a Hub name too, whose owner must not get the trust that the path had.
         try:
-            return _open_files(download, [first], trust and hub.revision is not None)[1]
+            return _open_files(download, [first], trust and hub.revision is not None)
         except NeedsTrust as error:
             if trust and hub.revision is None:
                 raise CheckpointError(f"{error}. A name on the Hub is trusted only as {text}@REVISION") from None
             raise
-
-    return Source("hub", text, contents)

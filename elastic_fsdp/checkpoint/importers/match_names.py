@@ -2,17 +2,13 @@
 
 import re
 from collections.abc import Collection, Iterable
+from itertools import accumulate, takewhile
 
 _PEFT = re.compile(
     r"^base_model\.model\.|(?<=\.)base_layer\.|(?<=\.lora_[AB])\.default|(?<=\.lora_embedding_[AB])\.default"
     r"|\.modules_to_save\.default"
 )
 _MAX_PREFIX_DEPTH = 4
-
-
-def without_ddp_prefix(names: Collection[str]) -> dict[str, str]:
-    wrapped = all(name.startswith("module.") for name in names)
-    return {name: name.removeprefix("module.") if wrapped else name for name in names}
 
 
 def match(stored: Collection[str], wanted: Collection[str]) -> tuple[dict[str, str], str]:
@@ -30,7 +26,7 @@ def match(stored: Collection[str], wanted: Collection[str]) -> tuple[dict[str, s
 
     found = renamed("", "") | {name: name for name in stored if name in exact}
     notice = ""
-    if not found:
+    if wanted and not found:
         changes = [(drop, "") for drop in _prefixes(plain.values())] + [("", add) for add in _prefixes(bare)]
         counts = {change: len(renamed(*change)) for change in changes}
         most = max(counts.values(), default=0)
@@ -47,12 +43,8 @@ def match(stored: Collection[str], wanted: Collection[str]) -> tuple[dict[str, s
 
 def _prefixes(names: Iterable[str]) -> list[str]:
     """Leading module names. A list's index ends them, since one layer must never pass for another."""
-    prefixes = set()
+    prefixes: set[str] = set()
     for name in names:
-        prefix = ""
-        for part in name.split(".")[:-1][:_MAX_PREFIX_DEPTH]:
-            if part.isdigit():
-                break
-            prefix += f"{part}."
-            prefixes.add(prefix)
+        modules = takewhile(lambda part: not part.isdigit(), name.split(".")[:-1][:_MAX_PREFIX_DEPTH])
+        prefixes.update(accumulate(f"{module}." for module in modules))
     return sorted(prefixes)

@@ -11,29 +11,29 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from elastic_fsdp.checkpoint import ShardWriter
-from elastic_fsdp.checkpoint.importers import open_source
+from elastic_fsdp.checkpoint.importers import detect, open_source
 from elastic_fsdp.errors import CheckpointError
 from elastic_fsdp.storage import Storage
 from tests.support import foreign, runs
 from tests.support.ranks import run_ranks
 
-KINDS = {
-    "state_dict": "torch",
-    "training": "torch",
-    "legacy": "torch",
-    "module": "torch",
-    "safetensors": "safetensors",
-    "safetensors_folder": "safetensors",
-    "safetensors_index": "safetensors",
-    "dcp": "dcp",
-    "dcp_flat": "dcp",
-    "dcp_fsdp1": "dcp",
-    "lightning": "lightning",
-    "lightning_sharded": "lightning-sharded",
-    "run": "run",
-    "checkpoint": "checkpoint",
-    "shard_writer": "checkpoint",
-}
+KINDS = [
+    "state_dict",
+    "training",
+    "legacy",
+    "module",
+    "safetensors",
+    "safetensors_folder",
+    "safetensors_index",
+    "dcp",
+    "dcp_flat",
+    "dcp_fsdp1",
+    "lightning",
+    "lightning_sharded",
+    "run",
+    "checkpoint",
+    "shard_writer",
+]
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +53,7 @@ def sources(tmp_path_factory):
 def opened(location, **options):
     model = foreign.make_model()
     groups = [[[name for name, _ in model.named_parameters()]]]
-    return open_source(location, **options).matching(model.state_dict(), groups)
+    return open_source(location, model.state_dict(), groups, **options)
 
 
 def expected_state(name):
@@ -64,7 +64,6 @@ def expected_state(name):
 
 def check_whole(name, location, **options):
     source, expected = opened(location, **options), expected_state(name)
-    assert source.kind == KINDS[name]
     assert {key: entry for key, entry in source.entries.items() if entry} == {
         key: (tuple(value.shape), value.dtype) for key, value in expected.items()
     }
@@ -88,7 +87,7 @@ def test_the_kind_is_detected_and_the_state_is_what_was_saved(sources, name):
 
 @pytest.mark.parametrize("name", ["training", "module", "dcp", "lightning", "lightning_sharded"])
 def test_trusting_the_pickles_gives_the_same_state(sources, name):
-    check_whole(name, location_of(sources, name), trust_pickles=True)
+    check_whole(name, location_of(sources, name), trust=True)
 
 
 def test_every_kind_loads_from_s3(sources, bucket):
@@ -98,7 +97,7 @@ def test_every_kind_loads_from_s3(sources, bucket):
             storage.put(str(path.relative_to(root)), [path.read_bytes()])
     for name, location in sources.items():
         check_whole(name, location.replace(str(root), bucket))
-    check_whole("training", f"{bucket}/training.pt", trust_pickles=True)
+    check_whole("training", f"{bucket}/training.pt", trust=True)
     with pytest.raises(CheckpointError, match="there is nothing there"):
         open_source(f"{bucket}/mistyped")
 
@@ -161,3 +160,11 @@ def test_a_folder_of_checkpoints_gets_suggestions(sources, tmp_path):
     shutil.copytree(sources["dcp"], tmp_path / "step-100")
     with pytest.raises(CheckpointError, match="name one of those in it, such as step-100"):
         open_source(tmp_path)
+
+
+def test_a_rank_that_sees_a_newer_commit_takes_rank_0s(tmp_path, monkeypatch):
+    log = runs.claim(tmp_path)
+    older, _ = (runs.save(log, step, {("model", "w"): torch.full((1,), step)}) for step in (1, 2))
+    monkeypatch.setattr(detect, "all_gather_object", lambda uri: [f"{tmp_path}/{older.directory}", uri])
+    source = detect.open_together(tmp_path, ["w"], trust=False)
+    assert source.read([("model", "w")])["model", "w"].item() == 1
