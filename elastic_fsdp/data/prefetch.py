@@ -19,8 +19,10 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from itertools import cycle
 from multiprocessing.pool import AsyncResult, ThreadPool
+from multiprocessing.util import Finalize
 from typing import IO, Any
 
+import psutil
 import torch
 from torch.utils.data import DataLoader, Dataset
 
@@ -63,21 +65,18 @@ class Prefetcher:
         except OSError as error:
             raise _died(f"could not be started ({error})") from None
         self._processes = self._iterator._workers  # Nothing public tells how a process ended, or kills a busy one.
+        # At exit, multiprocessing would send the forks SIGTERM, which they ignore, and then wait for them.
+        self._kill = Finalize(None, _kill, [self._processes], exitpriority=0)
 
     def map(self, tasks: Iterable[Any]) -> Iterator[Any]:
         """Start on `tasks` now, which may be endless. The iterator of an earlier call must not be read again."""
         return self._results(self._thread.apply_async(self._read_first, [tasks]))
 
     def close(self) -> None:
-        if self._files[0].closed:
-            return
-        for process in self._processes:
-            process.kill()
-            process.join()
-        for file in self._files:
-            file.close()
-        self._thread.apply_async(self._drop_loader)
-        self._thread.close()
+        if self._kill.still_active():
+            self._kill()
+            self._thread.apply_async(self._release)
+            self._thread.close()
 
     def _results(self, pending: AsyncResult) -> Iterator[Any]:
         while reply := self._wait(pending):
@@ -93,7 +92,8 @@ class Prefetcher:
         while True:
             pending.wait(_POLL_SECONDS)
             for process in self._processes:
-                if process.exitcode is not None:
+                # Where SIGCHLD is ignored, a process vanishes without an exit code.
+                if process.exitcode is not None or not psutil.pid_exists(process.pid):
                     raise _died(_describe_exit(process.exitcode))
             if pending.ready():
                 return pending.get()
@@ -110,8 +110,11 @@ class Prefetcher:
         with _reopen(self._files[number], "rb") as file:
             return _load(file)
 
-    def _drop_loader(self) -> None:
-        # On the thread, because the iterator's finalizer waits for a lock that a killed process may have held.
+    def _release(self) -> None:
+        # On the thread, because it may still be reading a file, and because the iterator's finalizer waits for a
+        # lock that a killed process may have held.
+        for file in self._files:
+            file.close()
         del self._loader, self._iterator
 
 
@@ -166,6 +169,12 @@ def _prepare_process(parent: int, _: int) -> None:
     torch.utils.data._utils.worker._worker_info = None
 
 
+def _kill(processes: list[multiprocessing.Process]) -> None:
+    for process in processes:
+        process.kill()
+        process.join()
+
+
 def _nameless_file() -> IO[bytes]:
     """Open a file that goes with its last process. On Linux it is in memory."""
     return open(os.memfd_create("batch"), "r+b") if sys.platform == "linux" else tempfile.TemporaryFile()
@@ -184,7 +193,9 @@ def _died(how: str) -> PrefetchDied:
     )
 
 
-def _describe_exit(code: int) -> str:
+def _describe_exit(code: int | None) -> str:
+    if code is None:
+        return "ended"
     return f"exited with status {code}" if code >= 0 else f"was killed by signal {-code} ({signal.strsignal(-code)})"
 
 

@@ -234,6 +234,29 @@ def test_a_dead_prefetch_process_is_an_error(make):
     assert caught.value.retryable
 
 
+def test_a_dead_prefetch_process_is_noticed_where_sigchld_is_ignored(make):
+    previous = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    try:
+        with pytest.raises(DataError, match="prefetches data ended"):
+            step_of(make(Samples(lambda _: os.kill(os.getpid(), signal.SIGKILL))))
+    finally:
+        signal.signal(signal.SIGCHLD, previous)
+
+
+def test_a_worker_can_exit_without_closing_a_busy_loader(make):
+    def worker():
+        fetching = multiprocessing.Event()
+        make(Samples(lambda _: fetching.set() or time.sleep(600))).seek(0, Position())
+        fetching.wait()
+
+    parent = multiprocessing.get_context("fork").Process(target=worker)
+    parent.start()
+    parent.join(30)
+    exitcode = parent.exitcode
+    parent.kill()
+    assert exitcode == 0
+
+
 def test_the_processes_outlive_the_thread_that_built_them_and_end_on_close(make):
     built = []
     thread = threading.Thread(target=lambda: built.append(make(Samples(lambda _: os.getpid()), processes=2)))
