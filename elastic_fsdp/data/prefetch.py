@@ -46,11 +46,12 @@ class Prefetcher:
     def __init__(self, function: Callable[[Any], Any], processes: int) -> None:
         # One more than are in flight, since a DataLoader starts the next task before it returns a result.
         self._files = [_nameless_file() for _ in range(_PREFETCH_FACTOR * processes + 1)]
-        self._sampler = _Sampler()
+        self._items = _Items()
         self._loader = DataLoader(
-            _Calls(function, self._files),
+            self._items,
+            sampler=self._items,
             batch_size=None,
-            sampler=self._sampler,
+            collate_fn=functools.partial(_run_task, function, self._files),
             num_workers=processes,
             prefetch_factor=_PREFETCH_FACTOR,
             persistent_workers=True,
@@ -69,7 +70,7 @@ class Prefetcher:
         self._kill = Finalize(None, _kill, [self._processes], exitpriority=0)
 
     def map(self, tasks: Iterable[Any]) -> Iterator[Any]:
-        """Start on `tasks` now, which may be endless. The iterator of an earlier call must not be read again."""
+        """Start on `tasks` now, which must be endless. The iterator of an earlier call must not be read again."""
         return self._results(self._thread.apply_async(self._read_first, [tasks]))
 
     def close(self) -> None:
@@ -79,9 +80,9 @@ class Prefetcher:
             self._thread.close()
 
     def _results(self, pending: AsyncResult) -> Iterator[Any]:
-        while reply := self._wait(pending):
+        while True:
+            messages, error, value = self._wait(pending)
             pending = self._thread.apply_async(self._read_next)
-            messages, error, value = reply
             for level, text in messages:
                 _log.log(level, "%s", text)
             if error is not None:
@@ -99,15 +100,12 @@ class Prefetcher:
                 return pending.get()
 
     def _read_first(self, tasks: Iterable[Any]) -> Any:
-        self._sampler.items = zip(cycle(range(len(self._files))), tasks)
+        self._items.items = zip(cycle(range(len(self._files))), tasks)
         self._iterator = iter(self._loader)
         return self._read_next()
 
     def _read_next(self) -> Any:
-        number = next(self._iterator, None)
-        if number is None:
-            return None
-        with _reopen(self._files[number], "rb") as file:
+        with _reopen(self._files[next(self._iterator)], "rb") as file:
             return _load(file)
 
     def _release(self) -> None:
@@ -118,39 +116,36 @@ class Prefetcher:
         del self._loader, self._iterator
 
 
-class _Sampler:
-    """Gives the DataLoader other items at each new iteration."""
+class _Items(Dataset):
+    """A DataLoader's sampler and dataset in one: each iteration hands the present `items` to its `collate_fn`."""
 
     items: Iterable[Any] = ()
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.items)
 
+    def __getitem__(self, item: Any) -> Any:
+        return item
 
-class _Calls(Dataset):
+
+def _run_task(function: Callable[[Any], Any], files: list[IO[bytes]], item: tuple[int, Any]) -> int:
     """What the forks run: an item is a file's number and a task, whose reply is written to that file."""
+    number, task = item
+    # The worker logs the records, since its handlers may need threads and sockets that a fork lacks.
+    handler = logging.handlers.BufferingHandler(capacity=sys.maxsize)
+    _log.handlers = [handler]
+    _log.propagate = False
 
-    def __init__(self, function: Callable[[Any], Any], files: list[IO[bytes]]) -> None:
-        self._function = function
-        self._files = files
+    def reply(error: BaseException | None, value: Any) -> None:
+        messages = [(record.levelno, record.getMessage()) for record in handler.buffer]
+        with _reopen(files[number], "wb") as file:
+            _dump((messages, error, value), file)
 
-    def __getitem__(self, item: tuple[int, Any]) -> int:
-        number, task = item
-        # The worker logs the records, since its handlers may need threads and sockets that a fork lacks.
-        handler = logging.handlers.BufferingHandler(capacity=sys.maxsize)
-        _log.handlers = [handler]
-        _log.propagate = False
-
-        def reply(error: BaseException | None, value: Any) -> None:
-            messages = [(record.levelno, record.getMessage()) for record in handler.buffer]
-            with _reopen(self._files[number], "wb") as file:
-                _dump((messages, error, value), file)
-
-        try:
-            reply(None, self._function(task))
-        except BaseException as error:
-            reply(_picklable_copy(error), None)
-        return number
+    try:
+        reply(None, function(task))
+    except BaseException as error:
+        reply(_picklable_copy(error), None)
+    return number
 
 
 def _prepare_process(parent: int, _: int) -> None:
