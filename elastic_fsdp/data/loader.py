@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import count
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import default_collate
 
+from elastic_fsdp.config import Config
 from elastic_fsdp.data.order import Order, Position, groups_of
 from elastic_fsdp.data.prefetch import Prefetcher
 from elastic_fsdp.distributed.seeding import seeded
@@ -48,26 +49,14 @@ class _Task(NamedTuple):
 class Loader:
     """One rank's part of the training stream. Its processes start at once, and fetch after a `seek`."""
 
-    def __init__(
-        self,
-        dataset: Any,
-        *,
-        collate: Collate | None,
-        seed: int,
-        shuffle: bool,
-        global_batch: int,
-        micro_batch: int,
-        rank: int,
-        world: int,
-        processes: int,
-    ) -> None:
-        order = Order(len(dataset), seed=seed, shuffle=shuffle, groups=groups_of(dataset))
-        self._fetch = functools.partial(_fetch, dataset, collate, order, seed, "data")
-        self._prefetcher = Prefetcher(self._fetch, processes) if processes else None
-        self._tasks_of_step = functools.partial(_tasks_of_step, micro_batch=micro_batch, rank=rank, world=world)
-        self._global_batch = global_batch
-        self._count = math.ceil(global_batch / micro_batch)
-        self._rounds = math.ceil(self._count / world)
+    def __init__(self, dataset: Any, collate: Collate | None, config: Config, *, rank: int, world: int) -> None:
+        self._collate = collate or default_collate
+        self._config = config
+        self._rank = rank
+        self._world = world
+        order = Order(len(dataset), seed=config.seed, shuffle=config.shuffle, groups=groups_of(dataset))
+        self._fetch_data = functools.partial(self._fetch, dataset, order, "data")
+        self._prefetcher = Prefetcher(self._fetch_data, config.loaders) if config.loaders else None
         self._step = 0
         self.position = Position()  # After the step that `next_step` last returned.
         self._stream: Iterator[MicroBatch] | None = None
@@ -84,17 +73,26 @@ class Loader:
         # half-way cannot shift the next.
         self._stream = None
         self._step += 1
-        _, position = self.position.take(self._global_batch)
+        offsets, position = self.position.take(self._config.global_batch)
         self.position = position
+        micro_batches = math.ceil(len(offsets) / self._config.micro_batch)
+        rounds = math.ceil(micro_batches / self._world)
 
         def batches() -> Iterator[MicroBatch]:
-            for number in range(1, self._rounds + 1):
+            for number in range(1, rounds + 1):
                 batch = next(stream)
-                if number == self._rounds and self.position is position and self._stream is None:
+                if number == rounds and self.position is position and self._stream is None:
                     self._stream = stream
                 yield batch
 
-        return StepBatches(self._count, self._global_batch, batches())
+        return StepBatches(micro_batches, len(offsets), batches())
+
+    def eval_batches(self, dataset: Any) -> StepBatches:
+        """Return one ordered pass over another dataset as a single step, with the same randomness every time."""
+        length = len(dataset)
+        order = Order(length, seed=self._config.seed, shuffle=False)
+        batches = (self._fetch(dataset, order, "eval data", task) for task in self._tasks_of_step(0, range(length)))
+        return StepBatches(math.ceil(length / self._config.micro_batch), length, batches)
 
     def close(self) -> None:
         if self._prefetcher:
@@ -102,48 +100,36 @@ class Loader:
 
     def _start_stream(self) -> Iterator[MicroBatch]:
         tasks = self._tasks_from(self._step, self.position)
-        return self._prefetcher.map(tasks) if self._prefetcher else (self._fetch(task) for task in tasks)
+        return self._prefetcher.map(tasks) if self._prefetcher else (self._fetch_data(task) for task in tasks)
 
     def _tasks_from(self, first_step: int, position: Position) -> Iterator[_Task]:
         for step in count(first_step):
-            offsets, position = position.take(self._global_batch)
+            offsets, position = position.take(self._config.global_batch)
             yield from self._tasks_of_step(step, offsets)
 
+    def _tasks_of_step(self, step: int, offsets: Sequence[int]) -> Iterator[_Task]:
+        size = self._config.micro_batch
+        last = (len(offsets) - 1) // size
+        for first in range(0, last + 1, self._world):
+            # A filler repeats the step's last micro-batch, so that a rank never reads backwards in the stream.
+            index = min(first + self._rank, last)
+            yield _Task(step, index, first + self._rank > last, offsets[index * size : (index + 1) * size])
 
-def eval_batches(
-    dataset: Any, *, collate: Collate | None, seed: int, micro_batch: int, rank: int, world: int
-) -> StepBatches:
-    """Return one ordered pass as a single step, with the same randomness every time."""
-    length = len(dataset)
-    order = Order(length, seed=seed, shuffle=False)
-    tasks = _tasks_of_step(0, range(length), micro_batch=micro_batch, rank=rank, world=world)
-    batches = (_fetch(dataset, collate, order, seed, "eval data", task) for task in tasks)
-    return StepBatches(math.ceil(length / micro_batch), length, batches)
-
-
-def _tasks_of_step(step: int, offsets: Sequence[int], *, micro_batch: int, rank: int, world: int) -> Iterable[_Task]:
-    last = (len(offsets) - 1) // micro_batch
-    for first in range(0, last + 1, world):
-        # A filler repeats the step's last micro-batch, so that a rank never reads backwards in the stream.
-        index = min(first + rank, last)
-        yield _Task(step, index, first + rank > last, offsets[index * micro_batch : (index + 1) * micro_batch])
-
-
-def _fetch(dataset: Any, collate: Collate | None, order: Order, seed: int, purpose: str, task: _Task) -> MicroBatch:
-    indices = order.indices(task.offsets)
-    try:
-        with _one_thread(), seeded(seed, task.step, task.index_in_step, purpose):
-            # __getitems__ is torch's protocol for fetching several samples in one call.
-            getitems = getattr(type(dataset), "__getitems__", None)
-            samples = getitems(dataset, indices) if getitems else [dataset[index] for index in indices]
-            batch = (collate or default_collate)(samples)
-    except ElasticError:
-        raise
-    except Exception as error:
-        more = " and more" if len(indices) > 16 else ""
-        error.add_note(f"The micro-batch was made of samples {indices[:16]}{more} of the {purpose}.")
-        raise
-    return MicroBatch(None if task.filler else task.index_in_step, len(indices), batch)
+    def _fetch(self, dataset: Any, order: Order, purpose: str, task: _Task) -> MicroBatch:
+        indices = order.indices(task.offsets)
+        try:
+            with _one_thread(), seeded(self._config.seed, task.step, task.index_in_step, purpose):
+                # __getitems__ is torch's protocol for fetching several samples in one call.
+                getitems = getattr(type(dataset), "__getitems__", None)
+                samples = getitems(dataset, indices) if getitems else [dataset[index] for index in indices]
+                batch = self._collate(samples)
+        except ElasticError:
+            raise
+        except Exception as error:
+            more = " and more" if len(indices) > 16 else ""
+            error.add_note(f"The micro-batch was made of samples {indices[:16]}{more} of the {purpose}.")
+            raise
+        return MicroBatch(None if task.filler else task.index_in_step, len(indices), batch)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.state import Key, finish_model, model_state
 from elastic_fsdp.config import Config
 from elastic_fsdp.data.fingerprint import build_dataset
-from elastic_fsdp.data.loader import Loader, eval_batches
+from elastic_fsdp.data.loader import Loader
 from elastic_fsdp.data.order import Position
 from elastic_fsdp.distributed.mesh import data_parallel_rank, data_parallel_size
 from elastic_fsdp.errors import RecipeError
@@ -50,25 +50,12 @@ class Engine:
         self._config = config
         self._notify = notify
         self._build_model = functools.partial(build_model, recipe, config, local_rank, local_world, notify)
-        self._loader_args: dict[str, Any] = {
-            "collate": recipe.collate,
-            "seed": config.seed,
-            "micro_batch": config.micro_batch,
-            "rank": data_parallel_rank(),
-            "world": data_parallel_size(),
-        }
         self._extras: dict[str, Any] | None = None
         self._prepared: PreparedModel | None = None
         self._active = False
         # The loader forks, so it comes while the process is still small.
         data = build_dataset(recipe.data, config.seed, "data")
-        self.loader = Loader(
-            data,
-            shuffle=config.shuffle,
-            global_batch=config.global_batch,
-            processes=config.loaders,
-            **self._loader_args,
-        )
+        self.loader = Loader(data, recipe.collate, config, rank=data_parallel_rank(), world=data_parallel_size())
         try:
             if recipe.eval_data is not None:
                 self._eval_data = build_dataset(recipe.eval_data, config.seed, "eval_data")
@@ -149,7 +136,7 @@ class Engine:
         return result
 
     def evaluate(self) -> dict[str, float]:
-        return self._runner.evaluate(eval_batches(self._eval_data, **self._loader_args))
+        return self._runner.evaluate(self.loader.eval_batches(self._eval_data))
 
     def state(self) -> dict[Key, Any]:
         """Everything that a checkpoint holds, as live tensors. It is collective if the recipe has extras."""

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from elastic_fsdp import ParquetDataset
+from elastic_fsdp.config import Config
 from elastic_fsdp.data import JsonLinesDataset, TextDataset
 from elastic_fsdp.data.files import lines
 from elastic_fsdp.data.fingerprint import differences, fingerprint
@@ -56,8 +57,8 @@ def column(dataset, name="text"):
 
 
 def epoch(dataset, *, rank=0, world=1, processes=0):
-    settings = {"collate": list, "seed": 1, "shuffle": True, "global_batch": 20, "micro_batch": 5}
-    loader = Loader(dataset, **settings, rank=rank, world=world, processes=processes)
+    config = Config(run="unused", steps=1, seed=1, global_batch=20, micro_batch=5, loaders=processes)
+    loader = Loader(dataset, list, config, rank=rank, world=world)
     try:
         steps = [list(loader.next_step()) for _ in range(len(dataset) // 20)]
     finally:

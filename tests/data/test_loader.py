@@ -13,7 +13,8 @@ import psutil
 import pytest
 import torch
 
-from elastic_fsdp.data.loader import Loader, eval_batches
+from elastic_fsdp.config import Config
+from elastic_fsdp.data.loader import Loader
 from elastic_fsdp.data.order import Position
 from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.errors import DataError, RecipeError
@@ -41,9 +42,9 @@ AUGMENTED = Samples(lambda index: torch.tensor([index, *draws()], dtype=torch.fl
 def make():
     loaders = []
 
-    def make(dataset=AUGMENTED, **changes):
-        settings = {"collate": None, "seed": 3, "shuffle": True, "global_batch": 10, "micro_batch": 4}
-        loaders.append(Loader(dataset, **{**settings, "rank": 0, "world": 1, "processes": 1, **changes}))
+    def make(dataset=AUGMENTED, *, collate=None, rank=0, world=1, processes=1, **changes):
+        settings = {"seed": 3, "global_batch": 10, "micro_batch": 4, "loaders": processes, **changes}
+        loaders.append(Loader(dataset, collate, Config(run="unused", steps=1, **settings), rank=rank, world=world))
         return loaders[-1]
 
     yield make
@@ -128,10 +129,9 @@ def test_the_current_gpu_is_seeded():
 
 
 @pytest.mark.parametrize("world", [1, 4, 7])
-def test_evaluation_is_one_ordered_pass(world):
+def test_evaluation_is_one_ordered_pass(make, world):
     def one_pass(world):
-        settings = {"collate": None, "seed": 0, "micro_batch": 4, "world": world}
-        ranks = [eval_batches(AUGMENTED, rank=rank, **settings) for rank in range(world)]
+        ranks = [make(rank=rank, world=world, processes=0).eval_batches(AUGMENTED) for rank in range(world)]
         assert {(batches.count, batches.samples) for batches in ranks} == {(6, 23)}
         dealt = [batch for batches in zip(*ranks, strict=True) for batch in batches]
         return torch.cat([batch.batch for batch in dealt if batch.index is not None])
