@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
+from torch.utils.data import Subset
 
 from elastic_fsdp.data.files.discover import JSON_LINES, PARQUET, TEXT, DataFile, describe, find_files
 from elastic_fsdp.data.files.lines import JsonLinesDataset, TextDataset, json_columns, read_lines
@@ -143,22 +144,16 @@ class Truncated(_Tokens):
             raise DataError(f"{name} holds no text: column {rows.columns[0]!r} is empty in every row")
         excess = [length - seq_len for length in lengths if length > seq_len]
         if excess:
+            surveyed = f"{len(lengths):,}" if len(lengths) == len(rows) else f"the first {len(lengths):,}"
+            dropped = sum(excess) / (sum(excess) + seq_len * len(excess))
             _log.warning(
-                "%s: %s of %s%s rows are longer than %d tokens and are truncated, which drops %.0f%% of their "
-                "tokens; raise --seq-len, or use --pack",
-                name,
-                f"{len(excess):,}",
-                "" if len(lengths) == len(rows) else "the first ",
-                f"{len(lengths):,}",
-                seq_len,
-                100 * sum(excess) / (sum(excess) + seq_len * len(excess)),
+                f"{name}: {len(excess):,} of {surveyed} rows are longer than {seq_len} tokens and are truncated, "
+                f"which drops {dropped:.0%} of their tokens; raise --seq-len, or use --pack"
             )
         elif len(lengths) < len(rows):
             _log.warning(
-                "%s: none of the first %s rows is longer than %d tokens; later ones that are will be truncated",
-                name,
-                f"{len(lengths):,}",
-                seq_len,
+                f"{name}: none of the first {len(lengths):,} rows is longer than {seq_len} tokens; later ones that "
+                "are will be truncated"
             )
 
     def __len__(self) -> int:
@@ -227,22 +222,15 @@ class Packed(_Tokens):
         return tokens
 
 
-class Head:
+class Head(Subset):
     """The first `length` samples of a dataset, still read by group."""
 
     def __init__(self, dataset: Any, length: int) -> None:
-        self._dataset = dataset
-        self._length = length
+        super().__init__(dataset, range(length))
         if groups := getattr(dataset, "sample_groups", None):
             ends = [min(end, length) for end in accumulate(groups.sizes)]
             sizes = (end - start for start, end in pairwise([0, *ends]))
             self.sample_groups = Groups(tuple(sizes), groups.window)
 
-    def __len__(self) -> int:
-        return self._length
-
-    def __getitem__(self, index: int) -> Any:
-        return self._dataset[range(self._length)[index]]
-
     def content_digest(self) -> str | None:
-        return self._dataset.content_digest() if hasattr(self._dataset, "content_digest") else None
+        return self.dataset.content_digest() if hasattr(self.dataset, "content_digest") else None
