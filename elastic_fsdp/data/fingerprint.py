@@ -30,16 +30,10 @@ Summary = str | list[float]
 
 
 def build_dataset(factory: Callable[[], Any], seed: int, name: str) -> Any:
-    """Call `Recipe.data` or `Recipe.eval_data`, seeded so that a random split is the same everywhere."""
-    # Both factories get the same seed, so that each can take its own part of one random split.
+    """Call the recipe's field `name`, "data" or "eval_data", and refuse a result that cannot be read by index."""
+    # Both get the same seed everywhere, so that each can take its own part of one random split.
     with seeded(seed, 0, 0, "dataset"):
         dataset = factory()
-    check_dataset(dataset, name)
-    return dataset
-
-
-def check_dataset(dataset: Any, name: str) -> None:
-    """Refuse what cannot be read by index. `name` is the recipe's field."""
     kind = type(dataset)
     found = f"Recipe.{name} returned a {kind.__name__}"
     if isinstance(dataset, torch.utils.data.DataLoader):
@@ -60,6 +54,7 @@ def check_dataset(dataset: Any, name: str) -> None:
         raise DataError(f"{found}; return something with __len__ and __getitem__")
     if len(dataset) == 0:
         raise DataError(f"{found} with no samples; check its path and its filters")
+    return dataset
 
 
 def fingerprint(dataset: Any) -> dict[str, Any]:

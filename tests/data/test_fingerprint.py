@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, random_split
 
-from elastic_fsdp.data.fingerprint import build_dataset, check_dataset, differences, fingerprint
+from elastic_fsdp.data.fingerprint import build_dataset, differences, fingerprint
 from elastic_fsdp.errors import DataError
 
 
@@ -121,4 +121,4 @@ class Stream(IterableDataset):
 )
 def test_what_cannot_be_read_by_index_is_refused(dataset, message):
     with pytest.raises(DataError, match=f"Recipe.eval_data .*{message}"):
-        check_dataset(dataset, "eval_data")
+        build_dataset(lambda: dataset, 0, "eval_data")

@@ -104,12 +104,11 @@ def _find(path: str, wanted: str | None) -> list[DataFile]:
     if not path.strip():
         raise DataError("the path of the data is empty; give a file, a folder or a glob")
     place = anchor(path.removeprefix("file://"))
-    is_one_file, found = _list_remote(place.rstrip("/")) if "://" in place else _list_local(place)
+    found = _list_remote(place.rstrip("/")) if "://" in place else _list_local(place)
     if not found:
         raise DataError(f"no data was found at {redact(path)}; give an existing file, a folder or a glob")
     files = sorted((file for file in found if file.size), key=lambda file: f"{file.folder}/{file.name}")
-    if not is_one_file:
-        files = _select(redact(path), files, wanted)
+    files = _select(redact(path), files, wanted)
     for file in files:
         if file.extension in _UNSUPPORTED and wanted != TEXT:
             raise DataError(
@@ -120,7 +119,7 @@ def _find(path: str, wanted: str | None) -> list[DataFile]:
 
 
 def _select(path: str, files: list[DataFile], wanted: str | None) -> list[DataFile]:
-    """Return those of a folder's or a glob's files that hold the data."""
+    """Return those of a path's files that hold the data. A single file always does, whatever its name."""
     formats = sorted({file.format for file in files if file.format})
     if wanted is None and len(formats) > 1:
         examples = [next(f"{kind} ({file.name})" for file in files if file.format == kind) for kind in formats]
@@ -140,12 +139,7 @@ def _is_data(name: str) -> bool:
     return all(part and part[0] not in "._" for part in parts) and not _ABOUT_THE_DATA.fullmatch(parts[-1])
 
 
-def _list_local(path: str) -> tuple[bool, list[DataFile]]:
-    """Return whether `path` names one file, and the files that it stands for."""
-
-    def entry(name: str) -> DataFile:
-        return DataFile(os.path.dirname(name) or ".", os.path.basename(name), os.path.getsize(name))
-
+def _list_local(path: str) -> list[DataFile]:
     def walk(top: str) -> Iterator[str]:
         if not os.path.isdir(top):
             yield top
@@ -154,10 +148,8 @@ def _list_local(path: str) -> tuple[bool, list[DataFile]]:
             yield from walk(os.path.join(top, name))
 
     try:
-        if os.path.isfile(path):
-            return True, [entry(path)]
         tops = [path]
-        if not os.path.isdir(path):
+        if not (os.path.isfile(path) or os.path.isdir(path)):
             # Only what follows the folders that exist is a pattern: their names may hold brackets too.
             root = os.path.dirname(path)
             while root and not os.path.isdir(root):
@@ -165,27 +157,28 @@ def _list_local(path: str) -> tuple[bool, list[DataFile]]:
             # Not fsspec's glob, which silently skips folders that are symbolic links.
             matches = glob.glob(path[len(root) :].lstrip("/"), root_dir=root or ".", recursive=True)
             tops = [os.path.join(root, name.rstrip("/")) for name in matches if _is_data(name.rstrip("/"))]
-        return False, [entry(name) for name in {name for top in tops for name in walk(top)}]
+        names = {name for top in tops for name in walk(top)}
+        return [DataFile(os.path.dirname(name) or ".", os.path.basename(name), os.path.getsize(name)) for name in names]
     except OSError as error:
         raise DataError(f"{error.filename} cannot be read: {error.strerror}") from None
 
 
-def _list_remote(url: str) -> tuple[bool, list[DataFile]]:
+def _list_remote(url: str) -> list[DataFile]:
     scheme, _, rest = url.partition("://")
     wildcard = _WILDCARD.search(rest)
     Storage(f"{scheme}://{rest.partition('/')[0]}" if wildcard else url).check()
     folder, _, name = url.rpartition("/")
     if "/" in rest and Storage(folder).exists(name):
-        return True, [DataFile(folder, name, Storage(folder).size(name))]
+        return [DataFile(folder, name, Storage(folder).size(name))]
     sizes = Storage(url).list()
     if sizes or not wildcard:
-        return False, [DataFile(url, name, size) for name, size in sizes.items() if _is_data(name)]
+        return [DataFile(url, name, size) for name, size in sizes.items() if _is_data(name)]
     # A folder's name may hold brackets, so they are a pattern only if nothing is found otherwise.
     starts = {found.start() for found in (wildcard, re.search(r"[*?]", rest)) if found}
     for root in sorted({rest[:start].rpartition("/")[0] for start in starts}, reverse=True):
         if files := _match(f"{scheme}://{root}", rest[len(root) + 1 :]):
-            return False, files
-    return False, []
+            return files
+    return []
 
 
 def _match(folder: str, pattern: str) -> list[DataFile]:

@@ -14,14 +14,7 @@ import torch
 import xxhash
 
 from elastic_fsdp.data.files.discover import JSON_LINES, TEXT, DataFile, Paths, describe, find_files
-from elastic_fsdp.data.files.row_groups import (
-    MEMORY,
-    GroupedDataset,
-    Transform,
-    column_list,
-    missing_column,
-    null_value,
-)
+from elastic_fsdp.data.files.row_groups import MEMORY, GroupedDataset, Transform, column_list
 from elastic_fsdp.errors import DataError
 
 # These shape the groups, and through them the samples and the shuffle of stored runs: they must not change.
@@ -188,11 +181,11 @@ class JsonLinesDataset(_LineDataset):
         record = _parse(file, line)
         for column in self.columns:
             if column not in record:
-                raise missing_column(f"{file}, line {line.number}", column, list(record))
+                raise self._missing_column(f"{file}, line {line.number}", column, list(record))
             types = self._types[column]
             types |= _leaf_types(record[column])
             if type(None) in types:
-                raise null_value(f"{file}, line {line.number}", column)
+                raise self._null_value(f"{file}, line {line.number}", column)
             if str in types and (int in types or float in types):
                 raise DataError(
                     f"{file}, line {line.number}: column {column!r} holds {record[column]!r:.40}, and so has "

@@ -16,14 +16,7 @@ import torch
 import xxhash
 
 from elastic_fsdp.data.files.discover import PARQUET, DataFile, Paths, describe, find_files
-from elastic_fsdp.data.files.row_groups import (
-    MEMORY,
-    GroupedDataset,
-    Transform,
-    column_list,
-    missing_column,
-    null_value,
-)
+from elastic_fsdp.data.files.row_groups import MEMORY, GroupedDataset, Transform, column_list
 from elastic_fsdp.errors import DataError
 
 _MAX_FOOTERS = 32  # Parsed footers that a process keeps.
@@ -96,11 +89,11 @@ class ParquetDataset(GroupedDataset):
                 return [], []
             for column in self.columns:
                 if column not in schema.names:
-                    raise missing_column(str(file), column, schema.names)
+                    raise self._missing_column(str(file), column, schema.names)
                 if schema.names.count(column) > 1:
                     raise DataError(f"{file} has several columns named {column!r}; rename all but one")
-            paths = [footer.schema.column(leaf).path for leaf in range(footer.num_columns)]
-            leaves = [leaf for leaf, path in enumerate(paths) if _belongs(path, self.columns)]
+            prefixes = tuple(f"{column}." for column in self.columns)  # A nested column has several leaves.
+            leaves = [n for n in range(footer.num_columns) if f"{footer.schema.column(n).path}.".startswith(prefixes)]
             groups = []
             first_row = 0
             for number in range(footer.num_row_groups):
@@ -134,7 +127,7 @@ class ParquetDataset(GroupedDataset):
             column = table[name]
             columns[name] = column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
             if (row := _first_null(columns[name])) is not None:
-                raise null_value(f"{group.file}, row {group.first_row + row + 1}", name)
+                raise self._null_value(f"{group.file}, row {group.first_row + row + 1}", name)
         return columns
 
     def _row(self, rows: dict[str, pa.ChunkedArray], row: int) -> dict[str, Any]:
@@ -160,10 +153,6 @@ def _opened(file: DataFile, footer: pq.FileMetaData | None = None) -> Iterator[p
     except (pa.ArrowException, OSError) as error:
         reason = " ".join(str(error).split())
         raise DataError(f"{file} cannot be read as Parquet ({reason}); replace it or leave it out") from None
-
-
-def _belongs(path: str, columns: Sequence[str]) -> bool:
-    return any(path == column or path.startswith(column + ".") for column in columns)
 
 
 def _is_list(kind: pa.DataType) -> bool:

@@ -89,6 +89,15 @@ class GroupedDataset(ABC):
         self._cache[group] = self._read(group)
         return self._cache[group]
 
+    @staticmethod
+    def _missing_column(place: str, column: str, present: Sequence[str]) -> DataError:
+        names = ", ".join(map(repr, present[:20])) or "none"
+        return DataError(f"{place} has no column {column!r}; its columns are {names}")
+
+    @staticmethod
+    def _null_value(place: str, name: str) -> DataError:
+        return DataError(f"{place} has a null in column {name!r}; remove or fill such rows, or leave the column out")
+
 
 def column_list(columns: str | Sequence[str] | None) -> list[str] | None:
     if columns is None:
@@ -96,12 +105,3 @@ def column_list(columns: str | Sequence[str] | None) -> list[str] | None:
     if not columns:
         raise DataError("columns is empty; name at least one, or leave it out to read all")
     return [columns] if isinstance(columns, str) else list(dict.fromkeys(columns))
-
-
-def missing_column(place: str, column: str, present: Sequence[str]) -> DataError:
-    names = ", ".join(map(repr, present[:20])) or "none"
-    return DataError(f"{place} has no column {column!r}; its columns are {names}")
-
-
-def null_value(place: str, column: str) -> DataError:
-    return DataError(f"{place} has a null in column {column!r}; remove or fill such rows, or leave the column out")
