@@ -20,7 +20,7 @@ from elastic_fsdp.training.model.order_check import OrderCheck
 from elastic_fsdp.training.model.sharding import ShardedModel
 from elastic_fsdp.training.optim.container import Optimizers
 from elastic_fsdp.training.optim.gradients import NORM_BINS, GradientReducer, init_gradient_dtypes
-from elastic_fsdp.training.step_metrics import LossOutput, StepMetrics
+from elastic_fsdp.training.step_metrics import StepMetrics, loss_sums
 
 
 @dataclass(frozen=True)
@@ -33,25 +33,19 @@ class StepResult:
     votes: tuple[int, ...]
 
 
+@dataclass
 class StepRunner:
-    def __init__(
-        self,
-        sharded: ShardedModel,
-        buffers: Buffers,
-        optimizers: Optimizers,
-        loss: Callable[[Any, Any], Any],
-        config: Config,
-        *,
-        ordered: bool,
-    ) -> None:
-        self._sharded = sharded
-        self._buffers = buffers
-        self._optimizers = optimizers
-        self._loss = loss
-        self._config = config
-        self._reducer = GradientReducer(sharded, ordered=ordered)
-        self._order_check = OrderCheck(sharded, compiled=config.compile)
-        self._metrics = StepMetrics(sharded.device)
+    sharded: ShardedModel
+    buffers: Buffers
+    optimizers: Optimizers
+    loss: Callable[[Any, Any], Any]
+    config: Config
+    ordered: bool  # Whether gradients are summed in an order that no world size changes.
+
+    def __post_init__(self) -> None:
+        self._reducer = GradientReducer(self.sharded, ordered=self.ordered)
+        self._order_check = OrderCheck(self.sharded, compiled=self.config.compile)
+        self._metrics = StepMetrics(self.sharded.device)
         self._first_pass = True
 
     def train(
@@ -64,31 +58,31 @@ class StepRunner:
         data_wait = self._accumulate(step, batches)
 
         # One all-reduce carries all that the ranks must agree on.
-        on_device = torch.cat([reducer.squared_norm(self._sharded.device), self._buffers.changed])
+        on_device = torch.cat([reducer.squared_norm(self.sharded.device), self.buffers.changed])
         votes = poll()
         totals = self._metrics.all_reduce(batches.count, [*votes, *reducer.used], on_device)
         summed_votes, used = totals.host[: len(votes)], totals.host[len(votes) :]
         squares, buffers_changed = totals.device[:NORM_BINS], totals.device[NORM_BINS:]
         norm = math.sqrt(math.fsum(squares)) / totals.weight if totals.weight > 0 else math.nan
-        metrics = {**totals.means, "grad_norm": norm, "lr": self._optimizers.learning_rate()}
+        metrics = {**totals.means, "grad_norm": norm, "lr": self.optimizers.learning_rate()}
         skipped = not (math.isfinite(norm) and math.isfinite(metrics["loss"]) and math.isfinite(totals.weight))
 
         before_update()
-        seed_all(self._config.seed, step, 0, "update")
+        seed_all(self.config.seed, step, 0, "update")
         if not skipped:
-            limit = self._config.max_grad_norm
+            limit = self.config.max_grad_norm
             clip = 1.0 if limit is None else min(1.0, limit / (norm + 1e-6))  # As in torch's clip_grad_norm_.
             reducer.drop_unused(used)
             reducer.scale(clip / totals.weight)
-            self._optimizers.step()
+            self.optimizers.step()
             if any(buffers_changed):
-                self._buffers.share_changes()
+                self.buffers.share_changes()
         reducer.clear()
-        self._optimizers.step_schedulers(skipped=skipped)
+        self.optimizers.step_schedulers(skipped=skipped)
         return StepResult(metrics, batches.samples, totals.weight, data_wait, skipped, tuple(map(int, summed_votes)))
 
     def evaluate(self, batches: StepBatches) -> dict[str, float]:
-        root = self._sharded.root
+        root = self.sharded.root
         modes = {module: module.training for module in root.modules()}
         self._begin()
         root.eval()
@@ -96,7 +90,7 @@ class StepRunner:
             with torch.no_grad():
                 for micro in batches:
                     self._forward(micro, 0, batches.count, "evaluation")
-                    self._buffers.put_back()
+                    self.buffers.put_back()
         finally:
             # Parents come first, so each module ends up as it was. `train` may do more than set the flag.
             for module, training in modes.items():
@@ -107,9 +101,9 @@ class StepRunner:
 
     def _begin(self) -> None:
         if self._first_pass:
-            init_gradient_dtypes(self._sharded)
+            init_gradient_dtypes(self.sharded)
             self._first_pass = False
-        self._buffers.remember()
+        self.buffers.remember()
 
     def _accumulate(self, step: int, batches: StepBatches) -> float:
         """Run each micro-batch forward and backward. Returns the seconds spent waiting for them."""
@@ -129,22 +123,22 @@ class StepRunner:
             total.backward()
             del total
             if micro.index == 0:
-                self._buffers.keep_changes()
-            self._buffers.put_back()
+                self.buffers.keep_changes()
+            self.buffers.put_back()
             waiting_since = time.perf_counter()
         return waited
 
     def _forward(self, micro: MicroBatch, step: int, count: int, purpose: str) -> torch.Tensor:
         """The summed loss of one of `count` micro-batches."""
-        batch = to_device(micro.batch, self._sharded.device)
+        batch = to_device(micro.batch, self.sharded.device)
 
         def run() -> torch.Tensor:
-            output = LossOutput.of(self._loss(self._sharded.model, batch), micro.size)
+            sums = loss_sums(self.loss(self.sharded.model, batch), micro.size)
             if micro.index is not None:
-                self._metrics.add(micro.index, output)
-            return output.total
+                self._metrics.add(micro.index, sums)
+            return sums["loss"]
 
         # A filler repeats the last micro-batch, down to its random choices.
-        seed_all(self._config.seed, step, count - 1 if micro.index is None else micro.index, purpose)
+        seed_all(self.config.seed, step, count - 1 if micro.index is None else micro.index, purpose)
         with self._order_check.forward(purpose):
-            return self._sharded.root(run)
+            return self.sharded.root(run)

@@ -23,36 +23,27 @@ _RESERVED = ("loss", "grad_norm", "lr")
 _WEIGHT = None  # The weight's key among the metrics, any of which may be named "weight".
 
 
-@dataclass(frozen=True)
-class LossOutput:
-    """What the recipe's loss returned for one micro-batch."""
-
-    total: Tensor
-    weight: Number
-    metrics: Mapping[str, Number]
-
-    @classmethod
-    def of(cls, result: Any, size: int) -> "LossOutput":
-        """Check the `result` of a micro-batch of `size` samples. A bare tensor is their mean."""
-        if isinstance(result, Tensor):
-            mean = _scalar(result, "loss").float() if result.itemsize < 4 else result
-            result = (mean * size, size)
-        if not isinstance(result, tuple | list) or len(result) not in (2, 3) or not isinstance(result[0], Tensor):
-            hint = "; for a transformers model, return its .loss" if hasattr(result, "loss") else ""
+def loss_sums(result: Any, size: int) -> dict[Any, Any]:
+    """The weight, "loss" and metrics in what the loss returned for `size` samples. A bare tensor is their mean."""
+    if isinstance(result, Tensor):
+        mean = _scalar(result, "loss").float() if result.itemsize < 4 else result
+        result = (mean * size, size)
+    if not isinstance(result, tuple | list) or len(result) not in (2, 3) or not isinstance(result[0], Tensor):
+        hint = "; for a transformers model, return its .loss" if hasattr(result, "loss") else ""
+        raise RecipeError(
+            "Recipe.loss must return a tensor, (sum, weight) or (sum, weight, {name: sum}), "
+            f"but returned a {type(result).__name__}{hint}"
+        )
+    metrics = result[2] if len(result) == 3 else {}
+    if not isinstance(metrics, Mapping):
+        raise RecipeError(f"the third result of Recipe.loss must be a dict, but is a {type(metrics).__name__}")
+    for name in metrics:
+        if not isinstance(name, str) or name in _RESERVED:
             raise RecipeError(
-                "Recipe.loss must return a tensor, (sum, weight) or (sum, weight, {name: sum}), "
-                f"but returned a {type(result).__name__}{hint}"
+                f"Recipe.loss returned a metric named {name!r}; use a string other than {', '.join(_RESERVED)}"
             )
-        metrics = result[2] if len(result) == 3 else {}
-        if not isinstance(metrics, Mapping):
-            raise RecipeError(f"the third result of Recipe.loss must be a dict, but is a {type(metrics).__name__}")
-        for name in metrics:
-            if not isinstance(name, str) or name in _RESERVED:
-                raise RecipeError(
-                    f"Recipe.loss returned a metric named {name!r}; use a string other than {', '.join(_RESERVED)}"
-                )
-        checked = {name: _scalar(value, f"metric {name!r}") for name, value in metrics.items()}
-        return cls(_scalar(result[0], "loss"), _scalar(result[1], "weight"), checked)
+    checked = {name: _scalar(value, f"metric {name!r}") for name, value in metrics.items()}
+    return {**checked, "loss": _scalar(result[0], "loss"), _WEIGHT: _scalar(result[1], "weight")}
 
 
 @dataclass(frozen=True)
@@ -69,8 +60,8 @@ class StepMetrics:
         self._names: list[str] = []  # The metrics that any rank has ever seen. All ranks agree on this list.
         self._rows: dict[int, dict[Any, Number]] = {}  # This rank's micro-batches, by their index in the step.
 
-    def add(self, index: int, output: LossOutput) -> None:
-        row: dict[Any, Number] = {_WEIGHT: output.weight, "loss": output.total, **output.metrics}
+    def add(self, index: int, sums: Mapping[Any, Number]) -> None:
+        row = dict(sums)
         for name, value in row.items():
             if isinstance(value, Tensor):  # A copy, since a model may hand out a buffer that it goes on changing.
                 row[name] = value.item() if value.is_cpu else value.detach().to(torch.float64, copy=True)
