@@ -82,7 +82,7 @@ def restore(
                 f"the model differs from the checkpoint's: {changes}. Put the model back, start a new run with "
                 "init_from, or pass --allow-changes model to load what fits"
             )
-        optimizers.check(stored, allowed=allow_hyperparameters)
+        loaded_optimizers = optimizers.read_settings(stored, allowed=allow_hyperparameters)
         loader.seek(step, position)  # It fetches while the weights load.
 
         fitting = [name for name, value in state.items() if _fits(("model", name), value, stored)]
@@ -90,7 +90,7 @@ def restore(
         non_persistent = {key: buffer for key, buffer in buffers.non_persistent.items() if _fits(key, buffer, stored)}
         stored.read_into(non_persistent)
         misfits = state.keys() - fitting
-        loaded_optimizers = optimizers.read(stored, sharded.parameters.keys() - misfits)
+        optimizers.read_state(stored, loaded_optimizers, sharded.parameters.keys() - misfits)
         loaded_extras = read_extras(stored, sharded)
 
     # From here on, the user's code runs, on all ranks together.
@@ -100,7 +100,13 @@ def restore(
     finish_model(sharded.model, state)
     optimizers.reset()
     extras = {name: extra for name, extra in build_extras().items() if hasattr(extra, "state_dict")}
-    _drop_extras([name for name in loaded_extras if name not in extras], allow_model, notify)
+    if dropped := [name for name in loaded_extras if name not in extras]:
+        if not allow_model:
+            raise ResumeMismatch(
+                f"the checkpoint has extras that the recipe lacks: {listing(dropped)}. Put them back, or pass "
+                "--allow-changes model to drop their state"
+            )
+        notify(f"dropped the state of the extras {listing(dropped)}")
     optimizers.load_frozen(header["frozen",], notify)
     for name, extra in extras.items():
         if name in loaded_extras:
@@ -109,16 +115,6 @@ def restore(
             notify(f"the extra {name!r} is not in the checkpoint, so it starts afresh")
     optimizers.load(loaded_optimizers, step, allowed=allow_hyperparameters, notify=notify)
     return step, record["conditions"]
-
-
-def _drop_extras(names: list[str], allowed: bool, notify: Notify) -> None:
-    if names and not allowed:
-        raise ResumeMismatch(
-            f"the checkpoint has extras that the recipe lacks: {listing(names)}. Put them back, or pass "
-            "--allow-changes model to drop their state"
-        )
-    if names:
-        notify(f"dropped the state of the extras {listing(names)}")
 
 
 def _fits(key: Key, value: Any, stored: Stored) -> bool:

@@ -37,7 +37,7 @@ class LoadedOptimizer:
     groups: list[Group]
     record: dict[str, Any]  # Its "schedule" entry.
     changes: Changes
-    state: dict[Tensor, dict[str, Any]] = field(default_factory=dict)
+    state: dict[Any, Any] = field(default_factory=dict)  # Filled by `Optimizers.read_state`.
 
 
 class Optimizers:
@@ -86,34 +86,37 @@ class Optimizers:
             }
         return state
 
-    def check(self, stored: Stored, *, allowed: bool) -> None:
-        """Refuse a checkpoint whose optimizers cannot go on as the recipe's."""
+    def read_settings(self, stored: Stored, *, allowed: bool) -> list[LoadedOptimizer]:
+        """Read the optimizers that both sides have, less their state. Refuse any that cannot go on as the recipe's."""
         count = sum(key[0] == "schedule" for key in stored.entries)
-        problems = []
+        all_loaded = []
+        for index, initial in enumerate(self._initial[:count]):
+            values = stored.read([("optimizer", index, "param_groups"), ("schedule", index)])
+            groups = values["optimizer", index, "param_groups"]
+            record = values["schedule", index]
+            all_loaded.append(LoadedOptimizer(groups, record, compare(initial, record["declared"], groups)))
+        problems = [conflict for loaded in all_loaded for conflict in loaded.changes.conflicts]
         if count != len(self.optimizers):
-            problems.append(f"the checkpoint has {count} optimizers, and the recipe {len(self.optimizers)}")
-        for index in range(min(count, len(self.optimizers))):
-            problems += self._read_settings(stored, index).changes.conflicts
+            problems.insert(0, f"the checkpoint has {count} optimizers, and the recipe {len(self.optimizers)}")
         if problems and not allowed:
             raise ResumeMismatch(
                 f"the optimizer differs from the checkpoint's: {listing(problems, separator='; ')}. Put the recipe "
                 f"back, or pass {FLAG} to go on with the new one and whatever state fits it"
             )
+        return all_loaded
 
-    def read(self, stored: Stored, fitting: Collection[str]) -> list[LoadedOptimizer | None]:
+    def read_state(self, stored: Stored, all_loaded: list[LoadedOptimizer], fitting: Collection[str]) -> None:
         """Read the state of the `fitting` parameters. The present state is dropped first, to make room."""
         named = {name: parameter for name, parameter in self._named.items() if name in fitting}
-        all_loaded: list[LoadedOptimizer | None] = []
-        for index, optimizer in enumerate(self.optimizers):
+        for optimizer, initial in zip(self.optimizers, self._initial_state, strict=True):
             # Some optimizers make their state in the constructor, and cannot do without it.
-            for key in [key for key in optimizer.state if id(key) not in self._initial_state[index]]:
+            for key in [key for key in optimizer.state if id(key) not in initial]:
                 del optimizer.state[key]
-            loaded = self._read_settings(stored, index) if ("schedule", index) in stored.entries else None
-            if loaded and loaded.changes.same_optimizer:
+        for index, loaded in enumerate(all_loaded):
+            if loaded.changes.same_optimizer:
                 replicated = {tuple(pair) for pair in loaded.record["replicated"]}
-                loaded.state.update(read_optimizer(optimizer, index, named, stored, replicated))
-            all_loaded.append(loaded)
-        return all_loaded
+                loaded.state.update(read_optimizer(self.optimizers[index], index, named, stored, replicated))
+                loaded.state.update(loaded.record["shared"])
 
     def reset(self) -> None:
         """Go back to the groups and schedulers that the recipe built."""
@@ -125,16 +128,15 @@ class Optimizers:
                 scheduler.load_state_dict(copy.deepcopy(initial["schedule"]))
         self._declared = list(self._initial)
 
-    def load(self, all_loaded: list[LoadedOptimizer | None], step: int, *, allowed: bool, notify: Notify) -> None:
-        """Take on what `read` returned. Where changes are `allowed`, the recipe's hyperparameters win."""
+    def load(self, all_loaded: list[LoadedOptimizer], step: int, *, allowed: bool, notify: Notify) -> None:
+        """Take on what was read. Where changes are `allowed`, the recipe's hyperparameters win."""
         for index, loaded in enumerate(all_loaded):
-            if loaded is None:
-                _step_quietly(self._schedulers[index], step)
-                continue
-            prefix = f"optimizer {index}: " if len(all_loaded) > 1 else ""
+            prefix = f"optimizer {index}: " if len(self.optimizers) > 1 else ""
             for notice in loaded.changes.notices(allowed=allowed):
                 notify(prefix + notice)
             self._load_one(index, loaded, step, allowed)
+        for scheduler in self._schedulers[len(all_loaded) :]:
+            _step_quietly(scheduler, step)
 
     def load_frozen(self, saved: Mapping[str, list[str]], notify: Notify) -> None:
         """Set `requires_grad` as it was in the run, except where the recipe now declares something else."""
@@ -150,8 +152,6 @@ class Optimizers:
         optimizer, scheduler = self.optimizers[index], self._schedulers[index]
         changes = saved.changes
         optimizer.state.update(saved.state)
-        if changes.same_optimizer:
-            optimizer.state.update(saved.record["shared"])
         if changes.conflicts:
             _step_quietly(scheduler, step)
             return
@@ -178,12 +178,6 @@ class Optimizers:
                 with warnings.catch_warnings(action="ignore"):  # torch warns of get_lr outside a step.
                     for group, rate in zip(optimizer.param_groups, scheduler.get_lr(), strict=False):
                         set_options(group, {"lr": rate})
-
-    def _read_settings(self, stored: Stored, index: int) -> LoadedOptimizer:
-        values = stored.read([("optimizer", index, "param_groups"), ("schedule", index)])
-        groups = values["optimizer", index, "param_groups"]
-        record = values["schedule", index]
-        return LoadedOptimizer(groups, record, compare(self._initial[index], record["declared"], groups))
 
     def _frozen(self) -> list[str]:
         return [name for name, parameter in self._named.items() if not parameter.requires_grad]
