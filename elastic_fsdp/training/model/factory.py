@@ -109,45 +109,39 @@ def without_cuda() -> Iterator[None]:
 
 
 class _RefuseCollectives(TorchDispatchMode):
-    def __init__(self, refuse: Callable[[str], None]) -> None:
-        super().__init__()
-        self._refuse = refuse
+    error: RecipeError | None = None  # The first refusal.
+
+    def refuse(self, what: str) -> None:
+        self.error = self.error or RecipeError(
+            f"Recipe.model called a collective ({what}) while the node's workers were taking turns to build "
+            "the model, so the others could never have joined it. They take turns because the node cannot "
+            "hold one whole model for each. Build the model on the meta device, or move the collective to "
+            "a load_state_dict hook or to Recipe.extras"
+        )
+        raise self.error
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace:
-            self._refuse(func.__name__.partition(".")[0].strip("_"))
+            self.refuse(func.__name__.partition(".")[0].strip("_"))
         return func(*args, **(kwargs or {}))
 
 
 @contextmanager
 def _no_collectives() -> Iterator[None]:
     """Raise a RecipeError instead of waiting for other ranks."""
-    errors: list[RecipeError] = []
-
-    def refuse(what: str) -> None:
-        errors.append(
-            RecipeError(
-                f"Recipe.model called a collective ({what}) while the node's workers were taking turns to build "
-                "the model, so the others could never have joined it. They take turns because the node cannot "
-                "hold one whole model for each. Build the model on the meta device, or move the collective to "
-                "a load_state_dict hook or to Recipe.extras"
-            )
-        )
-        raise errors[0]
-
     with (
-        _RefuseCollectives(refuse),
+        _RefuseCollectives() as mode,
         # These two wait for the other ranks too, and no dispatcher sees that.
-        patch("torch.distributed.distributed_c10d._new_process_group_helper", lambda *_, **__: refuse("new_group")),
-        patch.object(dist, "monitored_barrier", lambda *_, **__: refuse("monitored_barrier")),
+        patch.object(dist.distributed_c10d, "_new_process_group_helper", lambda *_, **__: mode.refuse("new_group")),
+        patch.object(dist, "monitored_barrier", lambda *_, **__: mode.refuse("monitored_barrier")),
     ):
         try:
             yield
         except Exception:
-            if not errors:
+            if not mode.error:
                 raise
-    if errors:  # The factory may have caught it, or turned it into another error.
-        raise errors[0]
+    if mode.error:  # The factory may have caught it, or turned it into another error.
+        raise mode.error
 
 
 def _undo_replicate(model: nn.Module) -> None:

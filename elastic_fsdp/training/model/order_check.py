@@ -40,10 +40,7 @@ class OrderCheck:
     @contextmanager
     def forward(self, mode: str) -> Iterator[None]:
         """Check one forward pass. Each `mode`, training or evaluation, has its own usual order."""
-        if self._group is None:
-            yield
-            return
-        self._mode = mode
+        self._mode = mode if self._names else None
         self._order = []
         try:
             yield
@@ -53,7 +50,7 @@ class OrderCheck:
         self._usual.setdefault(mode, self._order)
 
     def _enter(self, unit: int, *_: Any) -> None:
-        if self._mode is None:  # A block that is being recomputed, or an extra that runs the model.
+        if self._mode is None:  # Nothing to compare, a block that is being recomputed, or an extra that runs the model.
             return
         usual = self._usual.get(self._mode)
         if usual is None:

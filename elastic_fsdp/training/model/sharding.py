@@ -224,20 +224,12 @@ def _recipe_mesh(
 
 def _find_units(root: Root) -> dict[nn.Module, dict[str, Place]]:
     units: dict[nn.Module, dict[str, Place]] = {root: {}}
-    seen: set[int] = set()
-
-    def visit(module: nn.Module, prefix: str, unit: nn.Module) -> None:
-        if isinstance(module, FSDPModule):
-            unit = module
-        places = units.setdefault(unit, {})
-        for name, parameter in module.named_parameters(recurse=False):
-            if id(parameter) not in seen:
-                seen.add(id(parameter))
-                places[prefix + name] = (module, name)
-        for name, child in module.named_children():
-            visit(child, f"{prefix}{name}.", unit)
-
-    visit(root.model, "", root)
+    unit_at: dict[str, nn.Module] = {}  # By each module's path. Parents come before their children.
+    for path, module in root.model.named_modules():
+        unit_at[path] = module if isinstance(module, FSDPModule) else unit_at.get(path.rpartition(".")[0], root)
+        units.setdefault(unit_at[path], {})
+    for name, placed in find_tensors(root.model, nn.Module.named_parameters).items():
+        units[unit_at[name.rpartition(".")[0]]][name] = placed.places[0]
     for places in units.values():
         tensors = {name: getattr(*place) for name, place in places.items()}
         if ignored := [name for name, p in tensors.items() if not isinstance(p, DTensor)]:
