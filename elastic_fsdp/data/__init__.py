@@ -4,20 +4,7 @@
 `fingerprint` notices other data on resume. `files/` reads rows, which `tokens` turns into sequences.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from elastic_fsdp.data.files.lines import JsonLinesDataset, TextDataset
-    from elastic_fsdp.data.files.parquet import ParquetDataset
+from elastic_fsdp.data.files.lines import JsonLinesDataset, TextDataset
+from elastic_fsdp.data.files.parquet import ParquetDataset
 
 __all__ = ["JsonLinesDataset", "ParquetDataset", "TextDataset"]
-
-# Imported on first use, so that parsing flags loads neither torch nor Arrow.
-_HOMES = {"JsonLinesDataset": "files.lines", "ParquetDataset": "files.parquet", "TextDataset": "files.lines"}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
