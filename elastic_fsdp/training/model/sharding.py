@@ -224,7 +224,7 @@ def _recipe_mesh(
 
 def _find_units(root: Root) -> dict[nn.Module, dict[str, Place]]:
     units: dict[nn.Module, dict[str, Place]] = {root: {}}
-    unit_at: dict[str, nn.Module] = {}  # By each module's path. Parents come before their children.
+    unit_at: dict[str, Any] = {}  # By each module's path. Parents come before their children.
     for path, module in root.model.named_modules():
         unit_at[path] = module if isinstance(module, FSDPModule) else unit_at.get(path.rpartition(".")[0], root)
         units.setdefault(unit_at[path], {})
