@@ -19,8 +19,10 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from itertools import cycle
 from multiprocessing.pool import AsyncResult, ThreadPool
+from multiprocessing.util import Finalize
 from typing import IO, Any
 
+import psutil
 import torch
 from torch.utils.data import DataLoader, Dataset
 
@@ -44,11 +46,12 @@ class Prefetcher:
     def __init__(self, function: Callable[[Any], Any], processes: int) -> None:
         # One more than are in flight, since a DataLoader starts the next task before it returns a result.
         self._files = [_nameless_file() for _ in range(_PREFETCH_FACTOR * processes + 1)]
-        self._sampler = _Sampler()
+        self._items = _Items()
         self._loader = DataLoader(
-            _Calls(function, self._files),
+            self._items,
+            sampler=self._items,
             batch_size=None,
-            sampler=self._sampler,
+            collate_fn=functools.partial(_run_task, function, self._files),
             num_workers=processes,
             prefetch_factor=_PREFETCH_FACTOR,
             persistent_workers=True,
@@ -63,26 +66,23 @@ class Prefetcher:
         except OSError as error:
             raise _died(f"could not be started ({error})") from None
         self._processes = self._iterator._workers  # Nothing public tells how a process ended, or kills a busy one.
+        # At exit, multiprocessing would send the forks SIGTERM, which they ignore, and then wait for them.
+        self._kill = Finalize(None, _kill, [self._processes], exitpriority=0)
 
     def map(self, tasks: Iterable[Any]) -> Iterator[Any]:
-        """Start on `tasks` now, which may be endless. The iterator of an earlier call must not be read again."""
+        """Start on `tasks` now, which must be endless. The iterator of an earlier call must not be read again."""
         return self._results(self._thread.apply_async(self._read_first, [tasks]))
 
     def close(self) -> None:
-        if self._files[0].closed:
-            return
-        for process in self._processes:
-            process.kill()
-            process.join()
-        for file in self._files:
-            file.close()
-        self._thread.apply_async(self._drop_loader)
-        self._thread.close()
+        if self._kill.still_active():
+            self._kill()
+            self._thread.apply_async(self._release)
+            self._thread.close()
 
     def _results(self, pending: AsyncResult) -> Iterator[Any]:
-        while reply := self._wait(pending):
+        while True:
+            messages, error, value = self._wait(pending)
             pending = self._thread.apply_async(self._read_next)
-            messages, error, value = reply
             for level, text in messages:
                 _log.log(level, "%s", text)
             if error is not None:
@@ -93,61 +93,59 @@ class Prefetcher:
         while True:
             pending.wait(_POLL_SECONDS)
             for process in self._processes:
-                if process.exitcode is not None:
+                # Where SIGCHLD is ignored, a process vanishes without an exit code.
+                if process.exitcode is not None or not psutil.pid_exists(process.pid):
                     raise _died(_describe_exit(process.exitcode))
             if pending.ready():
                 return pending.get()
 
     def _read_first(self, tasks: Iterable[Any]) -> Any:
-        self._sampler.items = zip(cycle(range(len(self._files))), tasks)
+        self._items.items = zip(cycle(range(len(self._files))), tasks)
         self._iterator = iter(self._loader)
         return self._read_next()
 
     def _read_next(self) -> Any:
-        number = next(self._iterator, None)
-        if number is None:
-            return None
-        with _reopen(self._files[number], "rb") as file:
+        with _reopen(self._files[next(self._iterator)], "rb") as file:
             return _load(file)
 
-    def _drop_loader(self) -> None:
-        # On the thread, because the iterator's finalizer waits for a lock that a killed process may have held.
+    def _release(self) -> None:
+        # On the thread, because it may still be reading a file, and because the iterator's finalizer waits for a
+        # lock that a killed process may have held.
+        for file in self._files:
+            file.close()
         del self._loader, self._iterator
 
 
-class _Sampler:
-    """Gives the DataLoader other items at each new iteration."""
+class _Items(Dataset):
+    """A DataLoader's sampler and dataset in one: each iteration hands the present `items` to its `collate_fn`."""
 
     items: Iterable[Any] = ()
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.items)
 
+    def __getitem__(self, item: Any) -> Any:
+        return item
 
-class _Calls(Dataset):
+
+def _run_task(function: Callable[[Any], Any], files: list[IO[bytes]], item: tuple[int, Any]) -> int:
     """What the forks run: an item is a file's number and a task, whose reply is written to that file."""
+    number, task = item
+    # The worker logs the records, since its handlers may need threads and sockets that a fork lacks.
+    handler = logging.handlers.BufferingHandler(capacity=sys.maxsize)
+    _log.handlers = [handler]
+    _log.propagate = False
 
-    def __init__(self, function: Callable[[Any], Any], files: list[IO[bytes]]) -> None:
-        self._function = function
-        self._files = files
+    def reply(error: BaseException | None, value: Any) -> None:
+        messages = [(record.levelno, record.getMessage()) for record in handler.buffer]
+        with _reopen(files[number], "wb") as file:
+            _dump((messages, error, value), file)
 
-    def __getitem__(self, item: tuple[int, Any]) -> int:
-        number, task = item
-        # The worker logs the records, since its handlers may need threads and sockets that a fork lacks.
-        handler = logging.handlers.BufferingHandler(capacity=sys.maxsize)
-        _log.handlers = [handler]
-        _log.propagate = False
-
-        def reply(error: BaseException | None, value: Any) -> None:
-            messages = [(record.levelno, record.getMessage()) for record in handler.buffer]
-            with _reopen(self._files[number], "wb") as file:
-                _dump((messages, error, value), file)
-
-        try:
-            reply(None, self._function(task))
-        except BaseException as error:
-            reply(_picklable_copy(error), None)
-        return number
+    try:
+        reply(None, function(task))
+    except BaseException as error:
+        reply(_picklable_copy(error), None)
+    return number
 
 
 def _prepare_process(parent: int, _: int) -> None:
@@ -164,6 +162,12 @@ def _prepare_process(parent: int, _: int) -> None:
     multiprocessing.current_process().daemon = False  # Or the dataset could start no processes of its own.
     # Where get_worker_info() is set, default_collate builds the batch in /dev/shm. Nothing public turns that off.
     torch.utils.data._utils.worker._worker_info = None
+
+
+def _kill(processes: list[multiprocessing.Process]) -> None:
+    for process in processes:
+        process.kill()
+        process.join()
 
 
 def _nameless_file() -> IO[bytes]:
@@ -184,7 +188,9 @@ def _died(how: str) -> PrefetchDied:
     )
 
 
-def _describe_exit(code: int) -> str:
+def _describe_exit(code: int | None) -> str:
+    if code is None:
+        return "ended"
     return f"exited with status {code}" if code >= 0 else f"was killed by signal {-code} ({signal.strsignal(-code)})"
 
 
