@@ -50,6 +50,11 @@ def own_shard(shard_size: int | None) -> tuple[int, int]:
     return count, data_parallel_rank() % count
 
 
+def shard_of_each_rank(mesh: DeviceMesh) -> list[int]:
+    """For each data-parallel rank, the index of the shard that it holds."""
+    return (mesh.mesh.flatten().argsort() % mesh.size(-1)).tolist()
+
+
 def is_first_replica(tensor: DTensor) -> bool:
     """Whether this rank is the first of those that hold the same part of `tensor`."""
     axes = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=True)

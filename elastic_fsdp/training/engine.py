@@ -15,17 +15,17 @@ from elastic_fsdp.config import Config
 from elastic_fsdp.data.fingerprint import build_dataset
 from elastic_fsdp.data.loader import Loader
 from elastic_fsdp.data.order import Position
-from elastic_fsdp.distributed.mesh import data_parallel_rank, data_parallel_size
+from elastic_fsdp.distributed.mesh import data_parallel_rank, data_parallel_size, global_rank
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.text import listing
 from elastic_fsdp.training import exact
 from elastic_fsdp.training.extras import build_extras, extras_state
 from elastic_fsdp.training.model import meta_init
-from elastic_fsdp.training.model.buffers import Buffers
 from elastic_fsdp.training.model.factory import NeedsCuda, build_model, without_cuda
 from elastic_fsdp.training.model.sharding import PreparedModel, shard
 from elastic_fsdp.training.model.warm_start import describe_export, load_sources
+from elastic_fsdp.training.module_state import ModuleState
 from elastic_fsdp.training.optim.container import Optimizers
 from elastic_fsdp.training.optim.probe import build_optimizers, try_sharded
 from elastic_fsdp.training.restore import STATE_VERSION, restore
@@ -73,6 +73,11 @@ class Engine:
     def has_eval(self) -> bool:
         return self._recipe.eval_data is not None
 
+    @property
+    def exact(self) -> bool:
+        """Whether the weights are bit-identical at every world size. What a pass does can end that."""
+        return self._ordered and not self._modules.findings.obstacles
+
     def activate(self, device: torch.device) -> None:
         """Shard the model and build the optimizers. On the CPU, the constructor has done so."""
         if self._active:
@@ -85,17 +90,16 @@ class Engine:
         self.model = prepared.model
         self._export = describe_export(self.model)
         self._sharded = sharded = shard(prepared, recipe, config, device, self._notify)
-        self._buffers = Buffers(self.model, self._checked_model_state(), device)
+        self._modules = ModuleState(sharded, self._checked_model_state(), recipe, config, self._notify)
 
         build = functools.partial(build_optimizers, recipe, sharded, config.seed)
         trials = build()
         self._state_fields = [try_sharded(trial) for trial in trials]
-        # Whether the weights are bit-identical at every world size.
-        self.exact = exact.decide_exact(config, sharded, trials, build, self._notify)
+        self._ordered = exact.decide_exact(config, sharded, trials, build, self._notify)
         del trials
         # Built last, so that a recipe that keeps a reference to its optimizer has the real one.
         self._optimizers = Optimizers(build(), recipe.scheduler, sharded.parameters)
-        self._runner = StepRunner(sharded, self._buffers, self._optimizers, recipe.loss, config, ordered=self.exact)
+        self._runner = StepRunner(sharded, self._modules, self._optimizers, recipe.loss, config, ordered=self._ordered)
         with torch.no_grad():
             for parameter in {(p.shape, p.dtype): p for p in sharded.parameters.values()}.values():
                 # A restore's operations, so that DTensor has cached their sharding before training pauses for one.
@@ -119,7 +123,7 @@ class Engine:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Go on from a checkpoint. If it turns out to be damaged, another may be tried."""
-        parts = (self._sharded, self._buffers, self._optimizers, self.loader, self._build_extras)
+        parts = (self._sharded, self._modules, self._optimizers, self.loader, self._build_extras)
         self.step, conditions = restore(checkpoint, self._recipe, self._config, *parts, self._notify)
         if self.exact:
             exact.report_changes(conditions, exact.conditions(self._config, self._sharded.device), self._notify)
@@ -128,11 +132,7 @@ class Engine:
         """Run one step. What `poll` returns comes back in the result's `votes`, summed over the ranks."""
         result = self._runner.train(self.step, self.loader.next_step(), poll, before_update)
         self.step += 1
-        if self._extras:
-            with self._sharded.root.unshard_on_call():
-                for extra in self._extras.values():
-                    if hasattr(extra, "after_step"):
-                        extra.after_step(self.step)
+        self._runner.after_step(self._extras or {}, self.step)
         return result
 
     def evaluate(self) -> dict[str, float]:
@@ -140,11 +140,14 @@ class Engine:
 
     def state(self) -> dict[Key, Any]:
         """Everything that a checkpoint holds, as live tensors. It is collective if the recipe has extras."""
-        state: dict[Key, Any] = {("model", name): value for name, value in model_state(self.model).items()}
-        state |= self._buffers.non_persistent
+        model = model_state(self.model)
+        # The first rank writes all buffers. One that a pass resizes may have another shape on the others.
+        left_out = {id(buffer) for buffer in self.model.buffers() if type(buffer) is torch.Tensor and global_rank()}
+        state: dict[Key, Any] = {("model", name): value for name, value in model.items() if id(value) not in left_out}
+        state |= self._modules.state(model)
         if self._sharded.device.type == "cuda":
             # The next forward pass changes buffers while a side stream may still be copying the state.
-            copies = {id(buffer): buffer.clone() for buffer in self._buffers.live}
+            copies = {id(buffer): buffer.clone() for buffer in self._modules.buffers.live}
             state = {key: copies.get(id(value), value) for key, value in state.items()}
         state |= self._optimizers.state() | extras_state(self._extras or {})
         state["step",] = self.step
@@ -169,4 +172,5 @@ class Engine:
     def _build_extras(self) -> dict[str, Any]:
         if self._extras is None:
             self._extras = build_extras(self._recipe.extras, self.model, self._config.seed)
+            self._modules.attributes.mark_built()
         return self._extras

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ConfigError
+from elastic_fsdp.training.model.blocks import has_rows
 from elastic_fsdp.training.model.sharding import ShardedModel
 from elastic_fsdp.training.optim.probe import is_elementwise
 
@@ -48,7 +49,8 @@ def decide_exact(
     if not _wants_exact(config, sharded.mesh.device_type):
         return False
     obstacle = None
-    replicated = any(not cast(DTensor, p).placements[-1].is_shard() for p in sharded.parameters.values())
+    with_rows = filter(has_rows, sharded.parameters.values())
+    replicated = any(not cast(DTensor, parameter).placements[-1].is_shard() for parameter in with_rows)
     if _is_hybrid(config) or sharded.mesh.ndim > 1 or replicated:
         obstacle = "replicas add their gradients in an order that depends on the number of workers"
     elif config.compile and not config.exact:

@@ -26,9 +26,9 @@ from elastic_fsdp.errors import CheckpointError, ResumeMismatch
 from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.text import listing
 from elastic_fsdp.training.extras import read_extras
-from elastic_fsdp.training.model import factory, meta_init
-from elastic_fsdp.training.model.buffers import Buffers
+from elastic_fsdp.training.model import buffer_diff, factory, meta_init
 from elastic_fsdp.training.model.sharding import ShardedModel
+from elastic_fsdp.training.module_state import ModuleState, read_record
 from elastic_fsdp.training.optim.container import Notify, Optimizers
 
 STATE_VERSION = 1  # Of the entries that only training reads: schedules, extras and the position in the data.
@@ -45,10 +45,13 @@ def check_resume(recipe: Recipe, config: Config, checkpoint: Checkpoint) -> list
             factory.parameter_limit(_MAX_DRIVER_BYTES),
             torch.device("meta"),
         ):
-            state = model_state(factory.call_factory(recipe, config.seed))
+            model = factory.call_factory(recipe, config.seed)
+            stored = Stored.of(checkpoint)
+            buffer_diff.resize(model, read_record(stored).get("resized", ()), stored, torch.device("meta"))
+            state = model_state(model)
     except (Exception, factory.NeedsCuda, factory.TooLarge):
         return []
-    return differences(state, Stored.of(checkpoint))
+    return differences(state, stored)
 
 
 def restore(
@@ -56,7 +59,7 @@ def restore(
     recipe: Recipe,
     config: Config,
     sharded: ShardedModel,
-    buffers: Buffers,
+    modules: ModuleState,
     optimizers: Optimizers,
     loader: Loader,
     build_extras: Callable[[], dict[str, Any]],
@@ -64,7 +67,6 @@ def restore(
 ) -> tuple[int, dict[str, Any]]:
     """Load all of a rank's state. Returns the step, and the `exact.conditions` of the save. It is collective."""
     stored = Stored.of(checkpoint)
-    state = model_state(sharded.model)
     allow_model = "model" in config.allow_changes
     allow_hyperparameters = "hyperparameters" in config.allow_changes
     # Reading may fail on one rank alone, so it makes no collective.
@@ -76,6 +78,10 @@ def restore(
         if record["version"] > STATE_VERSION:
             raise CheckpointError(f"the training state has version {record['version']}; upgrade elastic-fsdp")
         position = Position.from_state(record["position"])
+        saved_modules = modules.read(stored)
+        buffer_diff.resize(sharded.model, saved_modules.record.get("resized", ()), stored, sharded.device)
+    state = model_state(sharded.model)
+    with raise_on_all_ranks():
         changes = listing(differences(state, stored), separator="; ")
         if changes and not allow_model:
             raise ResumeMismatch(
@@ -87,8 +93,6 @@ def restore(
 
         fitting = [name for name, value in state.items() if _fits(("model", name), value, stored)]
         state.update(read_model(state, stored, fitting))
-        non_persistent = {key: buffer for key, buffer in buffers.non_persistent.items() if _fits(key, buffer, stored)}
-        stored.read_into(non_persistent)
         misfits = state.keys() - fitting
         optimizers.read_state(stored, loaded_optimizers, sharded.parameters.keys() - misfits)
         loaded_extras = read_extras(stored, sharded)
@@ -96,7 +100,8 @@ def restore(
     # From here on, the user's code runs, on all ranks together.
     if changes:
         notify(f"the model has changed, and only what fits was loaded: {changes}")
-    meta_init.initialize(sharded, [*(state[name] for name in fitting), *non_persistent.values()], recipe, config.seed)
+    non_persistent = modules.load_buffers(saved_modules)
+    meta_init.initialize(sharded, [*(state[name] for name in fitting), *non_persistent], recipe, config.seed)
     finish_model(sharded.model, state)
     optimizers.reset()
     extras = {name: extra for name, extra in build_extras().items() if hasattr(extra, "state_dict")}
@@ -107,6 +112,7 @@ def restore(
                 "--allow-changes model to drop their state"
             )
         notify(f"dropped the state of the extras {listing(dropped)}")
+    modules.load_attributes(saved_modules)
     optimizers.load_frozen(header["frozen",], notify)
     for name, extra in extras.items():
         if name in loaded_extras:

@@ -2,25 +2,38 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from elastic_fsdp.config import Config
 from elastic_fsdp.data.loader import MicroBatch, StepBatches
 from elastic_fsdp.distributed.fqn import reshard
-from elastic_fsdp.distributed.mesh import data_parallel_size
+from elastic_fsdp.distributed.mesh import data_parallel_rank, data_parallel_size, world_size
 from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.errors import RecipeError
+from elastic_fsdp.text import listing
 from elastic_fsdp.training.batches import to_device
-from elastic_fsdp.training.model.buffers import Buffers
-from elastic_fsdp.training.model.order_check import OrderCheck
 from elastic_fsdp.training.model.sharding import ShardedModel
+from elastic_fsdp.training.module_state import ModuleState
 from elastic_fsdp.training.optim.container import Optimizers
 from elastic_fsdp.training.optim.gradients import NORM_BINS, GradientReducer, init_gradient_dtypes
+from elastic_fsdp.training.passes.collectives import Collective, watch_collectives
+from elastic_fsdp.training.passes.explain import explained
+from elastic_fsdp.training.passes.order_check import OrderCheck, Stop
+from elastic_fsdp.training.passes.parameters import Parameters
 from elastic_fsdp.training.step_metrics import StepMetrics, loss_sums
+
+_UNEVEN_MEANS = (
+    "Recipe.loss returns a mean over a number of terms that varies between micro-batches, as a transformers model's "
+    ".loss does for padded batches. It is weighted by the samples, so the gradient is not that of the step's mean, and "
+    "depends on micro_batch. Return (loss * n, n), where n is the number of terms: for a causal language model, "
+    "n = (labels[:, 1:] != -100).sum()"
+)
 
 
 @dataclass(frozen=True)
@@ -36,15 +49,18 @@ class StepResult:
 @dataclass
 class StepRunner:
     sharded: ShardedModel
-    buffers: Buffers
+    modules: ModuleState
     optimizers: Optimizers
     loss: Callable[[Any, Any], Any]
     config: Config
     ordered: bool  # Whether gradients are summed in an order that no world size changes.
 
     def __post_init__(self) -> None:
+        self._buffers = self.modules.buffers
+        self._findings = self.modules.findings
         self._reducer = GradientReducer(self.sharded, ordered=self.ordered)
         self._order_check = OrderCheck(self.sharded, compiled=self.config.compile)
+        self._parameters = Parameters(self.sharded, self.config, self._order_check, self._findings)
         self._metrics = StepMetrics(self.sharded.device)
         self._first_pass = True
 
@@ -52,20 +68,30 @@ class StepRunner:
         self, step: int, batches: StepBatches, poll: Callable[[], Sequence[int]], before_update: Callable[[], None]
     ) -> StepResult:
         """Train on `batches`, with `step` steps completed."""
-        reducer = self._reducer
+        reducer, parameters = self._reducer, self._parameters
         self._begin()
         reducer.clear()
-        data_wait = self._accumulate(step, batches)
+        with (
+            self.modules.attributes.passes(batches.count, self._findings, lambda: parameters.has_writes),
+            watch_collectives(self._collective_in_training),
+            explained(),
+        ):
+            data_wait = self._accumulate(step, batches)
+        reducer.finish()
 
         # One all-reduce carries all that the ranks must agree on.
-        on_device = torch.cat([reducer.squared_norm(self.sharded.device), self.buffers.changed])
-        votes = poll()
-        totals = self._metrics.all_reduce(batches.count, [*votes, *reducer.used], on_device)
-        summed_votes, used = totals.host[: len(votes)], totals.host[len(votes) :]
+        on_device = torch.cat([reducer.squared_norm(self.sharded.device), self._buffers.device_flags()])
+        on_host = [poll(), reducer.used, self._buffers.host_flags(), [parameters.has_writes, self._findings.pending]]
+        totals = self._metrics.all_reduce(batches.count, on_host, on_device)
+        votes, used, buffer_flags, (has_writes, has_findings) = totals.host
         squares, buffers_changed = totals.device[:NORM_BINS], totals.device[NORM_BINS:]
         norm = math.sqrt(math.fsum(squares)) / totals.weight if totals.weight > 0 else math.nan
         metrics = {**totals.means, "grad_norm": norm, "lr": self.optimizers.learning_rate()}
         skipped = not (math.isfinite(norm) and math.isfinite(metrics["loss"]) and math.isfinite(totals.weight))
+        if totals.uneven_means:
+            has_findings += self._findings.add("uneven means", _UNEVEN_MEANS)
+        if has_findings:
+            self._findings.share()
 
         before_update()
         seed_all(self.config.seed, step, 0, "update")
@@ -74,12 +100,23 @@ class StepRunner:
             clip = 1.0 if limit is None else min(1.0, limit / (norm + 1e-6))  # As in torch's clip_grad_norm_.
             reducer.drop_unused(used)
             reducer.scale(clip / totals.weight)
+            self._buffers.finish_step(buffer_flags, buffers_changed, batches.count, self._findings)
+            if has_writes:
+                parameters.keep_writes()
             self.optimizers.step()
-            if any(buffers_changed):
-                self.buffers.share_changes()
         reducer.clear()
         self.optimizers.step_schedulers(skipped=skipped)
-        return StepResult(metrics, batches.samples, totals.weight, data_wait, skipped, tuple(map(int, summed_votes)))
+        return StepResult(metrics, batches.samples, totals.weight, data_wait, skipped, tuple(map(int, votes)))
+
+    def after_step(self, extras: Mapping[str, Any], step: int) -> None:
+        """Tell the extras that have an `after_step`."""
+        told = {name: extra for name, extra in extras.items() if hasattr(extra, "after_step")}
+        if not told:
+            return
+        with self._parameters.whole_on_call(), watch_collectives(self._collective_in_extra), explained():
+            for name, extra in told.items():
+                with self._order_check.extra(name):
+                    extra.after_step(step)
 
     def evaluate(self, batches: StepBatches) -> dict[str, float]:
         root = self.sharded.root
@@ -87,23 +124,28 @@ class StepRunner:
         self._begin()
         root.eval()
         try:
-            with torch.no_grad():
+            with torch.no_grad(), watch_collectives(self._collective_in_evaluation), explained():
                 for micro in batches:
-                    self._forward(micro, 0, batches.count, "evaluation")
-                    self.buffers.put_back()
+                    with self._micro_batch(None, batches.count):
+                        self._forward(micro, 0, batches, "evaluation")
         finally:
             # Parents come first, so each module ends up as it was. `train` may do more than set the flag.
             for module, training in modes.items():
                 if module.training != training:
                     module.train(training)
         reshard(root)
-        return self._metrics.all_reduce(batches.count).means
+        totals = self._metrics.all_reduce(batches.count, [[self._findings.pending]])
+        [[has_findings]] = totals.host
+        if has_findings:
+            self._findings.share()
+        return totals.means
 
     def _begin(self) -> None:
         if self._first_pass:
             init_gradient_dtypes(self.sharded)
             self._first_pass = False
-        self.buffers.remember()
+        self._buffers.begin()
+        self._parameters.begin()
 
     def _accumulate(self, step: int, batches: StepBatches) -> float:
         """Run each micro-batch forward and backward. Returns the seconds spent waiting for them."""
@@ -114,31 +156,83 @@ class StepRunner:
             waited += time.perf_counter() - waiting_since
             self._reducer.filler = micro.index is None
             self._reducer.contributors = min(world, batches.count - number * world)
-            total = self._forward(micro, step, batches.count, "forward")
-            if not total.requires_grad:
-                raise RecipeError(
-                    "the loss does not depend on any trainable parameter. Compute it from the model's output in "
-                    "every micro-batch, and give a micro-batch that should not count the weight 0"
-                )
-            total.backward()
-            del total
-            if micro.index == 0:
-                self.buffers.keep_changes()
-            self.buffers.put_back()
+            with self._micro_batch(micro.index, batches.count):
+                total = self._forward(micro, step, batches, "forward")
+                if not total.requires_grad:
+                    raise RecipeError(
+                        "the loss does not depend on any trainable parameter. Compute it from the model's output in "
+                        "every micro-batch, and give a micro-batch that should not count the weight 0"
+                    )
+                total.backward()
+                del total
+                self._reducer.add_whole(self._parameters.copy_gradients())
             waiting_since = time.perf_counter()
         return waited
 
-    def _forward(self, micro: MicroBatch, step: int, count: int, purpose: str) -> torch.Tensor:
-        """The summed loss of one of `count` micro-batches."""
+    @contextmanager
+    def _micro_batch(self, index: int | None, count: int) -> Iterator[None]:
+        """With no `index`, what the micro-batch does to buffers and parameters leaves no trace."""
+        with self._buffers.micro_batch(index, count):
+            yield
+        self._parameters.end_pass(index, count)
+
+    def _forward(self, micro: MicroBatch, step: int, batches: StepBatches, purpose: str) -> torch.Tensor:
+        """The summed loss of one of the micro-batches of `batches`."""
         batch = to_device(micro.batch, self.sharded.device)
+        hooks = self._parameters.hooks
 
         def run() -> torch.Tensor:
-            sums = loss_sums(self.loss(self.sharded.model, batch), micro.size)
+            hooks.divisor = None if micro.index is None else 1.0
+            with self._parameters.forward():
+                result = self.loss(self.sharded.model, batch)
+                sums = loss_sums(result, micro.size)
             if micro.index is not None:
                 self._metrics.add(micro.index, sums)
+                is_mean = isinstance(result, torch.Tensor)
+                hooks.divisor = batches.samples if is_mean else 1.0
+                hooks.report(self._findings, count=batches.count, loss_is_mean=is_mean)
             return sums["loss"]
 
         # A filler repeats the last micro-batch, down to its random choices.
-        seed_all(self.config.seed, step, count - 1 if micro.index is None else micro.index, purpose)
+        seed_all(self.config.seed, step, batches.count - 1 if micro.index is None else micro.index, purpose)
         with self._order_check.forward(purpose):
             return self.sharded.root(run)
+
+    def _collective_in_training(self, call: Collective) -> None:
+        if self._reach(call):
+            self._findings.add(
+                call.line,
+                f"{call.line} calls a collective ({call.name}) in a pass. It joins the micro-batches that happen to "
+                "run side by side, and the fillers of idle workers. Have the layer or the loss work on its own "
+                "micro-batch, as with BatchNorm for SyncBatchNorm; for more negatives, raise micro_batch",
+                obstacle=True,
+            )
+
+    def _collective_in_evaluation(self, call: Collective) -> None:
+        if self._reach(call):
+            self._findings.add(
+                call.line,
+                f"{call.line} calls a collective ({call.name}) in an evaluation, whose result may therefore depend on "
+                "the number of workers. Return sums from Recipe.loss, which are added over all of them",
+            )
+
+    def _collective_in_extra(self, call: Collective) -> None:
+        if not self._reach(call) or not self._buffers.counters or call.name == "broadcast":
+            return
+        if call.name == "allreduce" and self._buffers.counter_at(call.arguments[0][0]):
+            # The extra takes each worker's buffer for a part of the sum, but it is the whole sum already.
+            if call.arguments[1].reduceOp == dist.ReduceOp.SUM and data_parallel_rank() > 0:
+                call.arguments[0][0].zero_()
+            return
+        self._findings.add_obstacle(
+            f"{call.line} calls a collective ({call.name}), but the buffers {listing(self._buffers.counters)} hold the "
+            "sum over all workers already. If it adds up a copy of those, leave it out"
+        )
+
+    def _reach(self, call: Collective) -> bool:
+        """Wait until all ranks are at this collective, if it needs all. True if it mixes their data."""
+        size = call.group.size() if call.group else self.sharded.mesh.size(-1)
+        if size == world_size():
+            what = "gathered or reduced a sharded tensor" if call.by_dtensor else f"called {call.name}"
+            self._order_check.reach(Stop(what, call.line))
+        return not call.by_dtensor and call.name != "barrier"

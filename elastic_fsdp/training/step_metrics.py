@@ -17,15 +17,19 @@ from torch import Tensor
 from elastic_fsdp.distributed.collectives import all_gather_object
 from elastic_fsdp.distributed.mesh import data_parallel_group
 from elastic_fsdp.errors import RecipeError
+from elastic_fsdp.training.passes.loss_divisor import divisor_of
 
 Number = Tensor | float
 _RESERVED = ("loss", "grad_norm", "lr")
 _WEIGHT = None  # The weight's key among the metrics, any of which may be named "weight".
+_DIVISOR = 0  # The key of what a bare mean was divided by.
 
 
 def loss_sums(result: Any, size: int) -> dict[Any, Any]:
     """The weight, "loss" and metrics in what the loss returned for `size` samples. A bare tensor is their mean."""
+    divisor: Number = 0.0
     if isinstance(result, Tensor):
+        divisor = divisor_of(result)
         mean = _scalar(result, "loss").float() if result.itemsize < 4 else result
         result = (mean * size, size)
     if not isinstance(result, tuple | list) or len(result) not in (2, 3) or not isinstance(result[0], Tensor):
@@ -43,14 +47,15 @@ def loss_sums(result: Any, size: int) -> dict[Any, Any]:
                 f"Recipe.loss returned a metric named {name!r}; use a string other than {', '.join(_RESERVED)}"
             )
     checked = {name: _scalar(value, f"metric {name!r}") for name, value in metrics.items()}
-    return {**checked, "loss": _scalar(result[0], "loss"), _WEIGHT: _scalar(result[1], "weight")}
+    return {**checked, "loss": _scalar(result[0], "loss"), _WEIGHT: _scalar(result[1], "weight"), _DIVISOR: divisor}
 
 
 @dataclass(frozen=True)
 class Totals:
     weight: float
     means: dict[str, float]  # The loss and the recipe's metrics, divided by the weight.
-    host: list[float]
+    uneven_means: bool  # Bare means were taken over numbers of terms that the numbers of samples do not explain.
+    host: list[list[float]]
     device: list[float]
 
 
@@ -67,15 +72,16 @@ class StepMetrics:
                 row[name] = value.item() if value.is_cpu else value.detach().to(torch.float64, copy=True)
         self._rows[index] = row
 
-    def all_reduce(self, count: int, host: Sequence[float] = (), device: Tensor | None = None) -> Totals:
+    def all_reduce(self, count: int, host: Sequence[Sequence[float]] = (), device: Tensor | None = None) -> Totals:
         """Sum `count` micro-batches, and with them other numbers that lie on the host and on the device."""
         rows = [self._rows.get(index, {}) for index in range(count)]
         self._rows = {}
-        seen = {name for row in rows for name in row} - {_WEIGHT, "loss"}
+        seen = {name for row in rows for name in row} - {_WEIGHT, _DIVISOR, "loss"}
         while True:
             flags = [not seen <= set(self._names), *(name in seen for name in self._names)]
-            columns = [[row.get(name, 0.0) for row in rows] for name in (_WEIGHT, "loss", *self._names)]
-            host_sums, flag_sums, weights, losses, *metrics, device_sums = self._sum([host, flags, *columns], device)
+            columns = [[row.get(name, 0.0) for row in rows] for name in (_WEIGHT, _DIVISOR, "loss", *self._names)]
+            sums = self._sum([*host, flags, *columns], device)
+            flag_sums, weights, divisors, losses, *metrics, device_sums = sums[len(host) :]
             new_names, *present = flag_sums
             if not new_names:
                 break
@@ -85,7 +91,8 @@ class StepMetrics:
         weight = _exact_sum(weights)
         shown = {"loss": losses} | dict(itertools.compress(zip(self._names, metrics, strict=True), present))
         means = {name: _exact_sum(column) / weight if weight else math.nan for name, column in shown.items()}
-        return Totals(weight, means, host_sums, device_sums)
+        per_sample = [divisor / size for divisor, size in zip(divisors, weights, strict=True) if size]
+        return Totals(weight, means, _vary(divisors) and _vary(per_sample), sums[: len(host)], device_sums)
 
     def _sum(self, parts: list[Sequence[Number]], tail: Tensor | None) -> list[list[float]]:
         """Each of `parts`, and then `tail`, summed over the ranks element by element."""
@@ -112,6 +119,10 @@ def _scalar(value: Any, what: str) -> Any:
         return value.sum() if value.dim() else value
     found = f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
     raise RecipeError(f"the {what} that Recipe.loss returns must be one number, but is {found}; reduce it first")
+
+
+def _vary(values: list[float]) -> bool:
+    return bool(values) and not math.isclose(min(values), max(values), rel_tol=0.01)
 
 
 def _exact_sum(values: list[float]) -> float:

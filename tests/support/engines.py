@@ -161,10 +161,10 @@ def _run_leg(leg, source, directory, device, outcome):
     settings = config(**{"workers": world, **leg.settings})
     engine = Engine(leg.recipe, settings, device, local_rank=rank, local_world=world, notify=outcome.notices.append)
     engine.activate(torch.device("cpu") if device == "cpu" else torch.device(device, rank))
-    outcome.exact = engine.exact
     engine.restore(Checkpoint.open(Storage(source))) if source else engine.initialize()
     while engine.step < leg.until:
         outcome.steps.append(engine.train_step(lambda: (1, rank), lambda: None))
+    outcome.exact = engine.exact
     if leg.after:
         outcome.observed.append(leg.after(engine))
     save(engine, directory)

@@ -177,7 +177,8 @@ def steps(legs):
 def test_a_run_resumed_on_3_2_and_4_workers_is_bit_identical_to_one_on_1(runs, name):
     legs, (alone,) = runs[name], runs[f"{name} alone"]
     assert_identical(legs[-1], alone)
-    assert all(leg.exact and not leg.notices for leg in legs)
+    assert all(leg.exact for leg in legs)
+    assert {notice for leg in legs for notice in leg.notices if "running statistics" not in notice} == set()
     assert [repr(step.metrics) for step in steps(legs)] == [repr(step.metrics) for step in alone.steps]
     assert legs[-1].observed == alone.observed * 4
 

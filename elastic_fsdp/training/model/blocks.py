@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from torch import nn
+from torch import Tensor, nn
 
 from elastic_fsdp.distributed.fqn import cleaner
 from elastic_fsdp.errors import RecipeError
@@ -19,16 +19,14 @@ def check_model(model: nn.Module) -> None:
         raise RecipeError("Recipe.model returned a model with no parameters, so there is nothing to train")
     if lazy := [name for name, p in named.items() if isinstance(p, nn.UninitializedParameter)]:
         raise RecipeError(f"{listing(lazy)} have no shape yet; run one forward pass inside Recipe.model")
-    if scalars := [name for name, p in named.items() if p.dim() == 0]:
-        raise RecipeError(
-            f"FSDP cannot shard parameters with no dimensions: {listing(scalars)}. Give them the shape (1,), as "
-            "in nn.Parameter(value.reshape(1))"
-        )
-    if empty := [name for name, p in named.items() if p.numel() == 0]:
-        raise RecipeError(f"FSDP cannot shard empty parameters: {listing(empty)}. Remove them, or make them buffers")
     embeddings = nn.Embedding | nn.EmbeddingBag
     if sparse := [clean(path) for path, m in model.named_modules() if isinstance(m, embeddings) and m.sparse]:
         raise RecipeError(f"FSDP cannot reduce sparse gradients: {listing(sparse)}. Pass sparse=False")
+
+
+def has_rows(parameter: Tensor) -> bool:
+    """Whether FSDP can shard it. Every rank holds the others whole."""
+    return parameter.dim() > 0 and parameter.numel() > 0
 
 
 def find_blocks(model: nn.Module, recipe: Recipe) -> list[nn.Module]:

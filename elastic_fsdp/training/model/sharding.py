@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,17 +10,18 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.utils.checkpoint import checkpoint
 
 from elastic_fsdp.config import Config
 from elastic_fsdp.distributed.dtensor import chunk, local
-from elastic_fsdp.distributed.fqn import parameters, reshard
+from elastic_fsdp.distributed.fqn import parameters
 from elastic_fsdp.distributed.mesh import build_mesh, data_parallel_size, own_shard
 from elastic_fsdp.errors import ConfigError, RecipeError
 from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.text import listing
-from elastic_fsdp.training.batches import map_tensors
-from elastic_fsdp.training.model.blocks import check_model, find_blocks, self_contained
+from elastic_fsdp.training.model.blocks import check_model, find_blocks, has_rows, self_contained
+from elastic_fsdp.training.model.precision import cast_inputs
+from elastic_fsdp.training.model.proxy import make_proxy
+from elastic_fsdp.training.model.recompute import recomputed, recomputed_with_state
 
 Place = tuple[nn.Module, str]  # A module, and the name of one of its own parameters or buffers.
 
@@ -33,6 +33,24 @@ class PlacedTensor(NamedTuple):
     def replace(self, new: Tensor) -> None:
         for module, name in self.places:
             setattr(module, name, new)
+
+    def hand_over(self, name: str) -> None:
+        """Give this parameter's attributes and hooks to the one that has taken its place, and make it a proxy of that.
+
+        The model may still refer to it, from a list or a closure.
+        """
+        old, place = self.tensor, self.places[0]
+        new = getattr(*place)
+        if new is old:
+            return
+        vars(new).update(vars(old) | vars(new))
+        # Nothing public lists a tensor's hooks. The dictionaries themselves move, so that the hooks' handles work.
+        for kind in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+            if hooks := getattr(old, kind):
+                setattr(new, kind, hooks)
+                setattr(old, kind, None)
+        assert isinstance(old, nn.Parameter)
+        make_proxy(old, name, lambda _: getattr(*place))
 
 
 class Root(nn.Module):
@@ -49,17 +67,6 @@ class Root(nn.Module):
             self.model.unshard()
             self.after_unshard()
         return run()
-
-    @contextmanager
-    def unshard_on_call(self) -> Iterator[None]:
-        """Let code outside `forward` call the model, some of whose parameters this unit holds."""
-        assert isinstance(self, FSDPModule)
-        with (
-            self.model.register_forward_pre_hook(lambda *_: self.unshard(), prepend=True),
-            self.model.register_forward_hook(lambda *_: reshard(self), always_call=True),
-        ):
-            yield
-        reshard(self)
 
 
 @dataclass(frozen=True)
@@ -92,11 +99,11 @@ def prepare(model: nn.Module, config: Config) -> PreparedModel:
         for name, placed in find_tensors(model, nn.Module.named_parameters).items():
             whole = placed.tensor
             if not whole.is_meta:
-                rows = chunk(whole.detach(), *own_shard(config.shard_size))
+                rows = chunk(whole.detach(), *own_shard(config.shard_size)) if has_rows(whole) else whole.detach()
                 shards[name] = rows.to("cpu", copy=True, memory_format=torch.contiguous_format)
             on_meta = nn.Parameter(torch.empty(whole.shape, dtype=whole.dtype, device="meta"), whole.requires_grad)
-            vars(on_meta).update(vars(whole))
             placed.replace(on_meta)
+            placed.hand_over(name)
     return PreparedModel(model, shards)
 
 
@@ -105,8 +112,7 @@ def shard(
 ) -> ShardedModel:
     """Apply FSDP, and put this rank's rows in their place. It is collective."""
     model = prepared.model
-    # Optimizers often sort parameters by attributes that the model set on them, which FSDP drops.
-    attributes = {name: dict(vars(p)) for name, p in model.named_parameters() if type(p) is nn.Parameter}
+    unsharded = find_tensors(model, nn.Module.named_parameters)
     blocks = find_blocks(model, recipe)
     _wrap_forwards(blocks or [model], config)
     for module in model.modules():
@@ -120,15 +126,21 @@ def shard(
         blocks = []  # The recipe has chosen its units.
 
     root = Root(model)
-    _apply_fsdp(root, blocks, mesh, config)
+    in_bf16 = _apply_fsdp(root, blocks, mesh, config)
+    for placed in unsharded.values():
+        if not has_rows(placed.tensor):
+            whole = placed.tensor.detach().to("meta" if placed.tensor.is_meta else device)
+            replicated = DTensor.from_local(whole, mesh, [Replicate()] * mesh.ndim)
+            placed.replace(nn.Parameter(replicated, placed.tensor.requires_grad))
     units = _find_units(root)
-    if config.precision == "bf16":
+    if in_bf16:
         # The batch itself is not cast, so that targets keep their precision.
-        for module in {model, *(module for module, _ in units[root].values())}:
-            module.register_forward_pre_hook(_cast_inputs, with_kwargs=True)
+        modules = {*in_bf16, model, *(module for module, _ in units[root].values())} - {root}
+        cast_inputs(model, modules, device, may_wait=device.type == "cpu" or bool(config.exact))
     uninitialized = _materialize(root, prepared.shards, device, config.cpu_offload)
-    for name, parameter in model.named_parameters():
-        vars(parameter).update(attributes.get(name, {}) | vars(parameter))
+    for name, placed in unsharded.items():
+        if type(placed.tensor) is nn.Parameter:
+            placed.hand_over(name)
     return ShardedModel(model, root, mesh, device, parameters(model), units, uninitialized)
 
 
@@ -143,31 +155,39 @@ def find_tensors(model: nn.Module, members: Callable[..., Iterator[tuple[str, Te
     return found
 
 
-def _apply_fsdp(root: Root, blocks: list[nn.Module], mesh: DeviceMesh, config: Config) -> None:
+def _apply_fsdp(root: Root, blocks: list[nn.Module], mesh: DeviceMesh, config: Config) -> list[nn.Module]:
+    """Returns the units that compute in bf16."""
     model = root.model
     offload = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if config.cpu_offload else OffloadPolicy()
     bf16 = config.precision == "bf16"
     # Batch normalisation needs weights of the same type as its running statistics, so it keeps both.
     norms = [m for m in model.modules() if bf16 and hasattr(m, "running_mean") and _unsharded(m) and m is not model]
-    for unit in [*self_contained(model, norms), *self_contained(model, [b for b in blocks if b not in norms]), root]:
+    others = [*self_contained(model, [block for block in blocks if block not in norms]), root]
+    no_rows = {parameter for parameter in model.parameters() if not has_rows(parameter)}
+    for unit in [*self_contained(model, norms), *others]:
         policy = MixedPrecisionPolicy()
         if bf16 and unit not in norms:
             trained = {p.dtype for p in _unsharded(unit) if p.requires_grad}
-            policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=trained.pop() if trained else torch.float32)
-        fully_shard(unit, mesh=mesh, mp_policy=policy, offload_policy=offload)
+            reduce_dtype = trained.pop() if trained else torch.float32
+            policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype, cast_forward_inputs=False)
+        fully_shard(unit, mesh=mesh, mp_policy=policy, offload_policy=offload, ignored_params=no_rows)
     if isinstance(model, FSDPModule):
         model.set_reshard_after_forward(False, recurse=False)
+    return others if bf16 else []
 
 
 def _unsharded(module: nn.Module) -> list[nn.Parameter]:
-    return [p for p in module.parameters() if not isinstance(p, DTensor)]
+    return [p for p in module.parameters() if has_rows(p) and not isinstance(p, DTensor)]
 
 
 def _wrap_forwards(blocks: list[nn.Module], config: Config) -> None:
     # Replacing `forward` leaves the names alone, and keeps FSDP's hooks outside what is compiled or recomputed.
     for block in blocks:
+        # The compiler recomputes a block with no buffers by itself.
+        compiler_recomputes = config.compile and not list(block.buffers())
         if config.activation_checkpointing:
-            block.forward = functools.partial(_recomputed, block.forward)
+            if compiler_recomputes:
+                block.forward = functools.partial(recomputed, block.forward)
             for module in block.modules():
                 # A transformers model would append to its key-value cache again when a block is recomputed.
                 if getattr(getattr(module, "config", None), "use_cache", False):
@@ -175,18 +195,8 @@ def _wrap_forwards(blocks: list[nn.Module], config: Config) -> None:
         if config.compile:
             # Kernels for dynamic shapes are chosen by the shapes that a rank happens to have seen.
             block.forward = torch.compile(block.forward, dynamic=False if config.exact else None)
-
-
-def _recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    def run(*values: Any) -> Any:
-        return forward(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
-
-    # `checkpoint` replays the random numbers only of the devices that it finds among its positional arguments.
-    return checkpoint(run, *args, *kwargs.values(), use_reentrant=False)
-
-
-def _cast_inputs(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    return map_tensors((args, kwargs), lambda t: t.to(torch.bfloat16) if t.is_floating_point() else t)
+        if config.activation_checkpointing and not compiler_recomputes:
+            block.forward = recomputed_with_state(block, block.forward)
 
 
 def _recipe_mesh(
@@ -229,7 +239,8 @@ def _find_units(root: Root) -> dict[nn.Module, dict[str, Place]]:
         unit_at[path] = module if isinstance(module, FSDPModule) else unit_at.get(path.rpartition(".")[0], root)
         units.setdefault(unit_at[path], {})
     for name, placed in find_tensors(root.model, nn.Module.named_parameters).items():
-        units[unit_at[name.rpartition(".")[0]]][name] = placed.places[0]
+        if has_rows(placed.tensor):
+            units[unit_at[name.rpartition(".")[0]]][name] = placed.places[0]
     for places in units.values():
         tensors = {name: getattr(*place) for name, place in places.items()}
         if ignored := [name for name, p in tensors.items() if not isinstance(p, DTensor)]:
@@ -247,16 +258,17 @@ def _find_units(root: Root) -> dict[nn.Module, dict[str, Place]]:
 def _materialize(root: Root, shards: dict[str, Tensor], device: torch.device, offload: bool) -> frozenset[int]:
     """Give every tensor memory on its device, and empty `shards` into it. Returns the ids of those with no values."""
     model = root.model
-    buffers = find_tensors(model, nn.Module.named_buffers)  # Before to_empty drops their values.
+    buffers = find_tensors(model, nn.Module.named_buffers)  # Before their ties are lost.
     uninitialized: list[Tensor] = []
-    if any(parameter.is_meta for parameter in model.parameters()):
-        shards |= {name: local(p) for name, p in model.named_parameters() if not p.is_meta}
-        root.to_empty(device="cpu" if offload else device)
-        for name, parameter in model.named_parameters():
-            if name in shards:
-                local(parameter).copy_(shards.pop(name))
-            else:
-                uninitialized.append(parameter)
+    on_meta = {name for name, parameter in model.named_parameters() if parameter.is_meta}
+    if on_meta:
+        # Unlike `to_empty`, this keeps the values of what a module moves with its tensors, such as a metric's state.
+        root._apply(lambda tensor: _on_device(tensor, device, offload))
+    for name, parameter in model.named_parameters():
+        if name in shards:
+            local(parameter).copy_(shards.pop(name))
+        elif name in on_meta and parameter.numel():
+            uninitialized.append(parameter)
     for buffer in buffers.values():
         if buffer.tensor.is_meta:
             uninitialized.append(torch.zeros_like(buffer.tensor, device=device))
@@ -264,3 +276,9 @@ def _materialize(root: Root, shards: dict[str, Tensor], device: torch.device, of
         else:
             buffer.replace(buffer.tensor.to(device))
     return frozenset(map(id, uninitialized))
+
+
+def _on_device(tensor: Tensor, device: torch.device, offload: bool) -> Tensor:
+    if tensor.is_meta:
+        return torch.empty_like(tensor, device="cpu" if offload and isinstance(tensor, DTensor) else device)
+    return tensor if isinstance(tensor, DTensor) else tensor.to(device)

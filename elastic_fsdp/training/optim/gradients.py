@@ -1,7 +1,7 @@
 """Sums the micro-batches' gradients over the ranks: plainly, or in an order that no world size changes."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Shard
 
-from elastic_fsdp.distributed.dtensor import local
+from elastic_fsdp.distributed.dtensor import chunk, local
 from elastic_fsdp.distributed.fqn import reshard
-from elastic_fsdp.distributed.mesh import is_first_replica
+from elastic_fsdp.distributed.mesh import data_parallel_group, is_first_replica, shard_of_each_rank
 from elastic_fsdp.errors import RecipeError
+from elastic_fsdp.training.model.blocks import has_rows
 from elastic_fsdp.training.model.sharding import Place, ShardedModel
 
 NORM_BINS = 256  # The squared norm travels as one sum for each exponent of a float32.
@@ -32,6 +33,7 @@ class GradientReducer:
         self._reduce_scatters: list[_OrderedReduceScatter] = []
         self._unsharded: dict[int, Tensor] = {}  # The whole parameters that have our hooks, by number.
         self._zero_grads: dict[int, Tensor] = {}
+        self._past_fsdp: dict[int, Tensor] = {}  # This rank's part of the sums that `add_whole` was given, by number.
         # In torch 2.11, FSDP reduces only the parameters that have a gradient.
         self._reduces_unused = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
 
@@ -52,8 +54,36 @@ class GradientReducer:
             unit.register_forward_pre_hook(torch.compiler.disable(after_unshard))
             if unit is sharded.model:
                 sharded.root.after_unshard = after_unshard
+        self.parameters += [p for p in sharded.parameters.values() if isinstance(p, DTensor) and not has_rows(p)]
+        self._numbers = {id(parameter): number for number, parameter in enumerate(self.parameters)}
+        self._shard_of_rank = shard_of_each_rank(sharded.mesh)
+        self._device = sharded.device
+
+    def add_whole(self, gradients: Mapping[Any, Tensor | None]) -> None:
+        """Sum, in order, one round's whole gradients that FSDP has not seen. They are keyed by sharded parameter."""
+        batches: dict[Any, dict[int, Tensor]] = {}
+        for parameter, gradient in gradients.items():
+            number = self._numbers[id(parameter)]
+            if gradient is None or self.filler:
+                gradient = torch.zeros(parameter.shape, dtype=parameter.dtype, device=self._device)
+            else:
+                self.used[number] = 1
+            # Those that are not sharded are tiny, and travel together.
+            key = number if has_rows(parameter) else parameter.dtype
+            batches.setdefault(key, {})[number] = gradient.to(parameter.dtype)
+        for batch in batches.values():
+            self._reduce_whole(batch)
+
+    def finish(self) -> None:
+        """Call after a step's last round."""
+        for number, total in self._past_fsdp.items():
+            parameter = self.parameters[number]
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            local(parameter.grad).add_(total.to(parameter.device))
 
     def clear(self) -> None:
+        self._past_fsdp = {}
         self.used = [0] * len(self.parameters)
         for parameter in self.parameters:
             parameter.grad = None
@@ -67,7 +97,7 @@ class GradientReducer:
     def drop_unused(self, used: Sequence[float]) -> None:
         """Take the zeros away from parameters that no rank used, so that optimizers pass over them."""
         for number, count in enumerate(used):
-            if not count and number in self._unsharded:
+            if not count and (number in self._unsharded or number in self._past_fsdp):
                 self.parameters[number].grad = None
 
     @torch.no_grad()
@@ -87,6 +117,26 @@ class GradientReducer:
         squares = torch.cat(norms).square().float().to(device)
         exponents = (squares.view(torch.int32) >> 23) & (NORM_BINS - 1)
         return bins.index_add_(0, exponents, squares.double())
+
+    def _reduce_whole(self, gradients: dict[int, Tensor]) -> None:
+        placement = self.parameters[next(iter(gradients))].placements[-1]
+        if isinstance(placement, Shard):
+            [whole] = gradients.values()
+            shards = max(self._shard_of_rank) + 1
+            parts = [chunk(whole, shards, index, placement.dim).flatten() for index in self._shard_of_rank]
+        else:
+            parts = [torch.cat([gradient.flatten() for gradient in gradients.values()])] * len(self._shard_of_rank)
+        shapes = [local(self.parameters[number]).shape for number in gradients]
+        sizes = [shape.numel() for shape in shapes]
+        received = parts[0].new_empty(len(parts), sum(sizes))
+        incoming, outgoing = [sum(sizes)] * len(parts), [part.numel() for part in parts]
+        dist.all_to_all_single(received.view(-1), torch.cat(parts), incoming, outgoing, group=data_parallel_group())
+        totals = [self._past_fsdp.get(n, received.new_zeros(size)) for n, size in zip(gradients, sizes, strict=True)]
+        total = torch.cat([each.flatten() for each in totals])
+        for term in received[: self.contributors]:
+            total += term
+        for number, part, shape in zip(gradients, total.split(sizes), shapes, strict=True):
+            self._past_fsdp[number] = part.view(shape)
 
     def _after_unshard(self, places: dict[int, Place], *_: Any) -> None:
         """Hook a unit's whole parameters, which FSDP makes in its first forward pass and reuses ever after."""
@@ -169,6 +219,7 @@ def _row_norms(shard: Tensor, parameter: DTensor) -> list[Tensor]:
     placement = parameter.placements[-1]
     if isinstance(placement, Shard) and placement.dim:
         shard = shard.movedim(placement.dim, 0)
+    shard = torch.atleast_1d(shard)
     rows = (torch.view_as_real(shard) if shard.is_complex() else shard).reshape(shard.size(0), -1)
     height = max(1, _ELEMENTS_AT_ONCE[shard.device.type] // rows.size(1))
     pieces = rows.split(height) if rows.size(0) > height else [rows]

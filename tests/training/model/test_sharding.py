@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from elastic_fsdp.errors import ConfigError, RecipeError
 from elastic_fsdp.training.engine import Engine
 from elastic_fsdp.training.exact import check_settings
-from elastic_fsdp.training.model import order_check
 from elastic_fsdp.training.model.blocks import find_blocks
+from elastic_fsdp.training.passes import order_check
 from tests.support.engines import (
     Block,
     Leg,

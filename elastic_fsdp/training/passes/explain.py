@@ -1,0 +1,48 @@
+"""Names the user's line, and the way out of the errors with which FSDP meets code that a plain loop would run."""
+
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+import elastic_fsdp
+from elastic_fsdp.errors import RecipeError
+from elastic_fsdp.tracebacks import user_traceback
+
+TORCH, PACKAGE = (os.path.dirname(str(module.__file__)) + os.sep for module in (torch, elastic_fsdp))
+_FEWER_BLOCKS = "or leave that block out of Recipe.blocks"
+# By words of torch's message, since these errors have no types of their own.
+_CAUSES = {
+    ("mixed torch.Tensor and DTensor",): (
+        "a sharded tensor, such as a copy of a parameter that an extra holds, meets an ordinary one. Call "
+        ".full_tensor() on it, on every worker"
+    ),
+    ("RegisterPostBackwardFunction", "inplace"): (
+        f"a block changes its input in place, which FSDP does not allow. Use inplace=False, {_FEWER_BLOCKS}"
+    ),
+    ("storage of size 0",): (
+        "a block's parameter is used after FSDP has freed it: through a view of it that outlives the block's forward "
+        f"pass, or by a result that the block does not return. Clone the view, return the result, {_FEWER_BLOCKS}"
+    ),
+}
+_CAUSES["data is not allocated",] = _CAUSES["storage of size 0",]
+
+
+def user_line() -> str:
+    """The file and line of the innermost running code that is neither torch's nor this package's."""
+    places = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
+    return next((f"{file}:{line}" for file, line in places if not file.startswith((TORCH, PACKAGE))), "the recipe")
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        for words, cause in _CAUSES.items():
+            if all(word in str(error) for word in words):
+                raise RecipeError(f"{cause}.\n{user_traceback(error)}") from error
+        raise

@@ -1,0 +1,80 @@
+"""The user's hooks on parameters, run on the whole parameters that get each micro-batch's gradient."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from elastic_fsdp.errors import RecipeError
+from elastic_fsdp.text import listing
+from elastic_fsdp.training.passes.findings import Findings
+
+# Nothing public lists a tensor's hooks.
+_ON_GRADIENT = "_backward_hooks"
+_AFTER_ACCUMULATION = "_post_accumulate_grad_hooks"
+
+
+class ParameterHooks:
+    def __init__(self, parameters: Mapping[str, Tensor]) -> None:
+        # The hooks see gradients that are divided by this, as they are in a plain loop. With None they do not run.
+        self.divisor: float | None = None
+        self._parameters = parameters
+        # By parameter and kind, torch's own dictionaries, from which a handle can still remove its hook.
+        self._hooks: dict[str, dict[str, list[Mapping[int, Callable[..., Any]]]]] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._hooks
+
+    def collect(self) -> None:
+        """Take the hooks off the sharded parameters, where they would never run, or run on partial sums."""
+        for name, parameter in self._parameters.items():
+            for kind in (_ON_GRADIENT, _AFTER_ACCUMULATION):
+                if hooks := getattr(parameter, kind):
+                    self._hooks.setdefault(name, {_ON_GRADIENT: [], _AFTER_ACCUMULATION: []})[kind].append(hooks)
+                    setattr(parameter, kind, None)
+
+    def attach(self, name: str, whole: Tensor) -> None:
+        whole.register_hook(lambda gradient: self._on_gradient(name, gradient))
+        whole.register_post_accumulate_grad_hook(lambda _: self._after_accumulation(name, whole))
+
+    def report(self, findings: Findings, *, count: int, loss_is_mean: bool) -> None:
+        """Say where the hooks of a step of `count` micro-batches see other gradients than in a plain loop."""
+        if self._hooks and not loss_is_mean:
+            findings.add(
+                "hooks on sums",
+                f"the hooks on {listing(self._hooks, 3)} see the gradient of the sum that Recipe.loss returns, before "
+                "it is divided by the step's weight. That matters to a threshold, and not to a mask",
+            )
+        if count > 1 and (names := [name for name in self._hooks if self._of(name, _AFTER_ACCUMULATION)]):
+            findings.add(
+                "hooks after accumulation",
+                f"the post-accumulate hooks on {listing(names, 3)} see each micro-batch's gradient alone, and not "
+                "the sum so far. To work on a step's gradient, use optimizer.register_step_pre_hook",
+            )
+
+    def _of(self, name: str, kind: str) -> list[Callable[..., Any]]:
+        return [hook for hooks in self._hooks[name][kind] for hook in hooks.values()]
+
+    def _on_gradient(self, name: str, gradient: Tensor) -> Tensor | None:
+        if self.divisor is None:
+            return None
+        shown = result = gradient.to(self._parameters[name].dtype) / self.divisor
+        for hook in self._of(name, _ON_GRADIENT):
+            if (returned := hook(result)) is not None:
+                result = returned
+        # A hook that only looks must not cost a rounding.
+        return None if result is shown and not shown._version else (result * self.divisor).to(gradient.dtype)
+
+    def _after_accumulation(self, name: str, whole: Tensor) -> None:
+        gradient, hooks = whole.grad, self._of(name, _AFTER_ACCUMULATION)
+        if self.divisor is None or gradient is None or not hooks:
+            return
+        shown = whole.grad = gradient / self.divisor
+        for hook in hooks:
+            hook(whole)
+        if whole.grad is None:
+            raise RecipeError(
+                f"a hook on {name} clears its gradient, as an optimizer does that steps in the backward pass, where "
+                "the gradient is not yet summed over the workers. Return the optimizer from Recipe.optimizer instead"
+            )
+        whole.grad = gradient if whole.grad is shown and not shown._version else whole.grad * self.divisor

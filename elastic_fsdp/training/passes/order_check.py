@@ -1,0 +1,118 @@
+"""Refuses ranks that come to different collectives, before those mix up two tensors or hang."""
+
+import functools
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from elastic_fsdp.distributed.fqn import cleaner
+from elastic_fsdp.distributed.mesh import global_rank, side_group, world_size
+from elastic_fsdp.errors import RecipeError
+from elastic_fsdp.training.model.sharding import ShardedModel
+
+TIMEOUT = 10.0  # Seconds that a rank which leaves the usual order waits for the others to leave it too.
+_STOP_BYTES = 512
+
+
+class Stop(NamedTuple):
+    """A point that all ranks must reach together."""
+
+    what: str
+    line: str = ""  # The user's. Ranks may call one collective from different lines.
+
+    def __str__(self) -> str:
+        return f"{self.what} at {self.line}" if self.line else self.what
+
+
+class OrderCheck:
+    """The ranks compare each stop in the first forward pass, and after that only if the order changes."""
+
+    def __init__(self, sharded: ShardedModel, *, compiled: bool) -> None:
+        self._device = sharded.device
+        self._timeout = TIMEOUT * (60 if compiled else 1)
+        self._usual: dict[str, list[Stop] | None] = {}  # The order of stops in each mode, or None once it has varied.
+        self._mode: str | None = None
+        self._order: list[Stop] = []
+        self._active = world_size() > 1
+        self._group = side_group(self._device.type) if self._active else None
+        clean = cleaner(sharded.model)
+        for path, module in sharded.model.named_modules():
+            if module in sharded.units and module is not sharded.model and self._active:
+                hook = functools.partial(self.reach, Stop(f"ran {clean(path)}"))
+                module.register_forward_pre_hook(torch.compiler.disable(hook), prepend=True)
+
+    @contextmanager
+    def forward(self, mode: str) -> Iterator[None]:
+        """Check one forward pass. Each `mode`, training or evaluation, has its own usual order."""
+        with self._section(mode, Stop("finished the forward pass")):
+            yield
+        self._usual.setdefault(mode, self._order)
+
+    @contextmanager
+    def extra(self, name: str) -> Iterator[None]:
+        """Check an extra's `after_step`. It has no usual order, and one rank may take any time in it."""
+        with self._section("extra", Stop(f"finished the after_step of the extra {name!r}")):
+            yield
+
+    def reach(self, stop: Stop, *_: Any) -> None:
+        if self._mode is None:  # Nothing to compare, or a backward pass.
+            return
+        usual = self._usual.get(self._mode)
+        if usual is None:
+            self._compare(stop, None)
+        elif stop.what != usual[len(self._order)].what:
+            self._compare(stop, usual[len(self._order)])
+            self._usual[self._mode] = None
+        self._order.append(stop)
+
+    @contextmanager
+    def _section(self, mode: str, end: Stop) -> Iterator[None]:
+        self._mode = mode if self._active else None
+        self._order = []
+        try:
+            yield
+            self.reach(end)
+        finally:
+            self._mode = None
+
+    def _compare(self, stop: Stop, expected: Stop | None) -> None:
+        """Refuse unless all ranks are at `stop`. Those that went to `expected` never join, so that wait is limited."""
+        if expected is not None and self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)  # After this, no rank is more than one unit behind.
+        text = f"{stop.what}\n{stop.line[-_STOP_BYTES // 2 :]}".encode()[:_STOP_BYTES].ljust(_STOP_BYTES)
+        own = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+        everyone = own.new_empty(world_size(), _STOP_BYTES)
+        work = dist.all_gather(list(everyone), own, self._group, async_op=True)
+        began = time.monotonic()
+        try:
+            work.wait(timedelta(seconds=0 if expected is None else self._timeout))  # 0 is the group's own limit.
+        except RuntimeError:
+            if expected is None or time.monotonic() - began < self._timeout * 0.99:
+                raise  # A rank has gone.
+            raise _refusal(f"rank {global_rank()}", stop, "others", expected) from None
+        if (everyone == own).all():
+            return
+        stops = [Stop(*row.tobytes().decode(errors="replace").rstrip().split("\n", 1)) for row in everyone.numpy()]
+        for rank, other in enumerate(stops):
+            if other.what != stops[0].what:
+                raise _refusal("rank 0", stops[0], f"rank {rank}", other)
+
+
+def _refusal(who: str, stop: Stop, other: str, other_stop: Stop) -> RecipeError:
+    if stop.line or other_stop.line:
+        advice = (
+            "Every worker must come to a collective, which gathering a sharded tensor is too. Call it on all of "
+            "them, and use its result on one"
+        )
+    else:
+        advice = (
+            "Blocks are gathered by all workers together, so every micro-batch must run the same blocks in the same "
+            "order. Set Recipe.blocks to modules that always run, such as the layer around the experts; branches "
+            "inside a block are fine"
+        )
+    return RecipeError(f"{who} {stop} where {other} {other_stop}. {advice}")

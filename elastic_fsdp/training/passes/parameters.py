@@ -1,0 +1,346 @@
+"""Lets a pass use parameters as a plain loop may: read them anywhere, write to them, and differentiate twice.
+
+FSDP shows a block's parameters whole only while the block runs, and forgets what is written to them. For the rest of a
+pass the block holds proxies, and an operation on one gathers a copy. Parameters that cannot be sharded always have a
+copy. Writes follow the rule for buffers: every micro-batch starts from the step's values, and the first one's are kept.
+"""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+
+from elastic_fsdp.config import Config
+from elastic_fsdp.distributed.dtensor import fill, gathered, local
+from elastic_fsdp.distributed.fqn import cleaner, reshard
+from elastic_fsdp.distributed.mesh import data_parallel_group, data_parallel_rank
+from elastic_fsdp.errors import RecipeError
+from elastic_fsdp.text import listing
+from elastic_fsdp.training.batches import map_tensors
+from elastic_fsdp.training.model.blocks import has_rows
+from elastic_fsdp.training.model.proxy import Need, make_proxy
+from elastic_fsdp.training.model.sharding import Place, ShardedModel, find_tensors
+from elastic_fsdp.training.passes.explain import user_line
+from elastic_fsdp.training.passes.findings import Findings
+from elastic_fsdp.training.passes.hooks import ParameterHooks
+from elastic_fsdp.training.passes.order_check import OrderCheck, Stop
+from elastic_fsdp.training.passes.writes import WriteWatch
+
+
+@dataclass(eq=False)
+class _Parameter:
+    name: str
+    sharded: nn.Parameter
+    places: list[Place]
+    proxy: nn.Parameter | None = None
+    whole: WriteWatch | None = None  # FSDP's, from the first time that its unit ran.
+    hooked: bool = False
+
+    @property
+    def current(self) -> Any:
+        module, attribute = self.places[0]
+        return module._parameters[attribute]
+
+    def install(self, tensor: Any) -> None:
+        for module, attribute in self.places:
+            module._parameters[attribute] = tensor  # As FSDP does: `setattr` is slow, and runs registration hooks.
+
+
+class _BlockOutput(torch.autograd.Function):
+    """The identity, as a block's last operation.
+
+    FSDP gathers a block again when its output's gradient arrives. This result is no view, whose hook an operation in
+    place would drop, and autograd comes to it before any other result of the block, such as an auxiliary loss.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(tensor: Tensor, before_backward: Any) -> Tensor:
+        return tensor.detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.before_backward = inputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        ctx.before_backward()
+        return gradient, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: Any) -> Tensor:
+        return tangent
+
+
+class Parameters:
+    def __init__(self, sharded: ShardedModel, config: Config, order: OrderCheck, findings: Findings) -> None:
+        self.hooks = ParameterHooks(sharded.parameters)
+        self._sharded = sharded
+        self._config = config
+        self._order = order
+        self._findings = findings
+        clean = cleaner(sharded.model)
+        found = find_tensors(sharded.model, nn.Module.named_parameters)
+        by_name = {name: _Parameter(clean(name), cast(nn.Parameter, p), places) for name, (p, places) in found.items()}
+        self._all = list(by_name.values())
+        self._replicated = [parameter for parameter in self._all if not has_rows(parameter.sharded)]
+        self._outermost: list[_Parameter] = []  # Those that are whole throughout a pass.
+        self._in_blocks: list[_Parameter] = []
+        for unit, places in sharded.units.items():
+            members = [by_name[name] for name in places]
+            if unit in (sharded.root, sharded.model):
+                self._outermost += members
+            else:
+                self._in_blocks += members
+                self._hook_block(unit, members)
+        self._copies: dict[_Parameter, WriteWatch] = {}  # In the order in which this pass first read them.
+        self._written: dict[_Parameter, Tensor] = {}  # This pass's values.
+        self._kept: dict[_Parameter, Tensor] = {}  # Those of the step's first micro-batch.
+        self._ran: set[_Parameter] = set()  # Those whose block has run in this pass.
+        self._in_pass = False
+        self._in_forward = False
+        self._differentiated = False  # Whether this forward pass has had a backward pass inside it.
+        self._resident = False  # Whether blocks stay whole until a pass has ended, as they do from then on.
+
+    @property
+    def has_writes(self) -> bool:
+        return bool(self._kept)
+
+    def begin(self) -> None:
+        """Call before a step."""
+        self._kept = {}
+        self.hooks.collect()
+
+    @contextmanager
+    def forward(self) -> Iterator[None]:
+        """Run a forward pass, once the root is whole. Call `end_pass` after the backward pass, if there is one."""
+        self._in_pass = self._in_forward = True
+        self._enter(self._outermost)
+        self._hide(self._in_blocks)
+        for parameter in self._replicated:
+            parameter.install(self._copy(parameter, local(parameter.sharded).clone()))
+        try:
+            yield
+        finally:
+            self._in_forward = False
+        self._note_writes(self._outermost)
+        self._note_writes_to_copies(list(self._copies))
+        if self._differentiated:
+            self._differentiated = False
+            self._root.set_requires_gradient_sync(True)
+
+    def copy_gradients(self) -> dict[Tensor, Tensor | None]:
+        """After the backward pass: the gradients that went past FSDP, by sharded parameter."""
+        return {p.sharded: copy.tensor.grad for p, copy in self._copies.items() if p.sharded.requires_grad}
+
+    def end_pass(self, index: int | None, count: int) -> None:
+        """End one of `count` micro-batches. With no `index`, what it wrote is dropped."""
+        if self._written and index is not None:
+            self._report_writes(count)
+        if index == 0:
+            self._kept = self._written
+        if self._written or self._resident:
+            reshard(self._root)
+        for parameter in self._in_blocks:
+            if parameter.current is parameter.proxy:
+                parameter.install(parameter.sharded)
+        for parameter in self._replicated:
+            parameter.install(parameter.sharded)
+        self._copies = {}
+        self._written = {}
+        self._ran = set()
+        self._in_pass = False
+
+    @torch.no_grad()
+    def keep_writes(self) -> None:
+        """Put what the first micro-batch wrote into every rank's shards. It is collective."""
+        group = data_parallel_group()
+        listed = [[(self._all.index(parameter), value.dtype) for parameter, value in self._kept.items()]]
+        dist.broadcast_object_list(listed, group=group, group_src=0)
+        for number, dtype in listed[0]:
+            parameter = self._all[number]
+            if data_parallel_rank() == 0:
+                value = self._kept.pop(parameter).contiguous()
+            else:
+                value = torch.empty(parameter.sharded.shape, dtype=dtype, device=self._sharded.device)
+            dist.broadcast(value, group=group, group_src=0)
+            shard = local(parameter.sharded)
+            old = shard.clone()
+            fill(parameter.sharded, value)
+            shard.copy_(old.where(old.to(dtype) == shard, shard))  # The rest keeps the bits that bf16 lacks.
+
+    @contextmanager
+    def whole_on_call(self) -> Iterator[None]:
+        """Let code outside a step call the model."""
+        passes: list[Any] = []
+
+        def begin(*_: Any) -> None:
+            self._root.unshard()
+            if isinstance(self._sharded.model, FSDPModule):
+                self._sharded.model.unshard()
+            passes.append(self.forward())
+            passes[-1].__enter__()
+
+        def end(*_: Any) -> None:
+            passes.pop().__exit__(None, None, None)
+            self.end_pass(None, 1)
+            reshard(self._root)
+
+        model = self._sharded.model
+        with model.register_forward_pre_hook(begin, prepend=True), model.register_forward_hook(end, always_call=True):
+            yield
+        reshard(self._root)
+
+    @property
+    def _root(self) -> Any:
+        return self._sharded.root
+
+    def _hook_block(self, block: nn.Module, members: list[_Parameter]) -> None:
+        entered_with: dict[_Parameter, Tensor] = {}
+
+        def before(*_: Any) -> None:
+            nonlocal entered_with
+            if self._in_forward:
+                self._ran.update(members)
+                self._note_writes_to_copies(members)
+                self._enter(members)
+                entered_with = {each: self._written[each] for each in members if each in self._written}
+
+        def before_resharding(_: Any, __: Any, output: Any) -> Any:
+            if not self._in_forward:
+                return None
+            self._note_writes(members)
+            # A block that is recomputed makes its own writes again.
+            written = entered_with if self._config.activation_checkpointing else self._written
+            before_backward = functools.partial(self._before_backward, members, written)
+            mark = functools.cache(lambda tensor: _BlockOutput.apply(tensor, before_backward))
+            return map_tensors(output, lambda tensor: mark(tensor) if tensor.grad_fn else tensor)
+
+        def after(*_: Any) -> None:
+            if self._in_forward:
+                self._hide(members)
+
+        block.register_forward_pre_hook(torch.compiler.disable(before))
+        block.register_forward_hook(torch.compiler.disable(before_resharding), prepend=True)
+        block.register_forward_hook(torch.compiler.disable(after))
+
+    def _enter(self, members: list[_Parameter]) -> None:
+        """Begin to watch parameters that FSDP has just made whole."""
+        for parameter in members:
+            tensor = parameter.current
+            if parameter.whole is None or parameter.whole.tensor is not tensor:
+                vars(tensor).update(vars(parameter.sharded))
+                parameter.whole = WriteWatch(tensor)
+                parameter.hooked = False
+            if not parameter.hooked and parameter.name in self.hooks and tensor.requires_grad:
+                self.hooks.attach(parameter.name, tensor)
+                parameter.hooked = True
+            if parameter in self._written:
+                parameter.whole.set(self._written[parameter])
+            parameter.whole.reset()
+
+    def _hide(self, members: list[_Parameter]) -> None:
+        """Put proxies in the place of shards."""
+        for parameter in members:
+            if parameter.current is parameter.sharded:
+                if parameter.proxy is None:
+                    like = parameter.sharded
+                    stand_in = torch.empty((), dtype=like.dtype, device=self._sharded.device).expand(like.shape)
+                    resolve = functools.partial(self._resolve, parameter)
+                    trainable = like.is_floating_point()
+                    parameter.proxy = make_proxy(nn.Parameter(stand_in, trainable), parameter.name, resolve)
+                parameter.install(parameter.proxy)
+
+    def _resolve(self, parameter: _Parameter, need: Need) -> Tensor:
+        if need == "metadata" or not self._in_pass:
+            return parameter.sharded
+        if parameter.whole and parameter.current is parameter.whole.tensor:
+            return parameter.whole.tensor  # The proxy was taken earlier, and the block is running now.
+        if need == "graph" and parameter in self._ran and parameter.whole:
+            if parameter in self._copies:
+                raise RecipeError(
+                    f"{user_line()} differentiates by {parameter.name}, which the pass uses both inside and outside "
+                    "its block. Leave that block out of Recipe.blocks"
+                )
+            return parameter.whole.tensor
+        if parameter not in self._copies:
+            self._gather(parameter)
+        return self._copies[parameter].tensor
+
+    @torch.no_grad()
+    def _gather(self, parameter: _Parameter) -> None:
+        line = user_line()
+        self._order.reach(Stop(f"read {parameter.name}", line))
+        self._findings.add(
+            f"read at {line}",
+            f"{line} uses {parameter.name} outside its block. Each parameter that is used so is gathered once more, "
+            "and stays whole until the micro-batch ends. If memory is short, do that work inside the block, in the "
+            "optimizer, or on the shards in an extra's after_step",
+        )
+        value = self._written.get(parameter, gathered(parameter.sharded.detach()))
+        in_bf16 = self._config.precision == "bf16" and not hasattr(parameter.places[0][0], "running_mean")
+        dtype = torch.bfloat16 if in_bf16 and value.is_floating_point() else value.dtype
+        self._copy(parameter, value.to(dtype, copy=True))
+
+    def _copy(self, parameter: _Parameter, value: Tensor) -> nn.Parameter:
+        copy = nn.Parameter(value.detach().to(self._sharded.device), parameter.sharded.requires_grad)
+        vars(copy).update(vars(parameter.sharded))
+        if copy.requires_grad and parameter.name in self.hooks:
+            self.hooks.attach(parameter.name, copy)
+        self._copies[parameter] = WriteWatch(copy)
+        return copy
+
+    def _note_writes(self, members: list[_Parameter]) -> None:
+        for parameter in members:
+            if parameter.whole and parameter.whole.written():
+                self._written[parameter] = parameter.whole.tensor.detach().clone()
+                parameter.whole.move_back()
+                if parameter in self._copies:
+                    self._copies[parameter].set(self._written[parameter])
+
+    def _note_writes_to_copies(self, members: list[_Parameter]) -> None:
+        for parameter in members if self._copies else ():
+            if (copy := self._copies.get(parameter)) and copy.written():
+                self._written[parameter] = copy.tensor.detach()
+                copy.reset()
+
+    def _before_backward(self, members: list[_Parameter], written: dict[_Parameter, Tensor]) -> None:
+        """Run once FSDP has gathered a block for its backward pass."""
+        for parameter in members if written else ():
+            if parameter in written and parameter.whole:
+                parameter.whole.set(written[parameter])
+        if self._in_forward and not self._differentiated:
+            # A gradient penalty. FSDP must not take this for the step's backward pass, nor free what the graph of
+            # the gradient refers to.
+            self._differentiated = self._resident = True
+            self._root.set_requires_gradient_sync(False)
+            self._root.set_reshard_after_backward(False)
+            self._root.set_reshard_after_forward(False)
+            self._findings.add(
+                "gradient penalty",
+                "the loss differentiates through the model, so every block stays whole until its micro-batch ends, "
+                "and each worker needs room for all of the weights",
+            )
+
+    def _report_writes(self, count: int) -> None:
+        names = listing([parameter.name for parameter in self._written], 3)
+        advice = "Write to them in an extra's after_step instead"
+        if count > 1:
+            self._findings.add(
+                "writes",
+                f"the forward pass writes to the parameters {names}. Every micro-batch starts from the step's values, "
+                f"and only the first one's writes are kept, where a plain loop would keep all. {advice}",
+            )
+        if any(value.dtype != parameter.sharded.dtype for parameter, value in self._written.items()):
+            self._findings.add(
+                "rounded writes",
+                f"the forward pass writes to the parameters {names} while they are in bf16, which rounds small "
+                f"updates away. {advice}",
+            )

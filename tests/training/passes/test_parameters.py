@@ -1,0 +1,276 @@
+"""What a plain loop may do with parameters, and FSDP alone does not allow or quietly drops."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from elastic_fsdp.errors import RecipeError
+from tests.support.engines import Block, Leg, Net, adamw, assert_matches_plain, mse, plain, recipe, samples
+from tests.support.oracle import ONE_MICRO_BATCH, Case, assert_exact, assert_plain_and_exact, assert_told, run_cases
+
+
+def sgd(model):
+    return torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.05)
+
+
+def case(settings=None, notice=(), **fields):
+    return Case(recipe(**{"optimizer": sgd} | fields), settings or {}, notice)
+
+
+def edited(edit, block=Block):
+    def model():
+        net = Net(block)
+        edit(net)
+        return net
+
+    return model
+
+
+def mask_rows(net):
+    net.blocks[0].linear.weight.register_hook(lambda gradient: gradient * (torch.arange(7) >= 4)[:, None])
+
+
+def clamp_all(net):
+    for parameter in net.parameters():
+        parameter.register_hook(lambda gradient: gradient.clamp(-0.02, 0.02))
+
+
+def decay(net):
+    weight = net.blocks[1].linear.weight
+    weight.register_hook(lambda gradient: gradient + 0.5 * weight.detach())
+
+
+def mask_after_accumulation(net):
+    net.stem.weight.register_post_accumulate_grad_hook(lambda p: p.grad[:3].zero_().sum().item() or None)
+
+
+def hook_in_optimizer(model):
+    model.head.weight.register_hook(torch.zeros_like)
+    return sgd(model)
+
+
+def step_in_backward(net):
+    net.head.weight.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
+
+
+class Momentum(nn.Module):
+    def __init__(self, student, follow):
+        super().__init__()
+        self.student, self.follow = student, follow
+        self.teacher = copy.deepcopy(student).requires_grad_(False)
+
+    def forward(self, x):
+        with torch.no_grad():
+            for slow, fast in zip(self.teacher.parameters(), self.student.parameters(), strict=True):
+                self.follow(slow, fast)
+        return self.student(x) + 0.5 * self.teacher(x)
+
+
+def in_place(slow, fast):
+    slow.lerp_(fast, 0.3)
+
+
+def by_assignment(slow, fast):
+    slow.data = 0.7 * slow.data + 0.3 * fast.data
+
+
+class Shrinking(Block):
+    def forward(self, x):
+        self.linear.weight.data.mul_(0.9)
+        return super().forward(x)
+
+
+def slope(model, batch):
+    x = batch["x"].clone().requires_grad_()
+    return torch.autograd.grad(model(x).sum(), x, create_graph=True)[0]
+
+
+def adversarial(model, batch):
+    return F.mse_loss(model(batch["x"] + 0.1 * slope(model, batch).detach().sign()), batch["y"])
+
+
+def gradient_norm(model, batch):
+    loss = mse(model, batch)
+    gradients = torch.autograd.grad(loss, list(model.parameters()), create_graph=True)
+    return loss + 0.01 * sum(gradient.square().sum() for gradient in gradients)
+
+
+def l2(model, batch):
+    return mse(model, batch) + 0.1 * sum(parameter.square().sum() for parameter in model.parameters())
+
+
+def tied_by_hand(model, batch):
+    x = F.linear(model.stem(batch["x"]), model.blocks[1].linear.weight.T)
+    return F.mse_loss(model.head(model.blocks[1](x)), batch["y"])
+
+
+def keep_a_list(net):
+    net.penalised = [net.stem.weight, net.blocks[0].linear.bias]
+
+
+class Viewing(Block):
+    def forward(self, x):
+        return self.linear(x).view(-1, 7, 1)
+
+
+def changes_outputs(model, batch):
+    x = model.stem(batch["x"])
+    for block in model.blocks:
+        y = block(x)
+        y += x[..., None]
+        x = y.squeeze(2)
+    return F.mse_loss(model.head(x), batch["y"])
+
+
+class Regularised(Block):
+    def forward(self, x):
+        y = super().forward(x)
+        self.penalty = self.linear.weight.square().sum()
+        return y
+
+
+class ChangesInput(Block):
+    def forward(self, x):
+        return super().forward(x.relu_())
+
+
+class Gated(Block):
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Parameter(torch.tensor(0.5))
+        self.unused = nn.Parameter(torch.tensor(1.0))
+        self.anchor = nn.Parameter(torch.empty(0))
+
+    def forward(self, x):
+        return x + self.gate * self.linear(x).to(self.anchor.device)
+
+    def reset_parameters(self):
+        nn.init.constant_(self.gate, 0.5)
+        nn.init.ones_(self.unused)
+
+
+def gated_on_meta():
+    with torch.device("meta"):
+        return Net(Gated)
+
+
+def add_temperature(net):
+    net.temperature = nn.Parameter(torch.tensor(0.3))
+
+
+def tempered(model, batch):
+    return F.mse_loss(model(batch["x"]) * model.temperature.exp(), batch["y"])
+
+
+class Sampling:
+    def __init__(self, model):
+        self.model = model
+
+    @torch.no_grad()
+    def after_step(self, step):
+        self.model(torch.ones(1, 5))
+        self.model.blocks[0].gate.clamp_(max=0.48)
+
+
+class Anchored:
+    def __init__(self, model):
+        model.anchor = model.head.weight.detach().clone()
+
+    def after_step(self, step):
+        pass
+
+
+OUTSIDE = ("test_parameters.py:", "outside its block")
+RESIDENT = ("differentiates through the model",)
+CLIP = {"max_grad_norm": 0.1}
+AS_PLAIN = {
+    "a gradient mask": case(model=edited(mask_rows)),
+    "a hook with a threshold": case(ONE_MICRO_BATCH, model=edited(clamp_all)),
+    "a hook that reads its parameter": case(ONE_MICRO_BATCH, model=edited(decay)),
+    "a hook after accumulation": case({}, ("post-accumulate", "stem.weight"), model=edited(mask_after_accumulation)),
+    "a hook from the optimizer's factory": case(optimizer=hook_in_optimizer),
+    "a momentum teacher": case(ONE_MICRO_BATCH, model=lambda: Momentum(nn.Linear(5, 1), in_place)),
+    "a teacher that is assigned": case(ONE_MICRO_BATCH, model=lambda: Momentum(nn.Linear(5, 1), by_assignment)),
+    "a teacher with blocks": case(ONE_MICRO_BATCH, OUTSIDE, model=lambda: Momentum(Net(), by_assignment)),
+    "a block that writes to itself": case(ONE_MICRO_BATCH, model=lambda: Net(Shrinking)),
+    "the same, recomputed": case(ONE_MICRO_BATCH | {"activation_checkpointing": True}, model=lambda: Net(Shrinking)),
+    "a gradient penalty": case({}, RESIDENT, loss=lambda m, b: mse(m, b) + slope(m, b).square().mean()),
+    "an adversarial input": case({}, RESIDENT, loss=adversarial),
+    "a penalty on the parameters' gradients": case({}, RESIDENT, loss=gradient_norm),
+    "a loss that reads the blocks": case(CLIP, OUTSIDE, loss=l2, eval_data=samples),
+    "a weight that is tied by hand": case({}, OUTSIDE, loss=tied_by_hand),
+    "a list of parameters": case(
+        {}, OUTSIDE, model=edited(keep_a_list), loss=lambda m, b: mse(m, b) + sum(p.abs().sum() for p in m.penalised)
+    ),
+    "outputs that are changed in place": case(model=lambda: Net(Viewing), loss=changes_outputs),
+    "a penalty that a block keeps": case(
+        model=lambda: Net(Regularised), loss=lambda m, b: mse(m, b) + sum(block.penalty for block in m.blocks)
+    ),
+    "a temperature": case(CLIP, model=edited(add_temperature), loss=tempered, optimizer=adamw),
+    "gates and empty parameters": case(
+        {"activation_checkpointing": True},
+        model=lambda: Net(Gated),
+        optimizer=lambda model: adamw(model, foreach=True),
+        extras=lambda model: {"sampling": Sampling(model)},
+    ),
+}
+EXACT = {
+    "writes in several micro-batches": case({}, ("writes to", "blocks.0.linear.weight"), model=lambda: Net(Shrinking)),
+    "gates on the meta device": case(model=gated_on_meta),
+    "all of it in bf16": case({"precision": "bf16"}, OUTSIDE, model=edited(mask_rows, Gated), loss=l2),
+}
+REFUSED = {
+    "an input changed in place": (recipe(model=lambda: Net(ChangesInput)), "inplace=False", "x.relu_()"),
+    "an optimizer in the backward pass": (recipe(model=edited(step_in_backward)), "head.weight", "Recipe.optimizer"),
+    "a sharded copy in the loss": (
+        recipe(
+            extras=lambda model: {"anchor": Anchored(model)},
+            loss=lambda model, batch: mse(model, batch) + (model.head.weight - model.anchor).square().sum(),
+        ),
+        "full_tensor()",
+        "model.head.weight - model.anchor",
+    ),
+}
+SUMMED = recipe(model=edited(mask_rows), loss=lambda model, batch: (mse(model, batch), 1))
+BOTH = recipe(model=lambda: Net(Gated), loss=l2, optimizer=sgd)
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    others = {name: [None, None, Leg(refused, 1)] for name, (refused, *_) in REFUSED.items()}
+    others["hook on a sum"] = [Leg(SUMMED, 2)]
+    others["not exact"] = [Leg(BOTH, 2, {"shard_size": 1}), Leg(BOTH, 4, {"exact": False, "cpu_offload": True})]
+    return run_cases(tmp_path_factory.mktemp("runs"), AS_PLAIN | EXACT, others)
+
+
+@pytest.mark.parametrize("name", AS_PLAIN)
+def test_it_trains_as_a_plain_loop_does_and_to_the_bit_at_any_size(runs, name):
+    assert_plain_and_exact(runs, name, AS_PLAIN[name])
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_it_is_the_same_at_any_size(runs, name):
+    assert_exact(runs, name, EXACT[name])
+
+
+def test_masked_rows_keep_their_values(runs):
+    torch.manual_seed(0)
+    start, end = Net().blocks[0].linear.weight, runs["a gradient mask"][-1].full["model"]["blocks.0.linear.weight"]
+    assert (start == end).all(1).tolist() == [True] * 4 + [False] * 3
+
+
+def test_a_hook_on_a_summed_loss_is_told_of_its_scale(runs):
+    assert_told(runs["hook on a sum"][0], ("blocks.0.linear.weight", "before it is divided"))
+    assert_matches_plain(runs["hook on a sum"][0], plain(SUMMED, 2))
+
+
+def test_gradients_past_fsdp_are_summed_with_replicas_and_offloading_too(runs):
+    assert_matches_plain(runs["not exact"][-1], plain(BOTH, 4))
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_cannot_work_is_refused_with_the_place_and_the_way_out(runs, name):
+    assert runs[name][0].refused(RecipeError, *REFUSED[name][1:])
