@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 _SMALL_BYTES = 2**16  # A larger tensor is copied only if the block's first pass changes it.
 
-State = dict[nn.Module, dict[str, Any]]  # The attributes of each module.
+State = list[tuple[nn.Module, dict[str, Any]]]  # Each module with its attributes.
 
 
 def recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -35,7 +35,7 @@ def recomputed_with_state(block: nn.Module, forward: Callable[..., Any]) -> Call
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         copies: list[tuple[Tensor, Tensor]] = []
-        before = _copy_state({module: vars(module) for module in block.modules()}, constant or {}, copies)
+        before = _copy_state([(module, vars(module)) for module in block.modules()], constant or {}, copies)
         ran = False
 
         def first_or_again(*args: Any, **kwargs: Any) -> Any:
@@ -66,22 +66,22 @@ def _copy_state(state: State, constant: dict[int, Tensor], copies: list[tuple[Te
             return copies[-1][1]
         return copy.copy(value) if type(value) in (list, dict, set, deque) else value
 
+    def copied_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
+        own = {name: copied(value) for name, value in attributes.items() if name not in MODULE_INTERNALS}
+        return attributes | own | {"_buffers": {name: copied(each) for name, each in attributes["_buffers"].items()}}
+
     # These copies are not the model's own use of a buffer, which a subclass may be observing.
     with torch._C.DisableTorchFunctionSubclass():
-        return {
-            module: {name: value if name in MODULE_INTERNALS else copied(value) for name, value in attributes.items()}
-            | {"_buffers": {name: copied(buffer) for name, buffer in attributes["_buffers"].items()}}
-            for module, attributes in state.items()
-        }
+        return [(module, copied_attributes(attributes)) for module, attributes in state]
 
 
 @contextmanager
 def _swapped_in(state: State) -> Iterator[None]:
-    originals = {module: module.__dict__ for module in state}
-    for module, attributes in state.items():
+    originals = [(module, vars(module)) for module, _ in state]
+    for module, attributes in state:
         object.__setattr__(module, "__dict__", attributes)
     try:
         yield
     finally:
-        for module, attributes in originals.items():
+        for module, attributes in originals:
             object.__setattr__(module, "__dict__", attributes)

@@ -86,8 +86,19 @@ def broadcast_from_two_lines(model, step):
     get_model_state(model, full=True)
 
 
-def on_rank(rank, function):
-    return lambda model, step: step == 2 and dist.get_rank() == rank and function(model)
+def state_on_the_first(model, step):
+    if step == 2 and dist.get_rank() == 0:
+        get_model_state(model, full=True)
+
+
+def tensor_on_the_second(model, step):
+    if dist.get_rank() == 1:
+        model.head.weight.full_tensor()
+
+
+def barrier_on_the_first(model, step):
+    if dist.get_rank() == 0:
+        dist.barrier()
 
 
 def reads_on_one_rank(model, batch):
@@ -141,9 +152,9 @@ COLLECTIVES = {
     "a function imported by name": (recipe(loss=shared_noise), "broadcast"),
 }
 ONE_RANK = {
-    "the whole state": (after_step(on_rank(0, lambda model: get_model_state(model, full=True))), "'keeper'"),
-    "one tensor": (after_step(on_rank(1, lambda model: model.head.weight.full_tensor())), "'keeper'"),
-    "a barrier": (after_step(on_rank(0, lambda model: dist.barrier())), "called barrier"),
+    "the whole state": (after_step(state_on_the_first), "'keeper'"),
+    "one tensor": (after_step(tensor_on_the_second), "'keeper'"),
+    "a barrier": (after_step(barrier_on_the_first), "called barrier"),
     "a read in the loss": (recipe(loss=reads_on_one_rank), "read blocks.0.linear.weight"),
 }
 BF16 = {"precision": "bf16"}

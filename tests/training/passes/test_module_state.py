@@ -282,7 +282,7 @@ def test_carried_state_that_cannot_be_saved_is_named(runs):
 
 def test_a_metric_in_the_model_keeps_its_defaults(runs):
     [outcome] = runs["metric"]
-    assert outcome.observed == [(0, 0, -torch.inf)]
+    assert outcome.checkpoint and outcome.observed == [(0, 0, -torch.inf)]
     assert [step.metrics["metric"] for step in outcome.steps] == pytest.approx(
         [step.metrics["by hand"] for step in outcome.steps]
     )

@@ -111,6 +111,10 @@ def keep_a_list(net):
     net.penalised = [net.stem.weight, net.blocks[0].linear.bias]
 
 
+def l1(model, batch):
+    return mse(model, batch) + sum(parameter.abs().sum() for parameter in model.penalised)
+
+
 class Viewing(Block):
     def forward(self, x):
         return self.linear(x).view(-1, 7, 1)
@@ -183,6 +187,10 @@ class Anchored:
         pass
 
 
+def near_anchor(model, batch):
+    return mse(model, batch) + (model.head.weight - model.anchor).square().sum()
+
+
 OUTSIDE = ("test_parameters.py:", "outside its block")
 RESIDENT = ("differentiates through the model",)
 CLIP = {"max_grad_norm": 0.1}
@@ -202,9 +210,7 @@ AS_PLAIN = {
     "a penalty on the parameters' gradients": case({}, RESIDENT, loss=gradient_norm),
     "a loss that reads the blocks": case(CLIP, OUTSIDE, loss=l2, eval_data=samples),
     "a weight that is tied by hand": case({}, OUTSIDE, loss=tied_by_hand),
-    "a list of parameters": case(
-        {}, OUTSIDE, model=edited(keep_a_list), loss=lambda m, b: mse(m, b) + sum(p.abs().sum() for p in m.penalised)
-    ),
+    "a list of parameters": case({}, OUTSIDE, model=edited(keep_a_list), loss=l1),
     "outputs that are changed in place": case(model=lambda: Net(Viewing), loss=changes_outputs),
     "a penalty that a block keeps": case(
         model=lambda: Net(Regularised), loss=lambda m, b: mse(m, b) + sum(block.penalty for block in m.blocks)
@@ -226,10 +232,7 @@ REFUSED = {
     "an input changed in place": (recipe(model=lambda: Net(ChangesInput)), "inplace=False", "x.relu_()"),
     "an optimizer in the backward pass": (recipe(model=edited(step_in_backward)), "head.weight", "Recipe.optimizer"),
     "a sharded copy in the loss": (
-        recipe(
-            extras=lambda model: {"anchor": Anchored(model)},
-            loss=lambda model, batch: mse(model, batch) + (model.head.weight - model.anchor).square().sum(),
-        ),
+        recipe(extras=lambda model: {"anchor": Anchored(model)}, loss=near_anchor),
         "full_tensor()",
         "model.head.weight - model.anchor",
     ),
