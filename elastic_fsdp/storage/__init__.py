@@ -6,7 +6,6 @@
 from elastic_fsdp.storage.backend import Readable, Upload, Writable
 from elastic_fsdp.storage.classify import ObjectTooLarge, translated
 from elastic_fsdp.storage.credentials import portable_environment, redact
-from elastic_fsdp.storage.fsspec_backend import open_filesystem
 from elastic_fsdp.storage.storage import Location, Storage
 
 __all__ = [
@@ -16,7 +15,6 @@ __all__ = [
     "Storage",
     "Upload",
     "Writable",
-    "open_filesystem",
     "portable_environment",
     "redact",
     "translated",

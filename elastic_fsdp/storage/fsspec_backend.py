@@ -1,6 +1,5 @@
 """Any location that fsspec can open."""
 
-import os
 import posixpath
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,21 +13,16 @@ from elastic_fsdp.storage.credentials import redact
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
-S3_SCHEMES = ("s3", "s3a")
-
 
 def open_filesystem(uri: str) -> tuple["AbstractFileSystem", str]:
     """An fsspec file system that sees other clients' writes and reads little ahead, and the path in it."""
     import fsspec
 
-    scheme, separator, rest = os.fspath(uri).partition("://")
-    if not separator:
-        return fsspec.filesystem("file"), os.path.abspath(os.path.expanduser(uri))
     try:
-        if scheme.lower() in S3_SCHEMES:
+        if uri.startswith("s3://"):
             # A cached instance would keep the credentials and endpoint of an earlier environment.
             options = {"use_listings_cache": False, "skip_instance_cache": True, "default_block_size": 5 << 20}
-            return fsspec.filesystem("s3", **options), rest.rstrip("/")
+            return fsspec.filesystem("s3", **options), uri.removeprefix("s3://")
         return fsspec.core.url_to_fs(uri)
     except (ImportError, ValueError) as error:
         raise StorageError(

@@ -12,7 +12,7 @@ from elastic_fsdp.errors import ObjectMissing, StorageError, StorageUnavailable
 from elastic_fsdp.storage.backend import Backend, Parts, Upload
 from elastic_fsdp.storage.classify import ObjectTooLarge, translated
 from elastic_fsdp.storage.credentials import redact
-from elastic_fsdp.storage.fsspec_backend import S3_SCHEMES, FsspecBackend, open_filesystem
+from elastic_fsdp.storage.fsspec_backend import FsspecBackend, open_filesystem
 from elastic_fsdp.storage.local import LocalBackend
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ class Storage:
         self.is_local = not separator or scheme in ("file", "local")
         if self.is_local:
             self.uri = os.path.abspath(os.path.expanduser(rest if separator else text))
-        elif scheme.lower() in S3_SCHEMES:
+        elif scheme.lower() in ("s3", "s3a"):
             if not rest.strip("/") or {"@", ":"} & set(rest.partition("/")[0]):
                 raise StorageError(redact(f"{text}: write s3://BUCKET/PATH, with keys in the environment"))
             self.uri = "s3://" + "/".join(filter(None, rest.split("/")))

@@ -9,7 +9,7 @@ import pytest
 from botocore.exceptions import ClientError
 
 from elastic_fsdp.errors import StorageError, StorageUnavailable
-from elastic_fsdp.storage import Storage, open_filesystem, portable_environment, redact, s3, translated
+from elastic_fsdp.storage import Storage, portable_environment, redact, s3, translated
 from tests.support.proxy import proxied
 from tests.support.s3 import SECRET_KEY, free_port
 
@@ -167,10 +167,10 @@ def test_a_malformed_location_is_refused(uri):
     assert "hunter2" not in str(caught.value)
 
 
-def test_errors_of_a_data_file_system_are_translated_and_others_pass(bucket):
-    filesystem, path = open_filesystem(f"{bucket}-typo/data")
-    with pytest.raises(StorageError, match="bucket does not exist"), translated(bucket):
-        filesystem.cat_file(path)
+def test_errors_of_s3fs_are_translated_and_others_pass(bucket, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"max_concurrency": 2})
+    with pytest.raises(StorageError, match="bucket does not exist"):
+        Storage(f"{bucket}-typo").get("data")
     with pytest.raises(KeyError), translated(bucket):
         raise KeyError
 

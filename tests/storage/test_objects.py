@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from elastic_fsdp.errors import ObjectMissing, StorageError, StorageUnavailable
-from elastic_fsdp.storage import ObjectTooLarge, Storage, open_filesystem, s3
+from elastic_fsdp.storage import ObjectTooLarge, Storage, s3
 from elastic_fsdp.storage.fsspec_backend import FsspecBackend
 
 
@@ -134,12 +134,11 @@ def test_a_listing_and_a_deletion_span_pages(bucket):
     assert list(storage.list()) == names[:1]
 
 
-def test_a_data_file_system_sees_later_writes(location):
-    Storage(location).put("one", [b"1"])
-    filesystem, path = open_filesystem(location)
-    assert len(filesystem.ls(path)) == 1
-    Storage(location).put("two", [b"2"])
-    assert len(filesystem.ls(path)) == 2
+def test_a_listing_sees_the_later_writes_of_another_client(storage):
+    storage.put("one", [b"1"])
+    assert list(storage.list()) == ["one"]
+    Storage(storage.uri).put("two", [b"2"])
+    assert list(storage.list()) == ["one", "two"]
 
 
 @given(st.lists(st.sampled_from([0, 1, 999, 200_000, 1_500_000]), max_size=8), st.integers(0, 2_000_000))
