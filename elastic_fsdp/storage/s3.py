@@ -4,7 +4,6 @@ s3fs passes every body through one event loop, in small pieces that it copies; d
 """
 
 import bisect
-import io
 import itertools
 import math
 import os
@@ -23,6 +22,7 @@ from elastic_fsdp.storage.backend import Backend, Parts, Upload
 from elastic_fsdp.storage.classify import CONDITION_FAILED, is_expiry, s3_code
 from elastic_fsdp.storage.credentials import remember
 from elastic_fsdp.storage.s3_ranges import RangeReader
+from elastic_fsdp.storage.seekable import SeekableFile
 
 MAX_PUT_BYTES = 1 << 30  # A larger object is uploaded in parts.
 PART_SIZE = 256 << 20
@@ -230,16 +230,16 @@ def _split(root: str) -> tuple[str, str]:
     return bucket, key + "/" if key else ""
 
 
-class _Body(io.RawIOBase):
+class _Body(SeekableFile):
     """Parts as one seekable file. A read returns a view of them, which the socket sends as it is."""
 
     def __init__(self, parts: Parts) -> None:
         self._parts = [memoryview(part).cast("B") for part in parts if len(part)]
         self._starts = [0, *itertools.accumulate(map(len, self._parts))]
-        self._position = 0
+        super().__init__(self._starts[-1])
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return self._size
 
     def between(self, start: int, stop: int) -> list[memoryview]:
         first = bisect.bisect_right(self._starts, start) - 1
@@ -256,13 +256,3 @@ class _Body(io.RawIOBase):
         data = views[0] if len(views) == 1 else b"".join(views)
         self._position += len(data)
         return data
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, len(self))[whence]
-        return self._position
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True

@@ -14,12 +14,12 @@ from elastic_fsdp.checkpoint.importers.lazy_tensors import Items, LazyTensor, Op
 from elastic_fsdp.checkpoint.importers.safe_pickle import StandIn, attributes
 from elastic_fsdp.checkpoint.importers.torch_file import load_tree, materialize
 from elastic_fsdp.errors import CheckpointDamaged, CheckpointError
-from elastic_fsdp.storage import Readable
+from elastic_fsdp.storage import Storage
 
 _Regions = dict[tuple[str, Shape], Region]  # By a chunk's name and offsets.
 
 
-def dcp_items(store: Readable, files: Mapping[str, int], *, trust: bool) -> Items:
+def dcp_items(store: Storage, files: Mapping[str, int], *, trust: bool) -> Items:
     """The directory's items. `files` has the size of each file in it, and no other is ever read."""
     if files[METADATA] > safe_pickle.MAX_BYTES:
         raise CheckpointError(f"{METADATA} is larger than {safe_pickle.MAX_BYTES >> 30} GiB")
@@ -39,7 +39,7 @@ def dcp_items(store: Readable, files: Mapping[str, int], *, trust: bool) -> Item
         raise CheckpointDamaged(f"{METADATA} is damaged, or not from DCP: {type(error).__name__}: {error}") from error
 
 
-def _region(store: Readable, files: Mapping[str, int], place: dict[str, Any]) -> Region:
+def _region(store: Storage, files: Mapping[str, int], place: dict[str, Any]) -> Region:
     if transforms := place.get("transform_descriptors"):
         raise CheckpointError(
             f"its chunks went through {', '.join(transforms)}; "

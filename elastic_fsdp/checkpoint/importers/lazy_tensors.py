@@ -17,7 +17,7 @@ from elastic_fsdp.checkpoint.io.local_shards import ShardLocator
 from elastic_fsdp.checkpoint.io.read_plan import synchronize
 from elastic_fsdp.checkpoint.state import Stored
 from elastic_fsdp.errors import CheckpointDamaged, ObjectMissing
-from elastic_fsdp.storage import Readable
+from elastic_fsdp.storage import Storage
 
 _BLOCK_BYTES = 8 * 2**20
 _THREADS = 8  # Each holds one block beside the targets.
@@ -27,7 +27,7 @@ _THREADS = 8  # Each holds one block beside the targets.
 class Region:
     """A range of an object's bytes."""
 
-    store: Readable
+    store: Storage
     name: str
     start: int
     size: int
@@ -39,8 +39,7 @@ class Region:
 
     def read_into(self, out: memoryview) -> None:
         try:
-            if self.size:
-                self.store.read_into(self.name, self.start, out)
+            self.store.read_into(self.name, self.start, out)
         except ObjectMissing as error:
             raise CheckpointDamaged(f"{self.name} is missing or cut short") from error
 

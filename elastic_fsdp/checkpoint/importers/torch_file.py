@@ -1,6 +1,5 @@
 """Files from `torch.save`: a zip that holds a pickle, and each tensor's storage as raw bytes."""
 
-import io
 import os
 import pickle
 import struct
@@ -19,7 +18,7 @@ from elastic_fsdp.checkpoint.importers import safe_pickle
 from elastic_fsdp.checkpoint.importers.lazy_tensors import Items, LazyTensor, Region, View, as_stored
 from elastic_fsdp.checkpoint.importers.safe_pickle import NeedsTrust, StandIn
 from elastic_fsdp.errors import CheckpointDamaged, CheckpointError, ElasticError
-from elastic_fsdp.storage import Storage
+from elastic_fsdp.storage.seekable import SeekableFile
 
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 _MAX_DEPTH = 32
@@ -112,8 +111,7 @@ def _load_whole(region: Region, *, trust: bool) -> Any:
     start = region.read(limit=64)
     if not start.startswith((b"PK\x03\x04", b"\x80")):
         raise CheckpointError(f"{region.name} is {guess_file_type(start)}, not a file from torch.save or safetensors")
-    store = region.store
-    path = os.path.join(store.uri, region.name) if isinstance(store, Storage) and store.is_local else ""
+    path = os.path.join(region.store.uri, region.name) if region.store.is_local else ""
     mapped = trust and start.startswith(b"PK") and os.path.isfile(path) and os.path.getsize(path) == region.size
     file: Any = path if mapped else _RegionFile(region)
     try:
@@ -190,12 +188,12 @@ def materialize(node: Any, name: str, depth: int = 0) -> Any:
     return map_items(dict(node) if isinstance(node, dict) else node, lambda item: materialize(item, name, depth + 1))
 
 
-class _RegionFile(io.RawIOBase):
+class _RegionFile(SeekableFile):
     """A region as a file. It remembers its small reads, since a zip is opened with many that lie side by side."""
 
     def __init__(self, region: Region) -> None:
+        super().__init__(region.size)
         self._region = region
-        self._position = 0
         self._recent_reads: list[tuple[int, bytes]] = []
 
     def fetch(self, start: int, size: int, ahead: int = _READ_AHEAD_BYTES) -> bytes:
@@ -219,16 +217,3 @@ class _RegionFile(io.RawIOBase):
             out[:size] = self.fetch(self._position, size)
         self._position += size
         return size
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._region.size)[whence]
-        if position < 0:
-            raise OSError("seek before the start")
-        self._position = position
-        return position
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True

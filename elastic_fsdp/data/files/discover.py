@@ -1,7 +1,6 @@
 """Finds the data files behind a path: one file, a folder or a glob, local or on any storage."""
 
 import glob
-import io
 import logging
 import os
 import re
@@ -12,6 +11,7 @@ from typing import Any
 from elastic_fsdp.errors import DataError, ObjectMissing
 from elastic_fsdp.paths import anchor
 from elastic_fsdp.storage import Storage, redact
+from elastic_fsdp.storage.seekable import SeekableFile
 from elastic_fsdp.text import listing
 
 PARQUET, JSON_LINES, TEXT = "Parquet", "JSON Lines", "text"
@@ -52,35 +52,24 @@ class DataFile:
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str] | DataFile]
 
 
-class _Reader(io.RawIOBase):
+class _Reader(SeekableFile):
     """A file that reads just the ranges asked for, with the storage's retries, and holds nothing open."""
 
     def __init__(self, file: DataFile) -> None:
+        super().__init__(file.size)
         self._file = file
         self._storage = Storage(file.folder)
-        self._offset = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._offset, io.SEEK_END: self._file.size}
-        self._offset = origins[whence] + offset
-        return self._offset
 
     def readinto(self, buffer: Any) -> int:
-        out = memoryview(buffer).cast("B")[: max(0, self._file.size - self._offset)]
+        out = memoryview(buffer).cast("B")[: max(0, self._size - self._position)]
         try:
-            self._storage.read_into(self._file.name, self._offset, out)
+            self._storage.read_into(self._file.name, self._position, out)
         except ObjectMissing:
             raise DataError(
                 f"{self._file} is missing or shorter than when the run started; every node must be able to "
                 "read the data, so keep it unchanged in a bucket or a shared directory"
             ) from None
-        self._offset += len(out)
+        self._position += len(out)
         return len(out)
 
 
