@@ -1,21 +1,20 @@
 """Writing events from a thread, so that slow or absent storage never holds up the driver."""
 
 import threading
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 from contextlib import suppress
 
 from elastic_fsdp.errors import StorageError
 from elastic_fsdp.observe.events import Event
 
-BATCH = 500  # Events in one call of `write`.
+BATCH = 500  # Events in one call of `_write`.
 MAX_WAITING = 200_000  # Beyond this many, the events of steps and snapshots are dropped.
 
 
-class BatchingWriter:
-    """Calls `write` with the waiting events, if any, every `seconds`. Those that it fails to store are retried."""
+class BatchingWriter(ABC):
+    """Calls `_write` with the waiting events, if any, every `seconds`. Those that it fails to store are retried."""
 
-    def __init__(self, name: str, write: Callable[[list[Event]], None], seconds: float) -> None:
-        self._write = write
+    def __init__(self, name: str, seconds: float) -> None:
         self._seconds = seconds
         self._waiting: list[Event] = []
         self._wake = threading.Event()
@@ -34,6 +33,9 @@ class BatchingWriter:
         self._closing = True
         self._wake.set()
         self._thread.join(timeout)
+
+    @abstractmethod
+    def _write(self, events: list[Event]) -> None: ...
 
     def _work(self) -> None:
         closing = False

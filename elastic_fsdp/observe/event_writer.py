@@ -32,7 +32,7 @@ def summary_name(driver: str) -> str:
     return f"{SUMMARIES}{driver}.json"
 
 
-class EventWriter:
+class EventWriter(BatchingWriter):
     """A listener that stores the events, and every few seconds the driver's summary, which is also its heartbeat.
 
     Object stores cannot append, so the newest file is replaced as it grows, and a full one is left alone.
@@ -49,15 +49,12 @@ class EventWriter:
         self._content = self._header
         self._in_file: list[Event] = []
         storage.put(self.first_file, [self._header])
-        self._writer = BatchingWriter("events", self._write, FLUSH_SECONDS)
+        super().__init__("events", FLUSH_SECONDS)
 
     def __call__(self, event: Event) -> None:
         if event.kind != "output":
             self.summary_builder(event)
-            self._writer.add(event)
-
-    def close(self, timeout: float) -> None:
-        self._writer.close(timeout)
+            self.add(event)
 
     def _write(self, events: list[Event]) -> None:
         """Store the summary and events. Nothing changes here before the last put, so a failed call can be repeated."""

@@ -4,6 +4,7 @@ import bisect
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from elastic_fsdp.observe.summary import SPENT_ON, Summary
 
@@ -61,10 +62,11 @@ def account(drivers: Sequence[Summary], step: int) -> Goodput:
             else:
                 seconds["down"] += gap
         spent = _spent_within(driver, length)
-        trained = driver.trained or [(0, 0.0)]
-        kept, unexplained = split(unexplained, trained[0][0], trained[-1][0])
+        steps, times = zip(*(driver.trained or [(0, 0.0)]), strict=True)
+        kept, unexplained = split(unexplained, steps[0], steps[-1])
+        seconds_to = partial(_interpolate, steps, times)
         stepping = spent.pop("steps")
-        useful = min(stepping, sum(_seconds_to(driver, last) - _seconds_to(driver, first) for first, last in kept))
+        useful = min(stepping, sum(seconds_to(last) - seconds_to(first) for first, last in kept))
         for part, amount in {**spent, "useful": useful, "redone": stepping - useful}.items():
             seconds[part] += amount
         steps_redone += max(0, driver.steps_taken - sum(last - first for first, last in kept))
@@ -78,11 +80,6 @@ def split(ranges: Ranges, low: int, high: int) -> tuple[Ranges, Ranges]:
     inside = [(max(first, low), min(last, high)) for first, last in ranges]
     outside = [piece for first, last in ranges for piece in ((first, min(last, low)), (max(first, high), last))]
     return [(a, b) for a, b in inside if a < b], [(a, b) for a, b in outside if a < b]
-
-
-def _seconds_to(driver: Summary, step: int) -> float:
-    steps, seconds = zip(*driver.trained, strict=True)
-    return _interpolate(steps, seconds, step)
 
 
 def _spent_within(driver: Summary, length: float) -> dict[str, float]:

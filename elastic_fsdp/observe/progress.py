@@ -47,9 +47,8 @@ class ProgressDisplay:
 
     def _show_step(self, event: Event) -> None:
         step = event.data["step"]
-        line_due = event.time - self._last_line >= LINE_SECONDS or step == self._steps
         if not self._console.is_interactive:
-            if line_due:
+            if event.time - self._last_line >= LINE_SECONDS or step == self._steps:
                 self._last_line = event.time
                 self._print(self._status())
             return

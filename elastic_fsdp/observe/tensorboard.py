@@ -16,7 +16,7 @@ REMOTE_SECONDS = 30.0  # Between uploads.
 FILE_BYTES = 2**20  # An uploaded file is full at this size.
 
 
-class TensorBoardWriter:
+class TensorBoardWriter(BatchingWriter):
     """A listener. Not a SummaryWriter, which has its own S3 client and uploads all of its file at each flush."""
 
     def __init__(self, storage: Storage, driver: str) -> None:
@@ -25,14 +25,11 @@ class TensorBoardWriter:
         self._number = 0
         self._content = b""
         self._length = 0
-        self._writer = BatchingWriter("tensorboard", self._write, LOCAL_SECONDS if storage.is_local else REMOTE_SECONDS)
+        super().__init__("tensorboard", LOCAL_SECONDS if storage.is_local else REMOTE_SECONDS)
 
     def __call__(self, event: Event) -> None:
         if event.kind in ("resume", "step", "evaluation", "checkpoint"):
-            self._writer.add(event)
-
-    def close(self, timeout: float) -> None:
-        self._writer.close(timeout)
+            self.add(event)
 
     def _write(self, events: list[Event]) -> None:
         records = [_record(event) for event in events if event.kind != "checkpoint"]
