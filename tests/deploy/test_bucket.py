@@ -112,7 +112,7 @@ def test_the_policy_refuses_everything_else(restricted, s3_server):
         Storage(f"{other_bucket}/runs/a").check,
         lambda: bucket.get("runs-of-others/a"),
         lambda: bucket.put("runs-of-others/a", [b"ours"]),
-        lambda: bucket.copy("runs-of-others/a", "runs/guarded/copy"),
+        lambda: bucket.copy(bucket, "runs-of-others/a", "runs/guarded/copy", "any tag"),
         lambda: bucket.delete(["runs-of-others/a"]),
         lambda: bucket.put("data/corpus/a.txt", [b"ours"]),
         lambda: bucket.delete(["data/corpus/a.txt"]),

@@ -213,7 +213,8 @@ def test_a_trainer_stops_and_then_takes_a_stored_run_on(tmp_path):
         recording = stored.go_on(resume, workers=1)
     assert all(isinstance(event, Event) and isinstance(event.message, str) and event.time > began for event in events)
     assert [event.data["outcome"] for event in events if event.kind == "end"] == ["stopped", "finished"]
-    stored.assert_same_training(recording)
+    stored.assert_same_samples(recording)
+    stored.assert_same_bits(recording)
 
 
 def test_result_and_event_have_their_fields_in_order():
