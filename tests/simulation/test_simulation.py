@@ -39,6 +39,11 @@ def test_a_hundred_thousand_events_break_no_invariant():
     assert set(played) == {(kind, moment) for kind in KINDS for moment in MOMENTS}
 
 
+def test_a_step_whose_commit_lost_its_reply_is_not_committed_again():
+    trace = play(write_script(1949)).trace
+    assert any("could not save step 35: the reply was lost" in line for line in trace)
+
+
 def test_a_seed_replays_to_the_same_trace():
     assert play(write_script(5, length=15)).trace == play(write_script(5, length=15)).trace
 

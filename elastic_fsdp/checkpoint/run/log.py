@@ -9,7 +9,7 @@ import secrets
 import shlex
 import socket
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -99,22 +99,38 @@ class RunLog:
         self._require_claim()
 
     def commit(
-        self, *, step: int, directory: str, checksum: str, world_size: int, nbytes: int, metrics: Mapping[str, float]
+        self,
+        *,
+        step: int,
+        directory: str,
+        checksum: str,
+        world_size: int,
+        nbytes: int,
+        metrics: Mapping[str, float],
+        known: Sequence[Commit] | None = None,
     ) -> Commit:
-        """Make a published directory the run's latest checkpoint."""
+        """Make a published directory the run's latest checkpoint.
+
+        A commit whose reply was lost is not among those `known` to the caller. If it has reached `step`, it stays the
+        latest, and is returned.
+        """
         if self.driver is None or self.state.driver is None:
             raise CheckpointError(f"only a driver may commit to {self.storage.uri}; call claim() first")
         pinned = is_pinned(step, self.state.driver.settings.get("keep_every"))
         values = {name: float(value) for name, value in metrics.items()}
         commit = Commit(step, _checked(directory), checksum, world_size, nbytes, values, time.time(), pinned)
 
+        def superseded() -> bool:
+            latest = self.latest
+            return known is not None and latest is not None and latest.step >= step and latest not in known
+
         def decide(state: RunState) -> RecordBody | None:
             if directory in state.barred or directory in self._retired:
                 raise CheckpointError(f"{directory} was discarded before it was committed; save again")
-            return None if directory in state.entries else records.Committed(commit=commit)
+            return None if directory in state.entries or superseded() else records.Committed(commit=commit)
 
         self._append(decide)
-        return self.state.entries[directory].commit
+        return self.state.entries[directory].commit if directory in self.state.entries else self.commits[-1]
 
     def mark_damaged(self, commit: Commit, reason: str) -> None:
         """Pass over `commit` from now on. Its files stay, for inspection."""

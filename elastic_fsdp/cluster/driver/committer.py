@@ -44,6 +44,7 @@ class Committer:
         self, directory: str, step: int, receipts: Sequence[bytes], metrics: dict[str, float]
     ) -> AsyncResult[Commit]:
         """Write the manifest and append the commit. After a failure, the same call may be made again."""
+        known = self.commits
 
         def commit() -> Commit:
             info = {**self._info, "step": step, "world_size": len(receipts), "metrics": json_safe(metrics)}
@@ -56,6 +57,7 @@ class Committer:
                 world_size=len(receipts),
                 nbytes=manifest.nbytes,
                 metrics=metrics,
+                known=known,
             )
 
         return self._submit(commit)

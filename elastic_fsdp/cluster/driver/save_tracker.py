@@ -134,6 +134,7 @@ class SaveTracker:
         if not attempt.committing.ready():
             return None
         try:
-            return SaveResult(attempt, attempt.committing.get())
+            commit = attempt.committing.get()
         except ElasticError as error:
             return SaveResult(attempt, error=error)
+        return SaveResult(attempt, commit if commit.directory == attempt.directory else None)
