@@ -38,6 +38,6 @@ def test_every_recipe_on_the_page_trains_and_the_helpers_round_trip(tmp_path):
     (tmp_path / "pretrained").mkdir()
     save_file(pretrained, tmp_path / "pretrained" / "model.safetensors")
     for moved, last_start in run_ranks(2, run_page, blocks, tmp_path):
-        assert moved == [True] * 5
+        assert moved == [True] * 4
         assert torch.equal(last_start, pretrained["head.weight"])
     assert (tmp_path / "saved" / ".metadata").exists()

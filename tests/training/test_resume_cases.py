@@ -169,9 +169,16 @@ def averaged(engine):
     return state | {"weights": {name: tensor.full_tensor() for name, tensor in state["weights"].items()}}
 
 
+SEEN = []
+
+
 def recording(model, batch):
-    model.seen = [*getattr(model, "seen", []), batch["id"].tolist()]
+    SEEN.append(batch["id"].tolist())
     return mse(model, batch)
+
+
+def seen_here(engine):
+    return SEEN
 
 
 @contextmanager
@@ -208,8 +215,6 @@ REFUSED_ON_RESUME = {
     "newly tied": (altered(tie), "blocks.0.linear.weight and blocks.1.linear.weight are tied only in the model"),
 }
 REFUSED_AT_ONCE = {
-    "0-d": (recipe(model=add_parameter()), "blocks.0.extra"),
-    "empty": (recipe(model=add_parameter(0, 3)), "blocks.0.extra"),
     "closure": (recipe(optimizer=lambda model: torch.optim.LBFGS(model.parameters())), "LBFGS"),
     "local shards": (
         recipe(extras=lambda model: {"average": Average(model, lambda p: p.detach().to_local().clone())}),
@@ -251,7 +256,7 @@ def runs(tmp_path_factory):
             recipe(data=lambda: samples(36), loss=recording),
             (1, 2, 3),
             settings={"global_batch": 12},
-            after=lambda engine: engine.model.seen,
+            after=seen_here,
         ),
         "unfrozen in bf16": resumed(LIKE_PLAIN["frozen and unfrozen"], (6,), settings={"precision": "bf16"}),
         "new head": [

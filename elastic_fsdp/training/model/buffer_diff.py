@@ -80,7 +80,7 @@ def resize(model: nn.Module, names: Collection[str], stored: Stored, device: tor
 
 @torch.no_grad()
 def _sketch(buffer: Tensor) -> list[float]:
-    """A few of the values, and two means of all of them."""
+    """A few of the values, and means of all of them, one of which magnifies the small ones."""
     flat = (torch.view_as_real(buffer) if buffer.is_complex() else buffer).to_dense().flatten().cpu().float()
     flat = flat.nan_to_num(0.0, 1e30, -1e30)
     if not flat.numel():
@@ -88,7 +88,7 @@ def _sketch(buffer: Tensor) -> list[float]:
     samples = flat[torch.arange(_SAMPLES) * (flat.numel() - 1) // (_SAMPLES - 1)]
     sizes = flat.abs_()
     weighted = sizes * torch.linspace(0, 1, flat.numel(), dtype=torch.float32)
-    return [*samples.tolist(), *(each.mean(dtype=torch.float64).item() for each in (sizes, weighted))]
+    return [*samples.tolist(), *(each.mean(dtype=torch.float64).item() for each in (sizes, weighted, sizes.sqrt()))]
 
 
 def _close(first: list[float], second: list[float]) -> bool:

@@ -142,7 +142,7 @@ class Attributes:
         watched = {(id(self._modules[slot[0]]), slot[1]): (slot, self._value(slot)) for slot in slots}
         read: set[Slot] = set()
 
-        def observing(original: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
+        def observing(original: Any) -> Callable[[Any, str], Any]:
             def get(module: Any, name: str) -> Any:
                 if (found := watched.get((id(module), name))) and _get(module, name) is found[1]:
                     read.add(found[0])

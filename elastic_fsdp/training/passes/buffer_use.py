@@ -43,7 +43,7 @@ class Use:
         """Make the tensors ordinary again."""
         for tensor in self.tensors:
             if type(tensor) is _Observed:
-                tensor.__class__ = Tensor
+                tensor.__class__ = Tensor  # type: ignore[assignment]
                 del vars(tensor)["use"]
 
 

@@ -227,8 +227,11 @@ class Parameters:
             if self._in_forward:
                 self._hide(members)
 
-        block.register_forward_pre_hook(torch.compiler.disable(before))
-        block.register_forward_hook(torch.compiler.disable(before_resharding), prepend=True)
+        # The user's own hooks count as part of the block. Nothing public puts a hook between two others.
+        handle = block.register_forward_pre_hook(torch.compiler.disable(before))
+        _move_beside_fsdp(block._forward_pre_hooks, handle.id, after=True)
+        handle = block.register_forward_hook(torch.compiler.disable(before_resharding))
+        _move_beside_fsdp(block._forward_hooks, handle.id, after=False)
         block.register_forward_hook(torch.compiler.disable(after))
 
     def _enter(self, members: list[_Parameter]) -> None:
@@ -344,3 +347,12 @@ class Parameters:
                 f"the forward pass writes to the parameters {names} while they are in bf16, which rounds small "
                 f"updates away. {advice}",
             )
+
+
+def _move_beside_fsdp(hooks: Any, key: int, *, after: bool) -> None:
+    """Make the newest of a module's hooks, which has this `key`, run right before or after FSDP's."""
+    keys = list(hooks)
+    fsdp = next(each for each in keys if "fsdp._fully_shard" in (getattr(hooks[each], "__module__", None) or ""))
+    for later in keys[keys.index(fsdp) + after :]:
+        if later != key:
+            hooks.move_to_end(later)

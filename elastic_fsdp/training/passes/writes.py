@@ -13,7 +13,7 @@ class _WatchedParameter(nn.Parameter):
 
     aliases: list[Tensor]
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         alias = _DATA.__get__(self)
         self.aliases.append(alias)

@@ -44,7 +44,10 @@ def decay(net):
 
 
 def mask_after_accumulation(net):
-    net.stem.weight.register_post_accumulate_grad_hook(lambda p: p.grad[:3].zero_().sum().item() or None)
+    def mask(parameter):
+        parameter.grad[:3] = 0
+
+    net.stem.weight.register_post_accumulate_grad_hook(mask)
 
 
 def hook_in_optimizer(model):
@@ -81,6 +84,15 @@ class Shrinking(Block):
     def forward(self, x):
         self.linear.weight.data.mul_(0.9)
         return super().forward(x)
+
+
+def constrain_in_hooks(net):
+    def clamp(module, args):
+        module.linear.weight.data.clamp_(-0.2, 0.2)
+
+    for block in net.blocks:
+        block.register_forward_pre_hook(clamp)
+        block.register_forward_hook(lambda module, args, output: output * module.linear.bias.cos())
 
 
 def slope(model, batch):
@@ -205,6 +217,7 @@ AS_PLAIN = {
     "a teacher with blocks": case(ONE_MICRO_BATCH, OUTSIDE, model=lambda: Momentum(Net(), by_assignment)),
     "a block that writes to itself": case(ONE_MICRO_BATCH, model=lambda: Net(Shrinking)),
     "the same, recomputed": case(ONE_MICRO_BATCH | {"activation_checkpointing": True}, model=lambda: Net(Shrinking)),
+    "a constraint in a block's hooks": case(ONE_MICRO_BATCH, model=edited(constrain_in_hooks)),
     "a gradient penalty": case({}, RESIDENT, loss=lambda m, b: mse(m, b) + slope(m, b).square().mean()),
     "an adversarial input": case({}, RESIDENT, loss=adversarial),
     "a penalty on the parameters' gradients": case({}, RESIDENT, loss=gradient_norm),
