@@ -3,7 +3,9 @@
 import os
 from typing import Any
 
+from elastic_fsdp.checkpoint.format.manifest import Key
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
+from elastic_fsdp.checkpoint.outline import as_data
 from elastic_fsdp.checkpoint.run.locate import open_checkpoint
 from elastic_fsdp.errors import CheckpointError
 
@@ -26,14 +28,16 @@ def read_full(checkpoint: Checkpoint, *, optimizer: bool = True) -> dict[str, An
     keys = [key for key in entries if key[0] in ("model", "step") or (optimizer and key[0] == "optimizer")]
     values = checkpoint.read(keys)
     nested: dict[Any, Any] = {"model": {}, "optimizer": {}}
+    levels: dict[Key, dict[Any, Any]] = {}
     for key in keys:
         level = nested
-        for part in key[:-1]:
+        for depth, part in enumerate(key[:-1]):
+            levels[key[: depth + 1]] = level
             level = level.setdefault(part, {})
         level[key[-1]] = values[key]
-    optimizers = [nested["optimizer"][index] for index in sorted(nested["optimizer"])]
-    return {
-        "model": nested["model"],
-        "optimizer": [{"state": each.get("state", {}), "param_groups": each["param_groups"]} for each in optimizers],
-        "step": nested["step"],
-    }
+    for key in keys:
+        if key[0] == "optimizer" and key[-1] == "outline" and len(key) == (4 if key[2] == "shared" else 6):
+            level = levels[key[:-1]]
+            level[key[-2]] = as_data(values[key], level[key[-2]])
+    optimizers = [{"state": {}} | nested["optimizer"][index] for index in sorted(nested["optimizer"])]
+    return {"model": nested["model"], "optimizer": optimizers, "step": nested["step"]}

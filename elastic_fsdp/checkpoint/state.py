@@ -3,6 +3,7 @@
 What is stored decides what is loaded. Fresh objects are never used as a template, and never stepped to make one.
 """
 
+import copy
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from torch.optim import Optimizer
 
 from elastic_fsdp.checkpoint.format.manifest import Key, dtype_name
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
-from elastic_fsdp.distributed.dtensor import local
+from elastic_fsdp.distributed.dtensor import fill, gathered, local
 from elastic_fsdp.distributed.fqn import cleaner
 from elastic_fsdp.errors import RecipeError, ResumeMismatch
 from elastic_fsdp.text import listing
@@ -24,6 +25,8 @@ Group = dict[str, Any]  # An optimizer's parameter group.
 
 # These options choose an implementation, which is the business of the running process.
 _LOCAL_OPTIONS = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
+HOST_FIELDS = ("step", "mu_product")  # As in torch, they stay on the host unless the update reads them on the device.
+_SCALAR_FIELDS = (*HOST_FIELDS, "eta", "mu")  # Those that torch's optimizers keep as one number for a parameter.
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,25 @@ class Stored:
             for key, entry in checkpoint.manifest.entries.items()
         }
         return cls(entries, checkpoint.read_into, checkpoint.read, checkpoint.manifest.ties)
+
+    @classmethod
+    def in_memory(cls, values: Mapping[Key, Any]) -> "Stored":
+        """Unlike the others, it makes a collective for each DTensor that is sharded otherwise than its target."""
+
+        @torch.no_grad()
+        def read_into(targets: Mapping[Key, Tensor]) -> None:
+            for key, target in targets.items():
+                value = values[key]
+                both = isinstance(value, DTensor) and isinstance(target, DTensor)
+                if both and (value.device_mesh, value.placements) == (target.device_mesh, target.placements):  # type: ignore[attr-defined]
+                    local(target).copy_(local(value))
+                else:
+                    fill(target, gathered(value))
+
+        def read(keys: list[Key]) -> dict[Key, Any]:
+            return {k: gathered(values[k]) if isinstance(values[k], Tensor) else copy.deepcopy(values[k]) for k in keys}
+
+        return cls({key: layout_of(value) for key, value in values.items()}, read_into, read)
 
 
 def model_state(model: nn.Module) -> dict[str, Any]:
@@ -152,6 +174,11 @@ def optimizer_fields(optimizer: Optimizer, named: Mapping[str, Tensor]) -> dict[
     return {name: optimizer.state[p] for name, p in named.items() if optimizer.state.get(p)}
 
 
+def follows_parameter(field: Any, shape: tuple[int, ...] | None, parameter: Tensor) -> bool:
+    """Whether stored state of this name and shape is taken to have a value for each element of the parameter."""
+    return shape == parameter.shape and field not in (_SCALAR_FIELDS if parameter.dim() == 0 else ("step",))
+
+
 def read_optimizer(
     optimizer: Optimizer,
     index: int,
@@ -160,24 +187,25 @@ def read_optimizer(
     replicated: Collection[tuple[str, str]] = (),
 ) -> dict[Tensor, dict[str, Any]]:
     """The stored state of the `named` parameters, sharded like them. `replicated` fields become DTensors too."""
-    keys = [k for k in stored.entries if k[:3] == ("optimizer", index, "state") and k[3] in named]
+    keys = [k for k in stored.entries if len(k) == 5 and k[:3] == ("optimizer", index, "state") and k[3] in named]
     sharded = {}
     for key in keys:
         name, field = key[3:5]
         shape, dtype = stored.entries[key] or (None, None)
-        if shape == named[str(name)].shape and field != "step" and (name, field) not in replicated:
+        if follows_parameter(field, shape, named[str(name)]) and (name, field) not in replicated:
             sharded[key] = torch.empty_like(named[str(name)], dtype=dtype)
     stored.read_into(sharded)
     values = {**stored.read([key for key in keys if key not in sharded]), **sharded}
-    # As in torch, step counts stay on the host unless the update reads them on the device.
-    on_device = {id(p) for g in optimizer.param_groups if g.get("fused") or g.get("capturable") for p in g["params"]}
+    # By the group that holds the parameter. A whole copy of one is in no group, and goes by the first.
+    in_group = {id(parameter): group for group in optimizer.param_groups for parameter in group["params"]}
     state: dict[Tensor, dict[Any, Any]] = {}
     for key in keys:
         name, field = key[3:5]
         parameter = named[str(name)]
         value = values[key]
         if key not in sharded and isinstance(value, Tensor):
-            host = field in ("step", "mu_product") and id(parameter) not in on_device
+            group = in_group.get(id(parameter), optimizer.param_groups[0])
+            host = field in HOST_FIELDS and not (group.get("fused") or group.get("capturable"))
             # The copy keeps counters apart that were equal, or one object, where they were stored.
             value = value.to("cpu" if host else parameter.device, copy=True)
             if (name, field) in replicated and isinstance(parameter, DTensor):

@@ -8,9 +8,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from elastic_fsdp.checkpoint.format.manifest import Key
@@ -20,7 +18,6 @@ from elastic_fsdp.checkpoint.state import (
     check_ties,
     differences,
     finish_model,
-    layout_of,
     match_groups,
     model_state,
     optimizer_fields,
@@ -31,7 +28,7 @@ from elastic_fsdp.checkpoint.state import (
     sets_of,
 )
 from elastic_fsdp.distributed.collectives import raise_on_all_ranks
-from elastic_fsdp.distributed.dtensor import fill, gathered, local
+from elastic_fsdp.distributed.dtensor import gathered
 from elastic_fsdp.distributed.fqn import parameters
 from elastic_fsdp.errors import CheckpointError, ResumeMismatch
 from elastic_fsdp.text import listing
@@ -50,7 +47,7 @@ def get_model_state(model: nn.Module, *, full: bool = False, cpu_offload: bool =
 
 def set_model_state(model: nn.Module, state: Mapping[str, Any]) -> None:
     """Load whole tensors or DTensors. Other names, shapes or dtypes than the model's raise `ResumeMismatch`."""
-    _load_model(model, _in_memory({("model", name): value for name, value in state.items()}), "the given state")
+    _load_model(model, Stored.in_memory({("model", name): value for name, value in state.items()}), "the given state")
 
 
 def get_optimizer_state(
@@ -78,7 +75,7 @@ def set_optimizer_state(
         flat["optimizer", index, "param_groups"] = each["param_groups"]
         for name, fields in each.get("state", {}).items():
             flat |= {("optimizer", index, "state", name, field): value for field, value in fields.items()}
-    _load_optimizers(model, _listed(optimizer), _in_memory(flat))
+    _load_optimizers(model, _listed(optimizer), Stored.in_memory(flat))
 
 
 def load_state(
@@ -118,23 +115,6 @@ def _exporter(full: bool, cpu_offload: bool) -> Callable[[Mapping[str, Any]], di
         return done[id(value)]
 
     return lambda values: {name: export(value) for name, value in values.items()}
-
-
-def _in_memory(values: Mapping[Key, Any]) -> Stored:
-    @torch.no_grad()
-    def read_into(targets: Mapping[Key, Tensor]) -> None:
-        for key, target in targets.items():
-            value = values[key]
-            both = isinstance(value, DTensor) and isinstance(target, DTensor)
-            if both and (value.device_mesh, value.placements) == (target.device_mesh, target.placements):  # type: ignore[attr-defined]
-                local(target).copy_(local(value))
-            else:
-                fill(target, gathered(value))
-
-    def read(keys: list[Key]) -> dict[Key, Any]:
-        return {k: gathered(values[k]) if isinstance(values[k], Tensor) else copy.deepcopy(values[k]) for k in keys}
-
-    return Stored({key: layout_of(value) for key, value in values.items()}, read_into, read)
 
 
 def _load_model(model: nn.Module, stored: Stored, origin: str) -> None:

@@ -6,6 +6,7 @@ import torch
 from torch.utils.data import default_collate
 
 from elastic_fsdp.data.order import Order, groups_of
+from elastic_fsdp.distributed.seeding import seed_all
 
 
 @dataclass
@@ -22,7 +23,7 @@ class Plain:
 
 
 def train_plain(recipe, config, steps=None, *, weights=None):
-    """Train as a user would by hand. Only the order of the samples is taken from the package."""
+    """Train as a user would by hand. Only the order of the samples and the seed of each update are the package's."""
     torch.manual_seed(config.seed)
     model = recipe.model()
     if weights is not None:
@@ -31,6 +32,9 @@ def train_plain(recipe, config, steps=None, *, weights=None):
     optimizers = list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
     schedulers = [recipe.scheduler(optimizer) for optimizer in optimizers] if recipe.scheduler else []
     plain = Plain(model, optimizers, dict(recipe.extras(model)) if recipe.extras else {}, [], [])
+    switching = [optimizer for optimizer in optimizers if hasattr(optimizer, "train")]
+    for optimizer in switching:
+        optimizer.train()
     data, collate = recipe.data(), recipe.collate or default_collate
     order = Order(len(data), seed=config.seed, shuffle=config.shuffle, groups=groups_of(data))
 
@@ -48,11 +52,18 @@ def train_plain(recipe, config, steps=None, *, weights=None):
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), config.max_grad_norm or float("inf"))
         plain.losses.append(loss.item())
         plain.norms.append(norm.item())
+        seed_all(config.seed, step, 0, "update")
         for optimizer in optimizers:
             optimizer.step()
         for scheduler in schedulers:
-            scheduler.step()
+            if hasattr(scheduler, "step_update"):  # timm's, with one step to an epoch.
+                scheduler.step_update(step + 1)
+                scheduler.step(step + 1)
+            else:
+                scheduler.step()
         for extra in plain.extras.values():
             if hasattr(extra, "after_step"):
                 extra.after_step(step + 1)
+    for optimizer in switching:
+        optimizer.eval()
     return plain

@@ -6,6 +6,7 @@ import pickle
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,13 @@ from elastic_fsdp.errors import CheckpointError
 MAX_VALUE_BYTES = 2 << 30
 _SCALARS = (bool, float, str, type(None))
 _ADVICE = "keep to tensors, numbers, strings, lists and dicts"
+
+
+@dataclass(frozen=True)
+class Owned:
+    """Marks a plain tensor or a value in a state that this rank alone has, and so writes."""
+
+    value: Any
 
 
 def dump(name: str, value: Any, checked: bytes | None = None) -> bytes:

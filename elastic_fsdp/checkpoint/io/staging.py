@@ -51,11 +51,13 @@ class Stager:
             self._last.overwritten = True
             self._last.ready()
             self._last = None
+        owned = {key for key, item in state.items() if isinstance(item, values.Owned)}
+        state = state | {key: state[key].value for key in owned}
         keys, items = list(state), list(state.values())
-        signature = [rank, keys, _signature(items)]
+        signature = [rank, keys, owned, _signature(items)]
         if signature != self._signature:
             self._signature = []
-            self._prepare(state, rank)
+            self._prepare(state, rank, owned)
             self._signature = signature
         plan = self._plan
         memory = memoryview(self._buffer.memory)
@@ -81,8 +83,8 @@ class Stager:
             torch.cuda.current_stream(device).wait_event(event)
         self._pending = {}
 
-    def _prepare(self, state: State, rank: int) -> None:
-        plan = self._plan = _make_plan(state, rank)
+    def _prepare(self, state: State, rank: int, owned: set[Key]) -> None:
+        plan = self._plan = _make_plan(state, rank, owned)
         self._layout = lay_out(plan.shards)
         size = plan.starts[-1]
         self._views: list[torch.Tensor] = []
@@ -170,7 +172,7 @@ def _signature(items: list[Any]) -> list[object]:
     return signature
 
 
-def _make_plan(state: State, rank: int) -> _Plan:
+def _make_plan(state: State, rank: int, owned: set[Key]) -> _Plan:
     _check_keys(state)
     changing = changing_keys(state)
     locator = ShardLocator()
@@ -180,14 +182,14 @@ def _make_plan(state: State, rank: int) -> _Plan:
     for number, (key, item) in enumerate(state.items()):
         if not is_dense(item):
             listed.append((key, Entry(None, None), None))
-            if rank == 0:
+            if rank == 0 or key in owned:
                 opaque.append(number)
             continue
         name = dotted(key)
-        first = firsts.setdefault(id(item), key)
+        first = key if key in owned else firsts.setdefault(id(item), key)
         entry = entry_for(name, item.shape, item.dtype)
         listed.append((key, entry, None if first == key else first))
-        if first == key and (found := locator.locate(name, item)) and is_writer(name, item, rank):
+        if first == key and (found := locator.locate(name, item)) and (key in owned or is_writer(name, item, rank)):
             local, offsets = found
             trains = item.requires_grad or key in changing
             shards.append(Shard(number, local.nbytes, entry.dtype, tuple(local.shape), offsets, trains, key[0]))

@@ -6,18 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from elastic_fsdp.checkpoint.export.peft import describe_adapter
 from elastic_fsdp.checkpoint.importers import Source, open_together
 from elastic_fsdp.checkpoint.state import (
     check_ties,
     describe,
+    follows_parameter,
     is_extra_state,
     layout_of,
-    optimizer_groups,
     read_model,
-    read_optimizer,
     sets_of,
 )
 from elastic_fsdp.config import Config
@@ -26,19 +24,19 @@ from elastic_fsdp.distributed.fqn import cleaner
 from elastic_fsdp.errors import CheckpointError
 from elastic_fsdp.text import listing
 from elastic_fsdp.training.model.sharding import ShardedModel
+from elastic_fsdp.training.optim.container import Optimizers
 
 Notify = Callable[[str], None]
-StateFields = Mapping[Optimizer, set[str]]  # The names of the state that each optimizer keeps for a parameter.
 
 
 def load_sources(
-    sharded: ShardedModel, state: dict[str, Any], optimizers: StateFields, config: Config, notify: Notify
+    sharded: ShardedModel, state: dict[str, Any], optimizers: Optimizers, config: Config, notify: Notify
 ) -> set[str]:
     """Fill `state` from the sources, shard by shard. Returns the names that got values. It is collective."""
     named = sharded.parameters
     loaded: set[str] = set()
     if config.init_from is not None:
-        groups = [[group["params"] for group in optimizer_groups(each, named)] for each in optimizers]
+        groups = [[group["params"] for group in each.groups()] for each in optimizers.states]
         source = open_together(config.init_from, state, groups, trust=config.trust_pickles)
         with raise_on_all_ranks():
             if config.init_optimizer and source.optimizer_problem:
@@ -143,14 +141,15 @@ def _refuse_renamed(source: Source, missing: Mapping[str, Any], unexpected: Mapp
         )
 
 
-def _load_optimizers(source: Source, optimizers: StateFields, named: Mapping[str, Tensor], notify: Notify) -> None:
+def _load_optimizers(source: Source, optimizers: Optimizers, named: Mapping[str, Tensor], notify: Notify) -> None:
     stored = source.stored
     count = len({key[1] for key in stored.entries if key[0] == "optimizer"})
-    if count != len(optimizers):
+    if count != len(optimizers.states):
         raise CheckpointError(
-            f"{source.uri} has {count} optimizers, and the recipe {len(optimizers)}; leave out init_optimizer"
+            f"{source.uri} has {count} optimizers, and the recipe {len(optimizers.states)}; leave out init_optimizer"
         )
-    for index, (optimizer, needed) in enumerate(optimizers.items()):
+    for index, (state, verdict) in enumerate(zip(optimizers.states, optimizers.verdicts, strict=True)):
+        optimizer, needed = state.optimizer, set(map(str, verdict.fields))
         offered = {str(key[4]) for key in stored.entries if key[:3] == ("optimizer", index, "state")}
         if offered and not (needed and needed <= offered):
             raise CheckpointError(
@@ -160,18 +159,23 @@ def _load_optimizers(source: Source, optimizers: StateFields, named: Mapping[str
             )
         held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         members = {name: parameter for name, parameter in named.items() if id(parameter) in held}
-        state = read_optimizer(optimizer, index, members, stored)
+        loaded = optimizers.taken[index] = state.read(stored, index, members)
         from_torch = type(optimizer).__module__.startswith("torch.")
         on_device = any(group.get("fused") or group.get("capturable") for group in optimizer.param_groups)
-        for parameter, fields in state.items():
+        for name, fields in loaded.direct.items():
+            parameter = named[name]
             for field, value in fields.items():
                 # Convert as load_state_dict does. Older versions of torch kept step counts as numbers.
                 if field == "step" and isinstance(value, int | float) and from_torch:
                     fields[field] = torch.tensor(float(value), device=parameter.device if on_device else "cpu")
-                elif isinstance(value, Tensor) and value.is_floating_point() and value.shape == parameter.shape:
+                elif (
+                    isinstance(value, Tensor)
+                    and value.is_floating_point()
+                    and follows_parameter(field, value.shape, parameter)
+                ):
                     fields[field] = value.to(parameter.dtype)
-        optimizer.state.update(state)
+        rest = ", and what it keeps on itself starts afresh" if verdict.has_shared_state else ""
         notify(
-            f"took the {type(optimizer).__name__} state of {len(state)} of its {len(held)} parameters from "
-            f"{source.uri}; the learning rate, the other hyperparameters and the schedule are the recipe's"
+            f"took the {type(optimizer).__name__} state of {len(loaded.names)} of its {len(held)} parameters from "
+            f"{source.uri}; the learning rate, the other hyperparameters and the schedule are the recipe's{rest}"
         )

@@ -2,87 +2,163 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR
 
-from elastic_fsdp.checkpoint.state import (
-    Group,
-    Key,
-    Stored,
-    hyperparameters,
-    match_groups,
-    optimizer_fields,
-    optimizer_groups,
-    read_optimizer,
-    set_options,
-)
+from elastic_fsdp.checkpoint.format.manifest import dotted
+from elastic_fsdp.checkpoint.state import Group, Key, Stored, hyperparameters, match_groups, set_options
+from elastic_fsdp.distributed.collectives import all_gather_object
+from elastic_fsdp.distributed.dtensor import local
+from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.errors import RecipeError, ResumeMismatch
+from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.text import listing
+from elastic_fsdp.training.model.sharding import ShardedModel
+from elastic_fsdp.training.optim.attributes import has_modes
+from elastic_fsdp.training.optim.exchange import Exchange
+from elastic_fsdp.training.optim.factory import build_optimizers
+from elastic_fsdp.training.optim.probe import Placement, probe
 from elastic_fsdp.training.optim.resume_diff import FLAG, Changes, compare, declare, reorder
+from elastic_fsdp.training.optim.schedule import Schedule
+from elastic_fsdp.training.optim.state import LoadedState, OptimizerState
+from elastic_fsdp.training.optim.watch import ModelTensors
+from elastic_fsdp.training.optim.whole import WholeTensors
 
 Notify = Callable[[str], None]
 
+_COSTS = {
+    "owners": (
+        "each parameter is updated whole, on one worker. Every step sends the weights and gradients to their owners "
+        "and the weights back, and a worker needs room for two more shares of the weights"
+    ),
+    "everywhere": (
+        "every worker updates all of its parameters whole, since their updates depend on each other. Every step "
+        "gathers their weights and gradients, and each worker needs room for those and all of the optimizer's state"
+    ),
+}
 
-@dataclass(frozen=True)
+
+@dataclass
 class LoadedOptimizer:
     """One optimizer as it was read from a checkpoint, and what the recipe has changed since."""
 
     groups: list[Group]
     record: dict[str, Any]  # Its "schedule" entry.
     changes: Changes
-    state: dict[Any, Any] = field(default_factory=dict)  # Filled by `Optimizers.read_state`.
+    state: LoadedState | None = None  # Set by `Optimizers.read_state`.
 
 
 class Optimizers:
     """Saves what the recipe declared beside the live values, to tell a changed recipe from a schedule at work."""
 
-    def __init__(
-        self, optimizers: list[Optimizer], make_scheduler: Callable[..., Any] | None, named: Mapping[str, Tensor]
-    ) -> None:
-        self.optimizers = optimizers
-        self._named = named
-        self._schedulers = [_check_scheduler(make_scheduler(each)) if make_scheduler else None for each in optimizers]
-        self._initial = [declare(*pair, named) for pair in zip(optimizers, self._schedulers, strict=True)]
+    def __init__(self, recipe: Recipe, sharded: ShardedModel, seed: int, notify: Notify) -> None:
+        """Build the optimizers, and choose how each runs. It is collective."""
+        self._named = named = sharded.parameters
+        self._mesh = sharded.mesh
+        self._seed = seed
+        self._notify = notify
+        self.optimizers, self._construction = build_optimizers(recipe, sharded, seed)
+        model = ModelTensors(sharded.model)
+        self.verdicts = [probe(optimizer, named, model) for optimizer in self.optimizers]
+        seed_all(seed, 0, 0, "optimizer")
+        schedulers = [recipe.scheduler(each) if recipe.scheduler else None for each in self.optimizers]
+        self._schedules = [None if each is None else Schedule(each) for each in schedulers]
+        self.states = [OptimizerState(o, named, v.classes) for o, v in zip(self.optimizers, self.verdicts, strict=True)]
+        for state, verdict in zip(self.states, self.verdicts, strict=True):
+            self._place(state, verdict.placement, f"{verdict.reason} on shards")
+        self._initial = [declare(*pair) for pair in zip(self.states, self._schedules, strict=True)]
         self._declared = list(self._initial)  # What is saved. A resume may put the checkpoint's declaration here.
         self._initially_frozen = self._frozen()
-        self._initial_state = [{id(key) for key in optimizer.state} for optimizer in optimizers]
+        self._with_modes = [state for state in self.states if has_modes(state.optimizer)]
+        self.taken: dict[int, LoadedState] = {}  # By optimizer, state from elsewhere for `start` to load.
+        self._trained: set[int] = set()  # The ids of the parameters that may have state. Others need no second copy.
+
+    def inexact(self) -> str | None:
+        """Why the bits of the updates depend on the world size, if they do."""
+        for optimizer, verdict in zip(self.optimizers, self.verdicts, strict=True):
+            if not verdict.exact:
+                cause = "where the parameters are cut" if verdict.placement == "shards" else "where the run resumes"
+                advice = " (try it without fused=True)" if any(g.get("fused") for g in optimizer.param_groups) else ""
+                return f"the result of {type(optimizer).__name__} depends on {cause}{advice}"
+        return None
+
+    def start(self, *, new_weights: bool) -> None:
+        """Begin a new run, once the weights have their values. It is collective."""
+        if new_weights:
+            seed_all(self._seed, 0, 0, "optimizer")
+            self._construction.repeat(strict=True)
+        self._construction.forget()
+        while self.taken:
+            index, loaded = self.taken.popitem()
+            if self.states[index] in self._with_modes:
+                self.states[index].call("eval")  # As it was when the weights were saved.
+            self.states[index].load(loaded)
+            self._trained |= {id(self._named[name]) for name in loaded.names}
+        for state in self._with_modes:
+            state.call("train")
 
     def learning_rate(self) -> float:
         return float(self.optimizers[0].param_groups[0].get("lr") or 0.0)
 
     def step(self) -> None:
-        for optimizer in self.optimizers:
-            optimizer.step()
+        if self._with_modes:
+            self._trained |= {id(parameter) for parameter in self._named.values() if parameter.requires_grad}
+        for state in self.states:
+            state.call("step")
 
     def step_schedulers(self, *, skipped: bool) -> None:
-        for scheduler in filter(None, self._schedulers):
+        for schedule in filter(None, self._schedules):
             if skipped:
-                _step_quietly(scheduler, 1)
+                schedule.step_quietly(1)
             else:
-                scheduler.step()
+                schedule.step()
 
-    def state(self) -> dict[Key, Any]:
-        state: dict[Key, Any] = {("frozen",): {"declared": self._initially_frozen, "now": self._frozen()}}
-        for index, (optimizer, scheduler) in enumerate(zip(self.optimizers, self._schedulers, strict=True)):
-            replicated = []
-            for name, fields in optimizer_fields(optimizer, self._named).items():
-                for key, value in fields.items():
-                    state["optimizer", index, "state", name, key] = value
-                    if isinstance(value, DTensor) and value.shape != self._named[name].shape:
-                        replicated.append((name, key))
-            state["optimizer", index, "param_groups"] = optimizer_groups(optimizer, self._named)
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Give the model the weights that `optimizer.eval()` gives it. It is collective."""
+        # `train()` comes back to the weights only up to rounding.
+        shards = [local(self._named[name]) for name in self._with_two_weights()]
+        copies = [shard.detach().clone() for shard in shards]
+        for state in self._with_modes:
+            state.call("eval")
+        yield
+        for state in reversed(self._with_modes):
+            state.call("train")
+        with torch.no_grad():
+            for shard, original in zip(shards, copies, strict=True):
+                shard.copy_(original)
+
+    def state(self, model: Mapping[Key, Any]) -> dict[Key, Any]:
+        """The optimizers' entries, and those of `model` that differ for evaluation. It is collective."""
+        state: dict[Key, Any] = {}
+        if indices := self._with_two_weights():
+            with self.evaluating():
+                copies = {id(self._named[name]): self._named[name].detach().clone() for name in indices}
+            for key, value in model.items():
+                # The model's `state_dict()` may show a parameter as another object.
+                found = copies.get(id(value), copies.get(id(self._named.get(str(key[-1])))))
+                if key[0] == "model" and found is not None:
+                    state[key] = found
+            state |= {("optimizer", i, "training_weights", name): self._named[name] for name, i in indices.items()}
+        state["frozen",] = {"declared": self._initially_frozen, "now": self._frozen()}
+        for index, (each, schedule) in enumerate(zip(self.states, self._schedules, strict=True)):
+            if each.whole:
+                each.whole.adopt()
+            shared = {("optimizer", index, "param_groups"): each.groups(), **each.shared_entries(index)}
+            if each.whole and not each.whole.everywhere:
+                _check_shared(each.optimizer, shared)
+            state |= each.entries(index) | shared
             state["schedule", index] = {
                 "declared": self._declared[index],
-                "scheduler": scheduler.state_dict() if scheduler else None,
-                "shared": {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)},
-                "replicated": replicated,
+                "scheduler": schedule.state() if schedule else None,
+                "replicated": each.replicated(),
+                "placement": "shards" if not each.whole else "everywhere" if each.whole.everywhere else "owners",
             }
         return state
 
@@ -91,9 +167,9 @@ class Optimizers:
         count = sum(key[0] == "schedule" for key in stored.entries)
         all_loaded = []
         for index, initial in enumerate(self._initial[:count]):
-            values = stored.read([("optimizer", index, "param_groups"), ("schedule", index)])
-            groups = values["optimizer", index, "param_groups"]
-            record = values["schedule", index]
+            found = stored.read([("optimizer", index, "param_groups"), ("schedule", index)])
+            groups = found["optimizer", index, "param_groups"]
+            record = found["schedule", index]
             all_loaded.append(LoadedOptimizer(groups, record, compare(initial, record["declared"], groups)))
         problems = [conflict for loaded in all_loaded for conflict in loaded.changes.conflicts]
         if count != len(self.optimizers):
@@ -107,36 +183,47 @@ class Optimizers:
 
     def read_state(self, stored: Stored, all_loaded: list[LoadedOptimizer], fitting: Collection[str]) -> None:
         """Read the state of the `fitting` parameters. The present state is dropped first, to make room."""
-        named = {name: parameter for name, parameter in self._named.items() if name in fitting}
-        for optimizer, initial in zip(self.optimizers, self._initial_state, strict=True):
-            # Some optimizers make their state in the constructor, and cannot do without it.
-            for key in [key for key in optimizer.state if id(key) not in initial]:
-                del optimizer.state[key]
+        for state in self.states:
+            state.drop()
         for index, loaded in enumerate(all_loaded):
-            if loaded.changes.same_optimizer:
-                replicated = {tuple(pair) for pair in loaded.record["replicated"]}
-                loaded.state.update(read_optimizer(self.optimizers[index], index, named, stored, replicated))
-                loaded.state.update(loaded.record["shared"])
+            if not loaded.changes.same_optimizer:
+                continue
+            state = self.states[index]
+            if not state.whole:  # Trials at another world size may have found what those at this one did not.
+                self._place(state, loaded.record.get("placement", "shards"), "has whole state in the checkpoint")
+            replicated = {tuple(pair) for pair in loaded.record["replicated"]}
+            loaded.state = state.read(stored, index, fitting, replicated)
+            self._trained |= {id(self._named[name]) for name in loaded.state.names}
+            keys = {("optimizer", index, "training_weights", name): self._named[name] for name in fitting}
+            stored.read_into({key: parameter for key, parameter in keys.items() if key in stored.entries})
 
     def reset(self) -> None:
-        """Go back to the groups and schedulers that the recipe built."""
-        for optimizer, scheduler, initial in zip(self.optimizers, self._schedulers, self._initial, strict=True):
+        """Go back to the groups and schedulers that the recipe built, once the weights have their values."""
+        seed_all(self._seed, 0, 0, "optimizer")
+        self._construction.repeat(strict=False)  # For parameters that have no state in the checkpoint.
+        self._construction.forget()
+        for optimizer, schedule, initial in zip(self.optimizers, self._schedules, self._initial, strict=True):
             del optimizer.param_groups[len(initial["groups"]) :]
             for group, options in zip(optimizer.param_groups, initial["groups"], strict=True):
-                set_options(group, options)
-            if scheduler:
-                scheduler.load_state_dict(copy.deepcopy(initial["schedule"]))
+                set_options(group, copy.deepcopy(options))
+            if schedule:
+                schedule.load(initial["schedule"], 0)
         self._declared = list(self._initial)
 
     def load(self, all_loaded: list[LoadedOptimizer], step: int, *, allowed: bool, notify: Notify) -> None:
         """Take on what was read. Where changes are `allowed`, the recipe's hyperparameters win."""
+        for state in self._with_modes:
+            state.call("train")  # Before it has state, this moves no weights.
         for index, loaded in enumerate(all_loaded):
             prefix = f"optimizer {index}: " if len(self.optimizers) > 1 else ""
             for notice in loaded.changes.notices(allowed=allowed):
                 notify(prefix + notice)
+            predates = "placement" not in loaded.record and not loaded.record["shared"]
+            if predates and step and loaded.state and self.verdicts[index].has_shared_state:
+                notify(f"{prefix}the checkpoint lacks the state in the optimizer's attributes, which starts afresh")
             self._load_one(index, loaded, step, allowed)
-        for scheduler in self._schedulers[len(all_loaded) :]:
-            _step_quietly(scheduler, step)
+        for schedule in filter(None, self._schedules[len(all_loaded) :]):
+            schedule.step_quietly(step)
 
     def load_frozen(self, saved: Mapping[str, list[str]], notify: Notify) -> None:
         """Set `requires_grad` as it was in the run, except where the recipe now declares something else."""
@@ -149,57 +236,65 @@ class Optimizers:
                 notify(f"the recipe now {verb} {listing(sorted(names))}; their optimizer state is kept")
 
     def _load_one(self, index: int, saved: LoadedOptimizer, step: int, allowed: bool) -> None:
-        optimizer, scheduler = self.optimizers[index], self._schedulers[index]
+        optimizer, state, schedule = self.optimizers[index], self.states[index], self._schedules[index]
         changes = saved.changes
-        optimizer.state.update(saved.state)
-        if changes.conflicts:
-            _step_quietly(scheduler, step)
-            return
+        if saved.state:
+            state.load(saved.state)
+            for key, value in saved.record.get("shared", {}).items():  # Where older checkpoints have it.
+                optimizer.state[key] = value
         take_recipe = allowed and bool(changes.values or changes.function_changed)
-        if take_recipe or changes.new_groups:
-            _step_quietly(scheduler, step)
+        if schedule and (changes.conflicts or take_recipe or changes.new_groups):
+            schedule.step_quietly(step)
+        if changes.conflicts:
+            return
 
         # Groups that the run added as it went, unless an extra has just added them again.
-        held = {name for group in optimizer_groups(optimizer, self._named) for name in group["params"]}
+        held = {name for group in state.groups() for name in group["params"]}
         for group in saved.groups[len(saved.record["declared"]["groups"]) :]:
             parameters = [self._named[name] for name in group["params"] if name in self._named]
             if parameters and held.isdisjoint(group["params"]):
                 optimizer.add_param_group({**hyperparameters(group), "params": parameters})
-        matches = match_groups(optimizer_groups(optimizer, self._named), saved.groups)
+        matches = match_groups(state.groups(), saved.groups)
         for number, (group, match) in enumerate(zip(optimizer.param_groups, matches, strict=True)):
             if match is not None:
                 kept = changes.options.get(number, set()) if take_recipe else set()
                 set_options(group, {key: value for key, value in saved.groups[match].items() if key not in kept})
+        if saved.state:
+            state.load_groups(saved.state, matches)
         if not take_recipe:
             self._declared[index] = changes.declaration
-        if scheduler and not (take_recipe and changes.schedule_changed):
-            scheduler.load_state_dict(reorder(saved.record["scheduler"], scheduler.state_dict(), matches))
-            if changes.function_changed and isinstance(scheduler, LambdaLR):
+        if schedule and not (take_recipe and changes.schedule_changed):
+            schedule.load(reorder(saved.record["scheduler"], schedule.state(), matches), step)
+            if changes.function_changed and isinstance(schedule.scheduler, LambdaLR):
                 with warnings.catch_warnings(action="ignore"):  # torch warns of get_lr outside a step.
-                    for group, rate in zip(optimizer.param_groups, scheduler.get_lr(), strict=False):
+                    for group, rate in zip(optimizer.param_groups, schedule.scheduler.get_lr(), strict=False):
                         set_options(group, {"lr": rate})
+
+    def _place(self, state: OptimizerState, placement: Placement, reason: str) -> None:
+        if placement != "shards":
+            state.whole = WholeTensors(state.parts, Exchange(self._mesh), everywhere=placement == "everywhere")
+            self._notify(f"{type(state.optimizer).__name__} {reason}, so {_COSTS[placement]}")
+
+    def _with_two_weights(self) -> dict[str, int]:
+        """The parameters that `eval()` may move, and the number of the optimizer that does so."""
+        indices = {
+            name: self.states.index(state)
+            for state in self._with_modes
+            for group in state.groups()
+            for name in group["params"]
+        }
+        return {name: index for name, index in indices.items() if id(self._named[name]) in self._trained}
 
     def _frozen(self) -> list[str]:
         return [name for name, parameter in self._named.items() if not parameter.requires_grad]
 
 
-def _check_scheduler(scheduler: Any) -> Any:
-    if isinstance(scheduler, ReduceLROnPlateau):
+def _check_shared(optimizer: Any, entries: Mapping[Key, Any]) -> None:
+    """Refuse to save an optimizer with owners whose parameters have turned out to depend on each other."""
+    text = repr({dotted(key): value for key, value in entries.items() if not isinstance(value, Tensor)})
+    if len(set(all_gather_object(text))) > 1:
         raise RecipeError(
-            "Recipe.scheduler returned a ReduceLROnPlateau, which needs a metric, but schedulers are stepped once "
-            "a step with none; use a schedule that depends on the step"
+            f"the groups or attributes of {type(optimizer).__name__} differ from worker to worker, although each "
+            "worker updates its own parameters whole. Keep what depends on a parameter in optimizer.state[parameter], "
+            "and do not compute the groups' options from that state"
         )
-    lacking = [name for name in ("step", "state_dict", "load_state_dict") if not hasattr(scheduler, name)]
-    if scheduler is not None and lacking:
-        raise RecipeError(
-            f"Recipe.scheduler returned a {type(scheduler).__name__}, which has no {listing(lacking)}; return a "
-            "scheduler, such as torch.optim.lr_scheduler.LambdaLR(optimizer, function)"
-        )
-    return scheduler
-
-
-def _step_quietly(scheduler: Any, times: int) -> None:
-    # torch warns of a scheduler that steps before its optimizer.
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        for _ in range(times if scheduler else 0):
-            scheduler.step()

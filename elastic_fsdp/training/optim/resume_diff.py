@@ -8,16 +8,27 @@ from types import FunctionType
 from typing import Any
 
 from torch import Tensor
-from torch.optim import Optimizer
 
-from elastic_fsdp.checkpoint.state import Group, hyperparameters, match_groups, optimizer_groups
+from elastic_fsdp.checkpoint.state import Group, hyperparameters, match_groups
 from elastic_fsdp.errors import ResumeMismatch
 from elastic_fsdp.text import listing
+from elastic_fsdp.training.optim.schedule import Schedule
+from elastic_fsdp.training.optim.state import OptimizerState
 
 FLAG = "--allow-changes hyperparameters"
 
-# The lists in which torch's schedulers keep one value for each parameter group.
-_PER_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "max_lrs", "min_lrs", "base_momentums", "max_momentums")
+# The lists in which the schedulers of torch and timm keep one value for each parameter group.
+_PER_GROUP = (
+    "base_lrs",
+    "_last_lr",
+    "lr_lambdas",
+    "max_lrs",
+    "min_lrs",
+    "base_momentums",
+    "max_momentums",
+    "base_values",
+    "warmup_steps",
+)
 # A function cannot be saved, so its values at these steps stand for it. They are stored: never change them.
 _SAMPLED_STEPS = (0, *sorted({int(1.3**power) for power in range(64)}))
 
@@ -35,6 +46,7 @@ class Changes:
     function_changed: bool = False  # That of a LambdaLR or the like.
     new_groups: bool = False
     membership: list[str] = field(default_factory=list)  # Sentences on the parameters that have joined or left.
+    attributes: list[str] = field(default_factory=list)  # Sentences on options that are kept outside the groups.
 
     def notices(self, *, allowed: bool) -> Iterator[str]:
         if self.conflicts:
@@ -51,18 +63,22 @@ class Changes:
                 "the function of the learning-rate schedule has changed since the checkpoint. A function is code, "
                 "so the recipe's applies from here on; put it back to keep the old schedule"
             )
+        if self.attributes:
+            changed = listing(self.attributes, 4, "; ")
+            yield f"the optimizer was built with other options, and the recipe's apply: {changed}"
         yield from self.membership
 
 
-def declare(optimizer: Optimizer, scheduler: Any, named: Mapping[str, Tensor]) -> dict[str, Any]:
+def declare(state: OptimizerState, schedule: Schedule | None) -> dict[str, Any]:
     """Describe an optimizer and its scheduler as the recipe has just built them."""
-    groups = optimizer_groups(optimizer, named)
-    parts = list(_parts(scheduler)) if scheduler else []
+    groups = state.groups()
+    parts = list(_parts(schedule.scheduler)) if schedule else []
     return {
-        "optimizer": type(optimizer).__name__,
+        "optimizer": type(state.optimizer).__name__,
         "groups": copy.deepcopy(groups),
+        "attributes": state.options(),
         "scheduler": " of ".join(type(part).__name__ for part in parts) or "no scheduler",
-        "schedule": copy.deepcopy(scheduler.state_dict()) if scheduler else None,
+        "schedule": schedule.state() if schedule else None,
         "curves": [[value for part in parts for value in _curve(part, number)] for number in range(len(groups))],
     }
 
@@ -111,6 +127,10 @@ def compare(current: dict[str, Any], declared: dict[str, Any], saved_groups: lis
             if current["schedule"].get("cycle_momentum"):
                 keys |= {"betas", "momentum"}
 
+    for path, value in declared.get("attributes", {}).items():
+        if not _same(value, current["attributes"].get(path, value)):
+            changes.attributes.append(_sentence(path, value, current["attributes"][path]))
+
     ours = {name for group in current["groups"] for name in group["params"]}
     if joined := ours - {name for group in saved_groups for name in group["params"]}:
         changes.membership.append(f"the optimizer now also holds {listing(sorted(joined))}")
@@ -157,7 +177,7 @@ def _curve(scheduler: Any, group: int) -> Iterator[float | None]:
 
 def _scheduler_differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
     # Keys that only one side has come from another version of torch.
-    for key in (key for key in now if key in before and key not in ("base_lrs", "_last_lr")):
+    for key in (key for key in now if key in before and key not in ("base_lrs", "_last_lr", "base_values")):
         if key == "_schedulers":
             for old, new in zip(before[key], now[key], strict=True):
                 yield from _scheduler_differences(old, new)

@@ -1,0 +1,79 @@
+"""One scheduler, whatever its protocol: stepping it, and its state as plain data."""
+
+import inspect
+import warnings
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from elastic_fsdp.checkpoint.outline import CODE, Outliner, Rebuilder
+from elastic_fsdp.errors import RecipeError
+from elastic_fsdp.training.optim.attributes import Parts, is_optimizer
+
+_LEFT_OUT = "_attributes"  # The key, in the saved state, of the attributes that `state_dict()` leaves out.
+_COUNTERS = ("epoch", "step", "iter", "update")  # An argument with one of these in its name asks for the step.
+
+
+class Schedule:
+    def __init__(self, scheduler: Any) -> None:
+        self.scheduler = scheduler
+        self.steps = 0  # Completed.
+        # timm's have both, and follow the one that they were built for.
+        names = [name for name in ("step", "step_update") if callable(getattr(scheduler, name, None))]
+        if not names or is_optimizer(scheduler) or not hasattr(scheduler, "__dict__"):
+            raise RecipeError(
+                f"Recipe.scheduler returned a {type(scheduler).__name__}, which is no scheduler with a step method; "
+                "return one, such as torch.optim.lr_scheduler.LambdaLR(optimizer, function)"
+            )
+        self._parts = Parts(scheduler)
+        self._takes_step = {name: self._check(name) for name in names}
+        self._has_state_dict = hasattr(scheduler, "state_dict") and hasattr(scheduler, "load_state_dict")
+        self._classes: dict[str, type] = {}
+
+    def step(self) -> None:
+        self.steps += 1
+        for name, takes_step in self._takes_step.items():
+            getattr(self.scheduler, name)(*[self.steps] * takes_step)
+
+    def step_quietly(self, times: int) -> None:
+        # torch warns of a scheduler that steps before its optimizer.
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            for _ in range(times):
+                self.step()
+
+    def state(self) -> dict[str, Any]:
+        """A copy, in which functions and optimizers are only marked."""
+        references = {id(part): path for path, part in self._parts.by_path.items() if is_optimizer(part)}
+        outliner = Outliner(references, self._parts.belongs, tensors=None, classes=self._classes)
+        state = dict(outliner.outline(self._live()))
+        if self._has_state_dict:
+            others = {key: value for key, value in vars(self.scheduler).items() if key not in state}
+            outlines = {key: outliner.outline(value) for key, value in others.items() if id(value) not in references}
+            if left_out := {key: outline for key, outline in outlines.items() if outline not in (None, CODE)}:
+                state[_LEFT_OUT] = left_out
+        return state
+
+    def load(self, state: dict[str, Any], steps: int) -> None:
+        self.steps = steps
+        rebuilder = Rebuilder(self._parts.by_path, self._classes, torch.device("cpu"))
+        rebuilt = rebuilder.rebuild({key: value for key, value in state.items() if key != _LEFT_OUT}, self._live())
+        if self._has_state_dict:
+            self.scheduler.load_state_dict(rebuilt)
+            rebuilt = rebuilder.rebuild(state.get(_LEFT_OUT, {}), vars(self.scheduler))
+        vars(self.scheduler).update(rebuilt)
+
+    def _live(self) -> dict[str, Any]:
+        return dict(self.scheduler.state_dict() if self._has_state_dict else vars(self.scheduler))
+
+    def _check(self, name: str) -> bool:
+        """Whether this method takes the number of the step. One that needs anything else is refused."""
+        arguments = inspect.signature(getattr(self.scheduler, name)).parameters.values()
+        needed = [a.name for a in arguments if a.default is a.empty and a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD)]
+        counts = len(needed) == 1 and (needed[0] == "t" or any(word in needed[0] for word in _COUNTERS))
+        if (needed and not counts) or any(isinstance(part, ReduceLROnPlateau) for part in self._parts.by_path.values()):
+            raise RecipeError(
+                f"Recipe.scheduler returned a {type(self.scheduler).__name__}, which needs a metric, but schedulers "
+                "are stepped once a step with none; use a schedule that depends on the step"
+            )
+        return counts
