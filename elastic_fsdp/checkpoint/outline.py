@@ -151,7 +151,7 @@ class Rebuilder:
     references: Mapping[Any, Any]  # By name.
     classes: Mapping[str, type]
     device: torch.device  # For what was not on the host.
-    tensors: Mapping[int, Tensor] = field(default_factory=dict)
+    tensors: dict[int, Tensor] = field(default_factory=dict)
     _filled: dict[int, int] = field(default_factory=dict)  # By the id of a present tensor, the number that it took.
 
     def rebuild(self, outline: Any, present: Any = None) -> Any:
@@ -190,10 +190,11 @@ class Rebuilder:
 
     def _tensor(self, number: int, present: Any) -> Tensor:
         tensor = self.tensors[number]
-        fits = type(present) is type(tensor) and not present.requires_grad and _form(present) == _form(tensor)
+        fits = type(present) is type(tensor) and _form(present) == _form(tensor)
         if not fits or self._filled.setdefault(id(present), number) != number:
             return tensor
-        return present.copy_(tensor)
+        self.tensors[number] = present.copy_(tensor)
+        return present
 
     def _container(self, node: dict[str, Any], present: Any) -> Any:
         kind = self._class(node)

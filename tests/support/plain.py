@@ -1,5 +1,6 @@
 """The judge of training: a recipe run by a plain PyTorch loop, in one process, with no sharding."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -22,8 +23,22 @@ class Plain:
         return dict(self.model.state_dict())
 
 
-def train_plain(recipe, config, steps=None, *, weights=None):
-    """Train as a user would by hand. Only the order of the samples and the seed of each update are the package's."""
+@contextmanager
+def one_thread():
+    """As on the ranks, since the number of threads changes how some kernels round."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def train_plain(recipe, config, steps=None, *, weights=None, accumulate=False):
+    """Train as a user would by hand. Only the order of the samples and the seed of each update are the package's.
+
+    With `accumulate`, each micro-batch has its own backward pass, so the gradients have the bits of an exact run.
+    """
     torch.manual_seed(config.seed)
     model = recipe.model()
     if weights is not None:
@@ -41,14 +56,19 @@ def train_plain(recipe, config, steps=None, *, weights=None):
     for step in range(config.steps if steps is None else steps):
         indices = order.indices(range(step * config.global_batch, (step + 1) * config.global_batch))
         total, weight = 0.0, 0.0
+        model.zero_grad()
         for start in range(0, len(indices), config.micro_batch):
             samples = [data[index] for index in indices[start : start + config.micro_batch]]
             result = recipe.loss(model, collate(samples))
             result = result if isinstance(result, tuple) else (result * len(samples), len(samples))
+            if accumulate:
+                result[0].backward()
             total, weight = total + result[0], weight + result[1]
         loss = total / weight
-        model.zero_grad()
-        loss.backward()
+        if accumulate:
+            torch._foreach_mul_([p.grad for p in model.parameters() if p.grad is not None], 1 / float(weight))
+        else:
+            loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), config.max_grad_norm or float("inf"))
         plain.losses.append(loss.item())
         plain.norms.append(norm.item())
@@ -64,6 +84,6 @@ def train_plain(recipe, config, steps=None, *, weights=None):
         for extra in plain.extras.values():
             if hasattr(extra, "after_step"):
                 extra.after_step(step + 1)
-    for optimizer in switching:
+    for optimizer in switching if plain.losses else ():
         optimizer.eval()
     return plain

@@ -32,6 +32,7 @@ class Parts:
     """An optimizer or a scheduler, and the objects that belong to it. A logger or a model that it holds does not."""
 
     def __init__(self, root: Any) -> None:
+        self.root = root
         self.by_path: dict[str, Any] = {}  # Each path ends in a dot, but for the root's, which is empty.
         self._packages: set[str] = set()
         self._add("", root)
@@ -62,13 +63,13 @@ class Parts:
 
     def tables(self) -> dict[str, dict[Any, Any]]:
         """The dicts that may have an entry for each parameter, by path. The optimizer's `state` is the first."""
-        found = {"state": getattr(self.by_path[""], "state", None)} | dict(self.attributes())
+        found = {"state": getattr(self.root, "state", None)} | dict(self.attributes())
         firsts: dict[int, str] = {}
         return {p: t for p, t in found.items() if isinstance(t, dict) and firsts.setdefault(id(t), p) == p}
 
     def replace(self, convert: Callable[[Any], Any], closed: Container[int] = ()) -> None:
         """Convert every tensor and key, in place. What a dict holds for the parameters in `closed` is not entered."""
-        self.converted(self.by_path[""], convert, closed)
+        self.converted(self.root, convert, closed)
 
     def converted(self, root: Any, convert: Callable[[Any], Any], closed: Container[int] = ()) -> Any:
         """`replace`, for one value."""

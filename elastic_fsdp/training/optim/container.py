@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
-from elastic_fsdp.checkpoint.format.manifest import dotted
+from elastic_fsdp.checkpoint.outline import Outliner
 from elastic_fsdp.checkpoint.state import Group, Key, Stored, hyperparameters, match_groups, set_options
 from elastic_fsdp.distributed.collectives import all_gather_object
 from elastic_fsdp.distributed.dtensor import local
@@ -67,17 +66,17 @@ class Optimizers:
         model = ModelTensors(sharded.model)
         self.verdicts = [probe(optimizer, named, model) for optimizer in self.optimizers]
         seed_all(seed, 0, 0, "optimizer")
-        schedulers = [recipe.scheduler(each) if recipe.scheduler else None for each in self.optimizers]
-        self._schedules = [None if each is None else Schedule(each) for each in schedulers]
+        schedulers = [(recipe.scheduler(each) if recipe.scheduler else None, each) for each in self.optimizers]
+        self._schedules = [None if pair[0] is None else Schedule(*pair) for pair in schedulers]
         self.states = [OptimizerState(o, named, v.classes) for o, v in zip(self.optimizers, self.verdicts, strict=True)]
         for state, verdict in zip(self.states, self.verdicts, strict=True):
-            self._place(state, verdict.placement, f"{verdict.reason} on shards")
+            self._place(state, verdict.placement, f"cannot run on shards (it {verdict.reason})")
         self._initial = [declare(*pair) for pair in zip(self.states, self._schedules, strict=True)]
         self._declared = list(self._initial)  # What is saved. A resume may put the checkpoint's declaration here.
         self._initially_frozen = self._frozen()
         self._with_modes = [state for state in self.states if has_modes(state.optimizer)]
         self.taken: dict[int, LoadedState] = {}  # By optimizer, state from elsewhere for `start` to load.
-        self._trained: set[int] = set()  # The ids of the parameters that may have state. Others need no second copy.
+        self._trained: set[int] = set()  # The ids of the parameters that may have state, which `eval()` may move.
 
     def inexact(self) -> str | None:
         """Why the bits of the updates depend on the world size, if they do."""
@@ -96,8 +95,6 @@ class Optimizers:
         self._construction.forget()
         while self.taken:
             index, loaded = self.taken.popitem()
-            if self.states[index] in self._with_modes:
-                self.states[index].call("eval")  # As it was when the weights were saved.
             self.states[index].load(loaded)
             self._trained |= {id(self._named[name]) for name in loaded.names}
         for state in self._with_modes:
@@ -122,6 +119,9 @@ class Optimizers:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Give the model the weights that `optimizer.eval()` gives it. It is collective."""
+        if not self._trained:  # Some cannot switch before their first step.
+            yield
+            return
         # `train()` comes back to the weights only up to rounding.
         shards = [local(self._named[name]) for name in self._with_two_weights()]
         copies = [shard.detach().clone() for shard in shards]
@@ -243,7 +243,7 @@ class Optimizers:
             for key, value in saved.record.get("shared", {}).items():  # Where older checkpoints have it.
                 optimizer.state[key] = value
         take_recipe = allowed and bool(changes.values or changes.function_changed)
-        if schedule and (changes.conflicts or take_recipe or changes.new_groups):
+        if schedule and (changes.conflicts or take_recipe or changes.new_groups or schedule.holds_code()):
             schedule.step_quietly(step)
         if changes.conflicts:
             return
@@ -291,7 +291,7 @@ class Optimizers:
 
 def _check_shared(optimizer: Any, entries: Mapping[Key, Any]) -> None:
     """Refuse to save an optimizer with owners whose parameters have turned out to depend on each other."""
-    text = repr({dotted(key): value for key, value in entries.items() if not isinstance(value, Tensor)})
+    text = repr(Outliner({}, lambda _: False).outline(list(entries.items())))
     if len(set(all_gather_object(text))) > 1:
         raise RecipeError(
             f"the groups or attributes of {type(optimizer).__name__} differ from worker to worker, although each "

@@ -10,10 +10,9 @@ from elastic_fsdp.checkpoint.state import optimizer_groups
 from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.recipe import Recipe
-from elastic_fsdp.training.batches import tensors_in
 from elastic_fsdp.training.model.sharding import ShardedModel
 from elastic_fsdp.training.optim.attributes import is_optimizer
-from elastic_fsdp.training.optim.watch import ModelTensors, reads_values, written_by
+from elastic_fsdp.training.optim.watch import ModelTensors, operands, reads_values, written_by
 
 
 class Construction(TorchDispatchMode):
@@ -30,7 +29,9 @@ class Construction(TorchDispatchMode):
         result = func(*args, **kwargs)
         if not func.is_view and not any(tensor in self._model for tensor in written_by(func, args, kwargs)):
             self._operations.append((func, args, kwargs, result))
-            self._read_weights |= reads_values(func) and any(t in self._model for t in tensors_in((args, kwargs)))
+            self._read_weights |= reads_values(func) and any(
+                t in self._model for t in operands(*args, *kwargs.values())
+            )
         return result
 
     @torch.no_grad()
@@ -43,7 +44,7 @@ class Construction(TorchDispatchMode):
                     "Recipe.optimizer takes a number from the weights, which are loaded or initialised only after it "
                     "has run. Work it out in the optimizer's first step, or in Recipe.extras"
                 )
-            for old, new in zip(tensors_in(result), tensors_in(again), strict=True):
+            for old, new in zip(operands(result), operands(again), strict=True):
                 if old is not new:
                     old.copy_(new)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from elastic_fsdp.checkpoint.outline import KIND, as_data
 from elastic_fsdp.checkpoint.state import Group, hyperparameters, match_groups
 from elastic_fsdp.errors import ResumeMismatch
 from elastic_fsdp.text import listing
@@ -192,6 +193,8 @@ def _sentence(label: str, before: Any, now: Any) -> str:
 def _plain(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.tolist()
+    if isinstance(value, Mapping) and KIND in value:
+        return _plain(as_data(value, {}))
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else value

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from elastic_fsdp.checkpoint.outline import CODE, Outliner, Rebuilder
+from elastic_fsdp.checkpoint.outline import CODE, Outliner, Rebuilder, nodes
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.training.optim.attributes import Parts, is_optimizer
 
@@ -16,8 +16,9 @@ _COUNTERS = ("epoch", "step", "iter", "update")  # An argument with one of these
 
 
 class Schedule:
-    def __init__(self, scheduler: Any) -> None:
+    def __init__(self, scheduler: Any, optimizer: Any) -> None:
         self.scheduler = scheduler
+        self._optimizer = optimizer
         self.steps = 0  # Completed.
         # timm's have both, and follow the one that they were built for.
         names = [name for name in ("step", "step_update") if callable(getattr(scheduler, name, None))]
@@ -44,19 +45,25 @@ class Schedule:
 
     def state(self) -> dict[str, Any]:
         """A copy, in which functions and optimizers are only marked."""
-        references = {id(part): path for path, part in self._parts.by_path.items() if is_optimizer(part)}
+        groups = self._optimizer.param_groups
+        others = [*filter(is_optimizer, self._parts.by_path.values()), self._optimizer, groups, *groups]
+        references = dict.fromkeys(map(id, [*others, *(p for group in groups for p in group["params"])]))
         outliner = Outliner(references, self._parts.belongs, tensors=None, classes=self._classes)
         state = dict(outliner.outline(self._live()))
         if self._has_state_dict:
-            others = {key: value for key, value in vars(self.scheduler).items() if key not in state}
-            outlines = {key: outliner.outline(value) for key, value in others.items() if id(value) not in references}
+            rest = {key: value for key, value in vars(self.scheduler).items() if key not in state}
+            outlines = {key: outliner.outline(value) for key, value in rest.items() if id(value) not in references}
             if left_out := {key: outline for key, outline in outlines.items() if outline not in (None, CODE)}:
                 state[_LEFT_OUT] = left_out
         return state
 
+    def holds_code(self) -> bool:
+        """Whether it has what cannot be saved. An iterator, say, must be brought to its place by stepping."""
+        return CODE in nodes(self.state())
+
     def load(self, state: dict[str, Any], steps: int) -> None:
         self.steps = steps
-        rebuilder = Rebuilder(self._parts.by_path, self._classes, torch.device("cpu"))
+        rebuilder = Rebuilder({}, self._classes, torch.device("cpu"))
         rebuilt = rebuilder.rebuild({key: value for key, value in state.items() if key != _LEFT_OUT}, self._live())
         if self._has_state_dict:
             self.scheduler.load_state_dict(rebuilt)

@@ -1,5 +1,6 @@
 """All the state of one optimizer as checkpoint entries, wherever the optimizer keeps it, and the way back."""
 
+import copy
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -146,8 +147,7 @@ class OptimizerState:
         """Take on what was read, but for the state in the groups."""
         if loaded.shared and (own := loaded.shared[0]["state_dict"]):
             # This comes first, since it converts the parameters' state to their dtype.
-            present = self._state_dict()
-            self.optimizer.load_state_dict(present | self._rebuilder(loaded.shared[1]).rebuild(own))
+            self._load_state_dict(self._state_dict() | self._rebuilder(loaded.shared[1]).rebuild(own))
         if loaded.shared:
             rebuilder = self._rebuilder(loaded.shared[1])
             for path, outline in loaded.shared[0]["attributes"].items():
@@ -204,7 +204,10 @@ class OptimizerState:
             if path.rpartition(".")[2] == "defaults":  # A tensor there is the one in the groups.
                 yield path, {key: item for key, item in value.items() if is_plain(item)}
             elif isinstance(value, dict):
-                yield path, {key: item for key, item in value.items() if parameter_id(key) not in self._names}
+                rest = copy.copy(value)
+                for key in (key for key in value if parameter_id(key) in self._names):
+                    del rest[key]
+                yield path, rest
             elif value is not self.optimizer.param_groups:
                 yield path, value
 
@@ -221,7 +224,7 @@ class OptimizerState:
     def _own_entries(self) -> dict[Any, Any]:
         """What the optimizer's own `state_dict()` has beyond the groups and the parameters' state."""
         inherited = getattr(type(self.optimizer), "state_dict", Optimizer.state_dict) is Optimizer.state_dict
-        if inherited and not any(vars(self.optimizer).get(name) for name in STATE_DICT_HOOKS):
+        if inherited and not any(vars(self.optimizer).get(name) for name in ("state_dict", *STATE_DICT_HOOKS)):
             return {}
         # A wrapper's has those under other keys too. With them out of sight, such keys have nothing to say.
         return {key: value for key, value in self._state_dict(hidden=True).items() if not _is_standard(key, value)}
@@ -239,6 +242,17 @@ class OptimizerState:
             for table, entries in tables:
                 table.clear()
                 table.update(entries)
+
+    def _load_state_dict(self, state: dict[Any, Any]) -> None:
+        """torch's puts new groups and a new `state` in the place of those that wrappers and schedulers may hold."""
+        holders = [vars(part) for part in self.parts.by_path.values()]
+        kept = [(holder, key, holder[key]) for holder in holders for key in ("state", "param_groups") if key in holder]
+        self.optimizer.load_state_dict(state)
+        for holder, key, old in kept:
+            for ours, theirs in [(old, holder[key])] if key == "state" else zip(old, holder[key], strict=True):
+                if isinstance(ours, dict):
+                    ours.update(theirs)
+            holder[key] = old
 
     def _is_setting(self, key: str, value: Any) -> bool:
         items = value if type(value) in (list, tuple) else [value]

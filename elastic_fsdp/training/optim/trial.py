@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from elastic_fsdp.distributed.dtensor import fill, local
 from elastic_fsdp.distributed.seeding import seed_all
-from elastic_fsdp.training.optim.attributes import HOOKS, Parts, has_modes, parameter_id
+from elastic_fsdp.training.optim.attributes import STEP_HOOKS, Parts, has_modes, parameter_id
 from elastic_fsdp.training.optim.state import OptimizerState
 from elastic_fsdp.training.optim.watch import ModelTensors, Watch
 
@@ -53,7 +53,8 @@ class Trial:
         shapes = {parameter.shape for parameter in named.values()}
 
         def stand_in(tensor: Tensor) -> Tensor:
-            shape = resize(tuple(tensor.shape)) if tensor.shape in shapes else tuple(tensor.shape)
+            follows = tensor.shape in shapes and (isinstance(tensor, DTensor) or tensor.numel() > 1)
+            shape = resize(tuple(tensor.shape)) if follows else tuple(tensor.shape)
             if shape == tensor.shape and not isinstance(tensor, DTensor):
                 return tensor.detach().clone()
             # What the constructor made from the weights may be anything yet, and would take a collective to read.
@@ -65,7 +66,8 @@ class Trial:
             return dtensor.ones(shape, **form).to(tensor.device)  # type: ignore[arg-type]
 
         self.named = {name: nn.Parameter(stand_in(p), p.requires_grad) for name, p in tried.items()}
-        copier = _Copier(Parts(optimizer), stand_in, model, {id(p) for p in named.values()})
+        originals = {id(parameter) for parameter in named.values()}
+        copier = _Copier(Parts(optimizer), stand_in, model, originals)
         copier.done = {id(tried[name]): parameter for name, parameter in self.named.items()}
         copier.stand_ins = dict(copier.done)
         for number, (name, parameter) in enumerate(self.named.items()):
@@ -75,8 +77,7 @@ class Trial:
         self._weights = {name: local(p).detach() if sharded else p for name, p in self.named.items()}
         self.start = self.weights()
         self.optimizer = copier.copy(optimizer)
-        ours = {id(parameter) for parameter in self.named.values()}
-        Parts(self.optimizer).narrow(lambda parameter: id(parameter) in ours)
+        Parts(self.optimizer).narrow(lambda parameter: id(parameter) not in originals)
         self.state = OptimizerState(self.optimizer, self.named, {})
 
     def run(self, until: int) -> "Trial":
@@ -177,7 +178,7 @@ class _Copier:
     def _object(self, value: Any) -> Any:
         new = self.done[id(value)] = object.__new__(type(value))
         for name, item in vars(value).items():
-            if name in HOOKS:
+            if name in STEP_HOOKS:
                 vars(new)[name] = type(item)()
             elif isinstance(value, nn.Module) and name in ("_parameters", "_buffers", "_modules"):
                 vars(new)[name] = {key: self.copy(member) for key, member in item.items()}
@@ -196,11 +197,14 @@ class _Copier:
             return functools.partial(self.copy(value.func), *self.copy(value.args), **self.copy(value.keywords))
         if value.__globals__.get("__name__", "").startswith("torch._"):  # The compiler's wrappers hold its own state.
             return value
-        cells = tuple(CellType() for _ in value.__closure__ or ())
+        originals = value.__closure__ or ()
+        fresh = [cell for cell in originals if id(cell) not in self.done]  # Functions may share a variable.
+        self.done |= {id(cell): CellType() for cell in fresh}
+        cells = tuple(self.done[id(cell)] for cell in originals)
         new = self.done[id(value)] = FunctionType(value.__code__, value.__globals__, value.__name__, None, cells)
         new.__defaults__, new.__kwdefaults__ = self.copy(value.__defaults__), self.copy(value.__kwdefaults__)
         vars(new).update(vars(value))
-        for cell, original in zip(cells, value.__closure__ or (), strict=True):
-            if original != CellType():  # It is empty until its variable is set.
-                cell.cell_contents = self.copy(original.cell_contents)
+        for cell in fresh:
+            if cell != CellType():  # It is empty until its variable is set.
+                self.done[id(cell)].cell_contents = self.copy(cell.cell_contents)
         return new

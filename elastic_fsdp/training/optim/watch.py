@@ -9,7 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode  # Its documented hom
 
 from elastic_fsdp.checkpoint.outline import is_ordinary
 from elastic_fsdp.distributed.dtensor import local
-from elastic_fsdp.training.batches import tensors_in
 
 
 class Unfit(Exception):
@@ -38,7 +37,7 @@ class Watch(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        inputs = tensors_in((args, kwargs))
+        inputs = operands(*args, *kwargs.values())
         if "c10d" in func.namespace:
             self.reduces = True
             if not self._sharded:
@@ -50,16 +49,22 @@ class Watch(TorchDispatchMode):
                 return written[0] if func._schema.returns else None
         result = func(*args, **kwargs)
         if any(map(_is_cut, inputs)):
-            outputs = [tensor for tensor in tensors_in(result) if tensor.is_floating_point()]
+            outputs = [tensor for tensor in operands(result) if tensor.is_floating_point()]
             self.reduces |= reads_values(func) and not all(map(_is_cut, outputs))
         return result
+
+
+def operands(*values: Any) -> list[Tensor]:
+    """The tensors among an operation's arguments or results, which lie at most in a list."""
+    items = (item for value in values for item in (value if isinstance(value, list | tuple) else (value,)))
+    return [item for item in items if isinstance(item, Tensor)]
 
 
 def written_by(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
     """The arguments that an operation changes in place."""
     declared = func._schema.arguments  # Only the private name has the signature.
     values = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
-    return tensors_in([values.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write])
+    return operands(*(values.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write))
 
 
 def reads_values(func: Any) -> bool:
@@ -73,4 +78,5 @@ def _is_cut(tensor: Tensor) -> bool:
 
 
 def _storage(tensor: Tensor) -> torch.UntypedStorage | None:
-    return local(tensor).untyped_storage() if is_ordinary(tensor) and tensor.layout == torch.strided else None
+    shard = local(tensor)
+    return shard.untyped_storage() if is_ordinary(shard) and shard.layout == torch.strided else None

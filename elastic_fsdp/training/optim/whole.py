@@ -55,7 +55,7 @@ class WholeTensors:
         if self._adopted == len(self._weights):
             return
         self._adopted = len(self._weights)
-        parameters = {id(p) for group in self._parts.groups() for p in group["params"]} | self._weights.keys()
+        parameters = set(map(id, self._in_groups())) | self._weights.keys()
         for table in self._parts.tables().values():
             keys = {parameter_id(key): key for key in table}
             for number, (parameter, _, _) in self._weights.items():  # One by one, so that no rank has all of it.
@@ -102,7 +102,8 @@ class WholeTensors:
                 if self.held(sharded) is not None:
                     whole.grad = self._gradients[-1].whole
         self.exchange.gather([*self._weights.values(), *self._gradients])
-        self._widen = self._parts.narrow(lambda parameter: self.held(parameter) is not None)
+        absent = {id(parameter) for parameter in self._in_groups() if self.held(parameter) is None}
+        self._widen = self._parts.narrow(lambda parameter: id(parameter) not in absent)
         self._swap({key: each.whole for key, each in self._weights.items()})
 
     def _put_back(self) -> None:
@@ -116,10 +117,13 @@ class WholeTensors:
 
         self._parts.replace(convert, closed=others)
 
+    def _in_groups(self) -> list[Tensor]:
+        return [parameter for group in self._parts.root.param_groups for parameter in group["params"]]
+
     def _in_use(self) -> list[Tensor]:
         """A frozen parameter is left out, unless it has state."""
         has_state = {parameter_id(k) for t in self._parts.tables().values() for k, v in t.items() if not _is_empty(v)}
-        return [p for group in self._parts.groups() for p in group["params"] if p.requires_grad or id(p) in has_state]
+        return [p for p in self._in_groups() if p.requires_grad or id(p) in has_state]
 
     def _allocate(self, like: Tensor, owner: int | None) -> Tensor:
         shape = like.shape if owner in (None, self.exchange.rank) else ()

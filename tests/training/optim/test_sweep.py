@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 from elastic_fsdp.errors import RecipeError
-from tests.support.engines import Leg, plain, recipe, resumed, run_legs
+from tests.support.engines import config, recipe, resumed, run_legs
+from tests.support.plain import one_thread, train_plain
 from tests.support.ranks import run_ranks
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(3600)]
@@ -48,8 +49,8 @@ def optimizer(path, select=nn.Module.parameters, **options):
     return recipe(model=model, optimizer=lambda net: find(path)(list(select(net)), **{"lr": 0.003, **options}))
 
 
-def wrapper(path, **options):
-    return recipe(model=model, optimizer=lambda net: find(path)(torch.optim.Adam(net.parameters(), 0.003), **options))
+def wrapper(path, inner=torch.optim.Adam):
+    return recipe(model=model, optimizer=lambda net: find(path)(inner(net.parameters(), 0.003)))
 
 
 def scheduler(path, *args, **options):
@@ -98,7 +99,9 @@ CASES = {
     **each(scheduler, HF, "get_polynomial_decay_schedule_with_warmup", 4, 20),
     **each(scheduler, HF, "get_wsd_schedule", 4, 5, 14),
     **each(scheduler, f"{HF}.optimization", "GreedyLR"),
-    **each(optimizer, "timm.optim", "AdaBelief Adafactor AdafactorBigVision AdamP Adan Adopt Kron Lamb LaProp Lars"),
+    **each(
+        optimizer, "timm.optim", "AdaBelief Adafactor AdafactorBigVision AdamP Adan Adopt kron.Kron Lamb LaProp Lars"
+    ),
     **each(optimizer, "timm.optim", "Lion MADGRAD Mars Muon NAdamW NvNovoGrad RMSpropTF SGDP SGDW"),
     **each(wrapper, "timm.optim", "Lookahead"),
     **each(scheduler, "timm.scheduler", "CosineLRScheduler TanhLRScheduler", 15, warmup_t=2, t_in_epochs=False),
@@ -108,14 +111,14 @@ CASES = {
     **each(scheduler, "timm.scheduler", "PlateauLRScheduler"),
     **each(optimizer, "torchao.optim", "Adam8bit AdamW8bit AdamW4bit AdamWFp8"),
     **each(optimizer, "schedulefree", "AdamWScheduleFree RAdamScheduleFree SGDScheduleFree AdamWScheduleFreeReference"),
-    **each(wrapper, "schedulefree", "ScheduleFreeWrapper ScheduleFreeWrapperReference"),
+    **each(wrapper, "schedulefree", "ScheduleFreeWrapper ScheduleFreeWrapperReference", torch.optim.SGD),
     **each(optimizer, MANY, "AdaBelief AdaBound AdaFactor AdamP Adan AdEMAMix CAME DiffGrad Lamb LARS Lion MADGRAD"),
     **each(
         optimizer, MANY, "NovoGrad Ranger ScalableShampoo ScheduleFreeAdamW Shampoo SM3 SOAP SPlus StableAdamW Yogi"
     ),
     **each(optimizer, MANY, "DAdaptAdam Prodigy", lr=1.0, d0=1e-3),
     **each(optimizer, MANY, "Ranger21", num_iterations=20),
-    **each(optimizer, MANY, "GaLore", matrices, rank=1, update_proj_gap=5),
+    **each(optimizer, MANY, "GaLore", matrices, rank=1, update_proj_gap=5, scale=0.25, projection_type="std"),
     **each(optimizer, MANY, "Muon", by_dimensions),
     **each(optimizer, MANY, "SAM", base_optimizer=torch.optim.SGD),
     **each(wrapper, MANY, "Lookahead OrthoGrad ScheduleFreeWrapper"),
@@ -134,7 +137,6 @@ def uncompiled():
 def runs(request, tmp_path_factory):
     chosen = [item.callspec.params["name"] for item in request.session.items if item.function is test_it_trains]
     cases = {name: resumed(CASES[name], STOPS, around=uncompiled) for name in chosen}
-    cases |= {f"{name} alone": [None, None, Leg(CASES[name], STOPS[-1], around=uncompiled)] for name in chosen}
     with patch("tests.support.engines.run_ranks", functools.partial(run_ranks, timeout=1500)):
         return run_legs(tmp_path_factory.mktemp("runs"), (2, 3, 1), cases)
 
@@ -149,18 +151,19 @@ def test_all_of_torch_is_listed_and_nine_in_ten_train():
 
 @pytest.mark.parametrize("name", CASES)
 def test_it_trains(runs, name, record_property):
-    legs, (alone,) = runs[name], runs[f"{name} alone"]
+    legs = runs[name]
     record_property("outcome", [(leg.exact, leg.notices, str(leg.error)) for leg in legs])
     if (kind := name.rpartition(".")[2]) in REFUSED:
         assert all(leg.refused(RecipeError, kind) and not leg.steps for leg in legs)
         return
     assert all(leg.checkpoint for leg in legs)
-    with uncompiled():
-        start, expected = (plain(CASES[name], steps).weights for steps in (0, STOPS[-1]))
+    with uncompiled(), one_thread():
+        start, expected = (
+            train_plain(CASES[name], config(), steps, accumulate=True).weights for steps in (0, STOPS[-1])
+        )
     found = legs[-1].full["model"]
-    change, error = (max((other[key] - expected[key]).abs().max() for key in expected) for other in (start, found))
-    assert error <= 1e-3 * change
     if all(leg.exact for leg in legs):
-        torch.testing.assert_close(found, alone.full["model"], atol=0, rtol=0)
+        torch.testing.assert_close(found, expected, atol=0, rtol=0)
     else:
-        assert any(leg.said("only up to rounding") for leg in legs)
+        change, error = (max((other[key] - expected[key]).abs().max() for key in expected) for other in (start, found))
+        assert error <= 1e-3 * change and any(leg.said("only up to rounding") for leg in legs)
