@@ -27,7 +27,6 @@ from elastic_fsdp.training.model.factory import NeedsCuda, build_model, without_
 from elastic_fsdp.training.model.sharding import PreparedModel, shard
 from elastic_fsdp.training.model.warm_start import describe_export, load_sources
 from elastic_fsdp.training.optim.container import Optimizers
-from elastic_fsdp.training.optim.probe import build_optimizers, try_sharded
 from elastic_fsdp.training.restore import STATE_VERSION, restore
 from elastic_fsdp.training.step import StepResult, StepRunner
 
@@ -87,14 +86,9 @@ class Engine:
         self._sharded = sharded = shard(prepared, recipe, config, device, self._notify)
         self._buffers = Buffers(self.model, self._checked_model_state(), device)
 
-        build = functools.partial(build_optimizers, recipe, sharded, config.seed)
-        trials = build()
-        self._state_fields = [try_sharded(trial) for trial in trials]
+        self._optimizers = Optimizers(recipe, sharded, config.seed, self._notify)
         # Whether the weights are bit-identical at every world size.
-        self.exact = exact.decide_exact(config, sharded, trials, build, self._notify)
-        del trials
-        # Built last, so that a recipe that keeps a reference to its optimizer has the real one.
-        self._optimizers = Optimizers(build(), recipe.scheduler, sharded.parameters)
+        self.exact = exact.decide_exact(config, sharded, self._optimizers.inexact(), self._notify)
         self._runner = StepRunner(sharded, self._buffers, self._optimizers, recipe.loss, config, ordered=self.exact)
         with torch.no_grad():
             for parameter in {(p.shape, p.dtype): p for p in sharded.parameters.values()}.values():
@@ -105,16 +99,16 @@ class Engine:
     def initialize(self) -> None:
         """Start a new run."""
         state = model_state(self.model)
-        optimizers = dict(zip(self._optimizers.optimizers, self._state_fields, strict=True))
-        loaded = load_sources(self._sharded, state, optimizers, self._config, self._notify)
+        loaded = load_sources(self._sharded, state, self._optimizers, self._config, self._notify)
         meta_init.initialize(self._sharded, [state[name] for name in loaded], self._recipe, self._config.seed)
         if loaded:
             finish_model(self.model, state)
+        self._optimizers.start(new_weights=bool(loaded or self._sharded.uninitialized))
         self.step = 0
         self.loader.seek(0, Position())
         self._build_extras()
         for key, value in self.state().items():
-            if not isinstance(value, torch.Tensor):
+            if not isinstance(value, torch.Tensor | values.Owned):
                 values.dump(dotted(key), value)  # What cannot be saved is refused now, not at the first save.
 
     def restore(self, checkpoint: Checkpoint) -> None:
@@ -136,17 +130,18 @@ class Engine:
         return result
 
     def evaluate(self) -> dict[str, float]:
-        return self._runner.evaluate(self.loader.eval_batches(self._eval_data))
+        with self._optimizers.evaluating():
+            return self._runner.evaluate(self.loader.eval_batches(self._eval_data))
 
     def state(self) -> dict[Key, Any]:
-        """Everything that a checkpoint holds, as live tensors. It is collective if the recipe has extras."""
+        """Everything that a checkpoint holds, as live tensors. It is collective."""
         state: dict[Key, Any] = {("model", name): value for name, value in model_state(self.model).items()}
         state |= self._buffers.non_persistent
         if self._sharded.device.type == "cuda":
             # The next forward pass changes buffers while a side stream may still be copying the state.
             copies = {id(buffer): buffer.clone() for buffer in self._buffers.live}
             state = {key: copies.get(id(value), value) for key, value in state.items()}
-        state |= self._optimizers.state() | extras_state(self._extras or {})
+        state |= self._optimizers.state(state) | extras_state(self._extras or {})
         state["step",] = self.step
         conditions = exact.conditions(self._config, self._sharded.device)
         position = self.loader.position.to_state()

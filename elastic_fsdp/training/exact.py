@@ -6,12 +6,10 @@ from typing import Any, cast
 
 import torch
 from torch.distributed.tensor import DTensor
-from torch.optim import Optimizer
 
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ConfigError
 from elastic_fsdp.training.model.sharding import ShardedModel
-from elastic_fsdp.training.optim.probe import is_elementwise
 
 
 def check_settings(config: Config) -> None:
@@ -40,8 +38,7 @@ def choose_kernels(config: Config, device_type: str) -> None:
 def decide_exact(
     config: Config,
     sharded: ShardedModel,
-    trials: list[Optimizer],
-    build_trials: Callable[[], list[Optimizer]],
+    optimizers_obstacle: str | None,
     notify: Callable[[str], None],
 ) -> bool:
     """Whether the run is exact. An obstacle is an error where `exact` is set, and a notice where it is the default."""
@@ -54,11 +51,7 @@ def decide_exact(
     elif config.compile and not config.exact:
         obstacle = "compile picks kernels by the shapes that a worker has seen, unless exact is set"
     else:
-        for index, trial in enumerate(trials):
-            if not is_elementwise(build_trials, index):
-                obstacle = f"the result of {type(trial).__name__} depends on where the parameters are cut"
-                if any(group.get("fused") for group in trial.param_groups):
-                    obstacle += " (try it without fused=True)"
+        obstacle = optimizers_obstacle
     if obstacle and config.exact:
         raise ConfigError(f"exact is set, but cannot hold: {obstacle}. Change that, or leave exact out")
     if obstacle:

@@ -3,6 +3,7 @@
 import copy
 import enum
 import functools
+import logging
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -115,13 +116,18 @@ class Trial:
 
     @contextmanager
     def _isolated(self) -> Iterator[None]:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            self.state.parts.wrapping_hooks(lambda _: lambda *args, **kwargs: None),  # Those of all optimizers.
-            torch.compiler.set_stance("force_eager"),
-            self.watch,
-        ):
-            yield
+        disabled = logging.root.manager.disable
+        logging.disable(logging.ERROR)  # torch logs the traceback of some failures, which here are expected.
+        try:
+            with (
+                warnings.catch_warnings(action="ignore"),
+                self.state.parts.wrapping_hooks(lambda _: lambda *args, **kwargs: None),  # The global ones.
+                torch.compiler.set_stance("force_eager"),
+                self.watch,
+            ):
+                yield
+        finally:
+            logging.disable(disabled)
 
 
 class _Copier:

@@ -273,6 +273,10 @@ def global_hook():
         yield
 
 
+def logs(engine):
+    return engine.model.log, EVERY_STEP.count(SGD)
+
+
 class ByUpdate:
     """The protocol of timm, with no `state_dict`."""
 
@@ -295,7 +299,7 @@ class Curved(LRScheduler):
         super().__init__(optimizer)
 
     def get_lr(self):
-        self.inner.step()
+        self.inner.last_epoch += 1
         return [0.01 * self.curve(self.last_epoch) / self.inner.last_epoch]
 
 
@@ -357,7 +361,7 @@ def runs(tmp_path_factory):
     cases |= {
         "start": [Leg(ON_SHARDS["a teacher"], 0)],
         "log": [
-            Leg(recipe(optimizer=logging), 2, after=lambda e: (e.model.log, EVERY_STEP.count(SGD)), around=global_hook)
+            Leg(recipe(optimizer=logging), 2, after=logs, around=global_hook)
         ],
         "following": resumed(FOLLOWING, STOPS),
         "meta start": [Leg(COPYING, 0)],

@@ -151,6 +151,8 @@ def test_all_of_torch_is_listed_and_nine_in_ten_train():
 
 @pytest.mark.parametrize("name", CASES)
 def test_it_trains(runs, name, record_property):
+    if name.startswith("timm.") and not importlib.util.find_spec("timm"):
+        pytest.skip("needs timm: pip install --no-deps timm")
     legs = runs[name]
     record_property("outcome", [(leg.exact, leg.notices, str(leg.error)) for leg in legs])
     if (kind := name.rpartition(".")[2]) in REFUSED:
