@@ -1,140 +1,171 @@
-"""Builds the optimizers, and steps trial copies of them first, so that none fails in the middle of a run."""
+"""Finds out how an optimizer can run, by trial steps on copies, so that none fails or strays in the middle of a run."""
 
-import warnings
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any
+import functools
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
 
 import torch
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
-from torch.optim import Optimizer
+from torch import Tensor
 
-from elastic_fsdp.checkpoint.state import optimizer_groups
-from elastic_fsdp.distributed.dtensor import local
-from elastic_fsdp.distributed.seeding import seed_all
+from elastic_fsdp.distributed.collectives import all_gather_object
 from elastic_fsdp.errors import RecipeError
-from elastic_fsdp.recipe import Recipe
-from elastic_fsdp.training.batches import tensors_in
-from elastic_fsdp.training.model.sharding import ShardedModel
+from elastic_fsdp.training.optim import checks
+from elastic_fsdp.training.optim.trial import Shape, Trial
+from elastic_fsdp.training.optim.watch import ModelTensors, Unfit
 
-_TRIAL_ELEMENTS = 2**21  # The budget for a trial's parameters. One of each dimensionality is tried in any case.
-_TRIAL_SHAPE = (24, 7)  # Rows this short fill no vector register.
+Placement = Literal["shards", "owners", "everywhere"]
+T = TypeVar("T")
 
-
-def build_optimizers(recipe: Recipe, sharded: ShardedModel, seed: int) -> list[Optimizer]:
-    seed_all(seed, 0, 0, "optimizer")
-    built = recipe.optimizer(sharded.model)
-    optimizers = list(built) if isinstance(built, Sequence) else [built]
-    if not optimizers or not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
-        found = [type(each).__name__ for each in optimizers] if isinstance(built, Sequence) else type(built).__name__
-        raise RecipeError(f"Recipe.optimizer must return a torch optimizer or a list of them, but returned {found}")
-    for optimizer in optimizers:
-        optimizer_groups(optimizer, sharded.parameters)  # Refuses tensors that are not the model's.
-    return optimizers
+_WARM_UP_ELEMENTS = 2**21  # The budget for real shapes. One of each dimensionality is tried in any case.
+_SHRUNK_ELEMENTS = 2**15  # Of a stand-in. That is above the sizes from which optimizers factor or quantize.
 
 
-def try_sharded(trial: Optimizer) -> set[str]:
-    """Step a trial optimizer on a few real shards, and put them back. Returns the names of the state that it keeps.
+@dataclass
+class Verdict:
+    placement: Placement = "shards"
+    reason: str = ""  # Why not on shards.
+    exact: bool = True  # Whether its bits are the same at every world size.
+    fields: set[Any] = field(default_factory=set)  # The names of the state that it keeps for a parameter.
+    has_shared_state: bool = False
+    classes: dict[str, type] = field(default_factory=dict)  # Those in its state.
 
-    This also fills DTensor's dispatch caches, which would otherwise lengthen the first step.
-    """
-    kind = type(trial).__name__
-    budget = _TRIAL_ELEMENTS
-    for group in trial.param_groups:
-        shapes = {(p.shape, p.dtype): p for p in group["params"] if p.requires_grad}
-        group["params"] = []
-        for parameter in sorted(shapes.values(), key=lambda p: p.numel()):
-            if parameter.numel() <= budget or all(parameter.dim() != p.dim() for p in group["params"]):
-                group["params"].append(parameter)
-                budget -= parameter.numel()
-    tried = [parameter for group in trial.param_groups for parameter in group["params"]]
-    values = [local(parameter).clone() for parameter in tried]
+
+def probe(optimizer: Any, named: Mapping[str, Tensor], model: ModelTensors) -> Verdict:
+    """It is collective, and all ranks reach the same verdict."""
+    return _Probe(optimizer, named, model).decide()
+
+
+class _Probe:
+    def __init__(self, optimizer: Any, named: Mapping[str, Tensor], model: ModelTensors) -> None:
+        self._optimizer = optimizer
+        self._named = named
+        self._names = {id(parameter): name for name, parameter in named.items()}
+        self._trial = functools.partial(Trial, optimizer, named, model=model)
+        self._model = model
+
+    def decide(self) -> Verdict:
+        arguments = inspect.signature(self._optimizer.step).parameters.values()
+        if needed := [a.name for a in arguments if a.default is a.empty and a.kind is a.POSITIONAL_OR_KEYWORD]:
+            raise self._refusal(f"needs a {needed[0]} in step()")
+        # Real shapes also fill DTensor's dispatch caches, which would otherwise lengthen the first step.
+        real = self._real_shapes()
+        warm, problem = _together(lambda: checks.check_sharded(self._trial(real, sharded=True, values=None).run(2)))
+        if warm and type(self._optimizer).__module__.startswith("torch.optim.") and not warm.watch.reduces:
+            return self._on_shards(warm, steps=3)  # torch's are written for DTensors, and hide no state.
+
+        failures = []
+        for tried, resize in self._samples(real):
+            make = functools.partial(self._trial, tried, resize=resize)
+            plain, failure = _together(lambda: make(sharded=False).run(checks.STEPS))  # noqa: B023
+            if plain:
+                break
+            failures.append(failure)
+        else:
+            if warm:  # It is written for shards alone.
+                return self._on_shards(warm, steps=checks.STEPS)
+            raise self._refusal(failures[0] if failures[0] == problem else f"{failures[0]}, and on shards it {problem}")
+
+        resumes_exactly, failure = _together(lambda: checks.check_resume(make, plain))
+        if failure:
+            raise self._refusal(failure)
+        if warm or failures:  # After a failure, the real shapes may have failed only for being too few.
+            on_shards, problem = _together(lambda: checks.compare_sharded(make(sharded=True), plain))
+            if on_shards:
+                on_shards.watch.reduces |= not resumes_exactly or bool(warm and warm.watch.reduces)
+                return self._on_shards(on_shards, steps=checks.STEPS)
+
+        placement: Placement = "owners"
+        if _together(lambda: checks.check_owners(make, plain))[1]:
+            placement = "everywhere"
+            if failure := _together(lambda: checks.compare(checks.run_whole(make, 0, everywhere=True), plain))[1]:
+                raise self._refusal(f"{problem} on shards, and {failure} on whole copies of its trainable parameters")
+        return _describe(plain, placement=placement, reason=problem, exact=bool(resumes_exactly))
+
+    def _on_shards(self, trial: Trial, steps: int) -> Verdict:
+        exact = not trial.watch.reduces and not _together(lambda: self._check_elementwise(steps))[1]
+        return _describe(trial, exact=all(all_gather_object(exact)))
+
+    def _check_elementwise(self, steps: int) -> None:
+        kinds: dict[Any, Tensor] = {}
+        for group in self._optimizer.param_groups:
+            options = tuple((key, repr(value)) for key, value in group.items() if not _keeps_kernels(key, value))
+            for parameter in (p for p in group["params"] if p.requires_grad):
+                kinds.setdefault((options, parameter.dtype, parameter.device), parameter)
+        try:
+            checks.check_rows(functools.partial(self._trial, self._by_name(kinds.values())), self._model, steps)
+        except Unfit:
+            raise
+        except Exception:  # It may need all its parameters.
+            everything = self._by_name(p for group in self._optimizer.param_groups for p in group["params"])
+            checks.check_rows(functools.partial(self._trial, everything), self._model, steps)
+
+    def _real_shapes(self) -> dict[str, Tensor]:
+        budget = _WARM_UP_ELEMENTS
+        tried: list[Tensor] = []
+        for group in self._optimizer.param_groups:
+            shapes = {(p.shape, p.dtype): p for p in group["params"] if p.requires_grad}
+            first = len(tried)
+            for parameter in sorted(shapes.values(), key=lambda p: p.numel()):
+                if parameter.numel() <= budget or all(parameter.dim() != p.dim() for p in tried[first:]):
+                    tried.append(parameter)
+                    budget -= parameter.numel()
+        return self._by_name(tried)
+
+    def _samples(self, real: dict[str, Tensor]) -> Iterator[tuple[dict[str, Tensor], Callable[[Shape], Shape]]]:
+        """Choices of parameters and their sizes, the cheapest first. Some optimizers need them all, or their shapes."""
+        kinds: dict[Any, list[Tensor]] = {}
+        for number, group in enumerate(self._optimizer.param_groups):
+            for p in group["params"]:
+                kinds.setdefault((number, _shrink(tuple(p.shape)), p.dtype, p.requires_grad), []).append(p)
+        yield self._by_name(p for alike in kinds.values() for p in alike[:2]), _shrink
+        everything = self._by_name(p for alike in kinds.values() for p in alike)
+        yield everything, _shrink
+        yield everything if sum(p.numel() for p in everything.values()) <= _WARM_UP_ELEMENTS else real, tuple
+
+    def _by_name(self, parameters: Any) -> dict[str, Tensor]:
+        return {self._names[id(parameter)]: parameter for parameter in parameters}
+
+    def _refusal(self, reason: str) -> RecipeError:
+        return RecipeError(
+            f"{type(self._optimizer).__name__} cannot be used: it {reason}. Use an optimizer whose step() needs only "
+            "the parameters' dense gradients, and that keeps its state in tensors and plain values on itself"
+        )
+
+
+def _together(attempt: Callable[[], T]) -> tuple[T | None, str]:
+    """The result, or else the first rank's reason for having none."""
+    result, problem = None, ""
     try:
-        for parameter in tried:
-            parameter.grad = torch.ones_like(parameter)
-        with warnings.catch_warnings(action="ignore"):
-            trial.step()
-            trial.step()
+        result = attempt()
     except torch.OutOfMemoryError:
         raise
+    except Unfit as error:
+        problem = str(error)
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0][:300]
-        raise RecipeError(
-            f"{kind} cannot step sharded parameters ({type(error).__name__}: {reason}). Use an optimizer that "
-            "works on DTensors and needs no closure, such as AdamW, SGD or RMSprop"
-        ) from error
-    finally:
-        with torch.no_grad():
-            for parameter, value in zip(tried, values, strict=True):
-                local(parameter).copy_(value)
-                parameter.grad = None
-    for parameter in tried:
-        for field, value in trial.state.get(parameter, {}).items():
-            if not _can_reshard(value, parameter):
-                raise RecipeError(
-                    f"{kind} keeps its state {field!r} in a form that cannot move to another world size. Use an "
-                    "optimizer whose state is shaped like the parameters, or is the same on all workers"
-                )
-    return {field for parameter in tried for field in trial.state.get(parameter, {})}
+        first_line = str(error).strip().partition("\n")[0][:200]
+        problem = f"fails with {type(error).__name__}: {first_line}".removesuffix(": ")
+    problem = next(filter(None, all_gather_object(problem)), "")
+    return None if problem else result, problem
 
 
-def is_elementwise(build: Callable[[], list[Optimizer]], index: int) -> bool:
-    """Whether the optimizer `build()[index]` gives the same bits for a matrix and for its rows one by one.
-
-    That rules out norms over a whole tensor, noise, and vector kernels that round a short tail differently.
-    """
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            whole = _trial_steps(build()[index], height=_TRIAL_SHAPE[0])
-            rows = _trial_steps(build()[index], height=1)
-    except Exception:
-        return False
-    return all(torch.equal(a, b) for a, b in zip(whole, rows, strict=True))
+def _describe(trial: Trial, **verdict: Any) -> Verdict:
+    fields = {key[4] for key in trial.state.entries(0)}
+    shared = bool(trial.state.shared_entries(0))
+    return Verdict(fields=fields, has_shared_state=shared, classes=trial.state.classes, **verdict)
 
 
-def _trial_steps(optimizer: Optimizer, height: int) -> list[Tensor]:
-    """The weights and state after three steps on a matrix that is cut into parameters of `height` rows."""
-    generator = torch.Generator().manual_seed(0)
-    kinds: dict[Any, dict[str, Any]] = {}
-    for group in optimizer.param_groups:
-        options = tuple((key, repr(value)) for key, value in group.items() if not _keeps_kernels(key, value))
-        for parameter in group["params"]:
-            if parameter.requires_grad:
-                kinds.setdefault((options, parameter.dtype, parameter.device), group)
-    groups = []
-    for (_, dtype, device), group in kinds.items():
-        start = torch.randn(_TRIAL_SHAPE, generator=generator, device="cpu").to(device, dtype)
-        groups.append({**group, "params": [nn.Parameter(rows.clone()) for rows in start.split(height)]})
-    optimizer.param_groups = groups
-    optimizer.state = defaultdict(dict)
-    if type(optimizer) is torch.optim.Adagrad:  # The one optimizer of torch that makes its state in the constructor.
-        optimizer = torch.optim.Adagrad(groups)
-    for _ in range(3):
-        for group in groups:
-            gradient = torch.randn(_TRIAL_SHAPE, generator=generator, device="cpu")
-            for parameter, rows in zip(group["params"], gradient.split(height), strict=True):
-                parameter.grad = rows.to(parameter, copy=True)
-        optimizer.step()
-    results = []
-    for group in groups:
-        parameters = group["params"]
-        results.append(torch.cat(parameters))
-        for field, value in optimizer.state[parameters[0]].items():
-            if isinstance(value, Tensor) and value.shape == parameters[0].shape:
-                results.append(torch.cat([optimizer.state[parameter][field] for parameter in parameters]))
-    return results
+def _shrink(shape: Shape) -> Shape:
+    """Halve the longest side until the tensor is small, keeping sides that blocks of a power of two divide."""
+    sides = list(shape)
+    while math.prod(sides) > _SHRUNK_ELEMENTS:
+        longest = max(sides)
+        sides[sides.index(longest)] = longest // 64 * 32 or longest // 2
+    return tuple(sides)
 
 
 def _keeps_kernels(key: str, value: Any) -> bool:
     """Whether groups that differ only in this option still run the same kernels."""
     return key in ("params", "param_names", "name", "lr") or (isinstance(value, float) and value != 0)
-
-
-def _can_reshard(value: Any, parameter: Tensor) -> bool:
-    if isinstance(value, DTensor) and isinstance(parameter, DTensor):
-        alike = value.shape == parameter.shape and value.placements == parameter.placements
-        return alike or all(placement.is_replicate() for placement in value.placements)
-    if isinstance(value, Tensor):
-        return value.dim() == 0 or value.shape == (1,)
-    return all(not isinstance(tensor, DTensor) and tensor.numel() == 1 for tensor in tensors_in(value))
