@@ -59,6 +59,8 @@ class Config(BaseModel):
 
     workers: int | tuple[int, int] = 1
     """Number of workers, or MIN:MAX to follow the cluster."""
+    in_process: bool = False
+    """Train in the calling process as one worker, without Ray, so that debuggers and profilers work."""
     worker_multiple: PositiveInt = 1
     """Use only world sizes that are a multiple of this."""
     resources: dict[str, _Amount] = {}

@@ -7,6 +7,7 @@ from elastic_fsdp.errors import ElasticError
 from elastic_fsdp.flags import parse
 from elastic_fsdp.storage import redact
 from elastic_fsdp.text import error_text
+from elastic_fsdp.tracebacks import user_traceback
 
 _INTERRUPTED = 130
 
@@ -15,10 +16,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Train until the run has reached its last step, and return the exit status."""
     try:
         recipe, config = parse(sys.argv[1:] if arguments is None else arguments)
-        # Ray takes seconds to import, which a mistyped flag should not wait for.
+        # torch takes seconds to import, which a mistyped flag should not wait for.
         from elastic_fsdp.trainer import ElasticTrainer
 
-        ElasticTrainer(recipe, config).fit()
+        try:
+            ElasticTrainer(recipe, config).fit()
+        except Exception as error:
+            if config.in_process and not isinstance(error, ElasticError):
+                # The recipe's own exception stays uncaught, for the post-mortem of `python -m pdb`.
+                sys.excepthook = lambda _, uncaught, __: print(user_traceback(uncaught), file=sys.stderr)
+            raise
     except ElasticError as error:
         print(error_text(redact(str(error))), file=sys.stderr)
         return error.exit_status

@@ -1,37 +1,35 @@
 """`ElasticTrainer`: one call that starts a run, or resumes it, and sees it through whatever the cluster does."""
 
+from __future__ import annotations
+
 import os
+import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import closing, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
-
-import ray
-from ray.exceptions import RayError
+from types import FrameType
+from typing import TYPE_CHECKING
 
 from elastic_fsdp.checkpoint.run.records import Commit
-from elastic_fsdp.cluster.actors.actor_options import evict
-from elastic_fsdp.cluster.actors.ray_launcher import RayLauncher
-from elastic_fsdp.cluster.actors.ray_slots import RaySlots
-from elastic_fsdp.cluster.console import without_ray_chatter
 from elastic_fsdp.cluster.driver.committer import Committer
-from elastic_fsdp.cluster.driver.connection import connect, stop_on_signals
-from elastic_fsdp.cluster.driver.metrics import Metrics
 from elastic_fsdp.cluster.driver.preflight import Plan, preflight
-from elastic_fsdp.cluster.driver.supervisor import Supervisor
-from elastic_fsdp.cluster.interfaces import Cluster, Hardware
-from elastic_fsdp.cluster.messages import Setup
+from elastic_fsdp.cluster.in_process.runtime import InProcess
+from elastic_fsdp.cluster.interfaces import Hardware
 from elastic_fsdp.config import Config
-from elastic_fsdp.errors import ConfigError, Stopped, TakenOver, TrainingFailed
+from elastic_fsdp.errors import ConfigError, Stopped, TakenOver
 from elastic_fsdp.observe.event_writer import EventWriter
 from elastic_fsdp.observe.events import Event, EventBus, guarded
 from elastic_fsdp.observe.progress import ProgressDisplay
 from elastic_fsdp.observe.tensorboard import TensorBoardWriter
 from elastic_fsdp.recipe import Recipe
-from elastic_fsdp.storage import portable_environment, redact
+from elastic_fsdp.storage import redact
+
+if TYPE_CHECKING:
+    from elastic_fsdp.cluster.on_ray import OnRay
 
 _CLOSING_TIMEOUT = 60.0
 
@@ -63,11 +61,10 @@ class ElasticTrainer:
         """Train until `config.steps`, from the run's newest checkpoint if it has one.
 
         Raises an `elastic_fsdp.errors.ElasticError` where the run does not get there: `Stopped` and `TakenOver`
-        among them.
+        among them. With `in_process`, an exception in the recipe's own code is raised as it is.
         """
-        # A program that has connected to Ray by itself has also chosen what it wants to see of Ray's output.
-        quiet = nullcontext() if ray.is_initialized() else without_ray_chatter()
-        with quiet, closing(ProgressDisplay(self.config.steps)) as display:
+        # A progress bar takes over stdout, and would draw over a debugger's prompt.
+        with closing(ProgressDisplay(self.config.steps, bar=not self.config.in_process)) as display:
             bus = EventBus(display)
             if self._on_event:
                 bus.listeners.append(guarded(self._on_event, bus))
@@ -83,6 +80,7 @@ class ElasticTrainer:
 
     def _fit(self, bus: EventBus) -> Commit:
         config = self.config
+        runtime = InProcess(self.recipe, config) if config.in_process else _on_ray(self.recipe, config)
         plan = preflight(self.recipe, config, bus.notice)
         for commit, reason in plan.damaged:
             bus.warn(f"the checkpoint of step {commit.step} is damaged, and is kept for inspection: {reason}")
@@ -92,14 +90,10 @@ class ElasticTrainer:
             bus.notice(f"{config.run} has already reached step {plan.start.step}; raise steps to train further")
             return plan.start
 
-        forward_output = not ray.is_initialized()
-        with connect(config, plan.last_device, bus.notice) as hardware, stop_on_signals(self._stop):
-            setup = Setup(plan.job, os.getcwd(), tuple(sys.path), portable_environment(), forward_output)
-            if "AWS_SESSION_TOKEN" in setup.environment:
-                bus.warn("the workers get the driver's temporary AWS keys, and cannot save once those expire")
-            return self._drive(plan, setup, hardware, bus)
+        with runtime.connect(plan.last_device, bus) as hardware, _stop_on_signals(self._stop):
+            return self._drive(plan, runtime, hardware, bus)
 
-    def _drive(self, plan: Plan, setup: Setup, hardware: Hardware, bus: EventBus) -> Commit:
+    def _drive(self, plan: Plan, runtime: InProcess | OnRay, hardware: Hardware, bus: EventBus) -> Commit:
         """Claim the run, supervise it to its end, and release it."""
         config = self.config
         log = plan.log
@@ -107,16 +101,16 @@ class ElasticTrainer:
         older = log.state.driver
         log.claim(config.model_dump(include={"steps", "keep", "keep_every", "keep_best"}))
         if older and older.outcome is None:
-            evict(older.id)
+            runtime.evict(older.id)
         for commit, reason in plan.damaged:
             log.mark_damaged(commit, reason)
         assert log.driver
         events = EventWriter(log.storage, log.driver, log.summary.length)
         marker = os.path.join(log.storage.uri, events.first_file) if log.storage.is_local else None
         curves = TensorBoardWriter(log.storage, events.name)
-        metrics = Metrics(config, events, log.commits)
-        for listener in (events, curves, metrics):
+        for listener in (events, curves):
             bus.attach(listener)
+        stop_metrics = runtime.publish_metrics(bus, events, log.commits)
         bus.emit(
             "start",
             f"training {config.run} to step {config.steps} on {hardware.device_type}",
@@ -132,15 +126,13 @@ class ElasticTrainer:
         message = ""
         timeout = _CLOSING_TIMEOUT
         try:
-            slots = RaySlots(log.driver, config, hardware.resources, setup.environment, marker)
-            cluster = Cluster(hardware, slots, RayLauncher(log.driver, setup, hardware))
-            commit = Supervisor(config, cluster, committer, bus, self._stop).run()
+            commit = runtime.supervise(log.driver, marker, committer, bus, self._stop)
             outcome = "finished"
             message = f"finished step {commit.step}: {config.run}/{commit.directory}"
             return commit
         except Stopped:
             outcome = "stopped"
-            raise Stopped(f"stopped on request {_saved(committer)}; the same command resumes the run") from None
+            raise Stopped(f"stopped on request {committer.what_is_saved}; the same command resumes the run") from None
         except TakenOver:
             outcome = "taken over"
             raise
@@ -148,19 +140,43 @@ class ElasticTrainer:
             outcome = "stopped"
             timeout = 0.5
             raise
-        except RayError as error:
-            raise TrainingFailed(
-                f"lost touch with Ray {_saved(committer)}; the same command resumes the run: {redact(str(error))}"
-            ) from None
         finally:
             committer.close(outcome, timeout)
             step = committer.commits[-1].step if committer.commits else 0
             failure = redact(str(sys.exception()) or repr(sys.exception())) if outcome == "failed" else ""
             bus.emit("end", message, outcome=outcome, step=step, error=failure)
-            metrics.close()
+            stop_metrics()
             events.close(timeout)
             curves.close(min(timeout, 10.0))
 
 
-def _saved(committer: Committer) -> str:
-    return f"with step {committer.commits[-1].step} saved" if committer.commits else "before the first checkpoint"
+def _on_ray(recipe: Recipe, config: Config) -> OnRay:
+    # Imported only now: Ray takes seconds to load, and in_process and check work where it is not installed.
+    try:
+        from elastic_fsdp.cluster.on_ray import OnRay
+    except ModuleNotFoundError as error:
+        if error.name != "ray":
+            raise
+        raise ConfigError(
+            "Ray is not installed; install ray[train,default], or train as one worker with --in-process "
+            "(in_process in Config)"
+        ) from None
+    return OnRay(recipe, config)
+
+
+@contextmanager
+def _stop_on_signals(stop: threading.Event) -> Iterator[None]:
+    """The first signal sets `stop`, and a Ctrl-C after that interrupts. Off the main thread this does nothing."""
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        if stop.is_set() and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        stop.set()
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -1,1 +1,1 @@
-"""Running the training on a changing Ray cluster: the `driver`, its `policy`, its `actors` and each `worker`."""
+"""Running the training `on_ray` or `in_process`: the `driver`, its `policy`, its `actors` and each `worker`."""

@@ -57,7 +57,7 @@ def without_ray_chatter() -> Iterator[None]:
         yield
 
 
-class Notices(logging.Handler):
+class _Notices(logging.Handler):
     """Hands the package's own warnings to `notify`."""
 
     def __init__(self, notify: Callable[[str], None]) -> None:
@@ -68,9 +68,19 @@ class Notices(logging.Handler):
         self._notify(record.getMessage())
 
 
+@contextmanager
+def notices_to(notify: Callable[[str], None]) -> Iterator[None]:
+    logger, handler = logging.getLogger("elastic_fsdp"), _Notices(notify)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
 def forward_output(send: Callable[[object], None], *, printed: bool) -> None:
     logger = logging.getLogger("elastic_fsdp")
-    logger.addHandler(Notices(lambda text: send(Notice(text))))
+    logger.addHandler(_Notices(lambda text: send(Notice(text))))
     logger.propagate = False
     if printed:
         sys.stdout, sys.stderr = _Tee(sys.stdout, send), _Tee(sys.stderr, send)

@@ -1,4 +1,4 @@
-"""What the driver needs of a cluster. `actors/` provides it on Ray, and the tests simulate it in virtual time."""
+"""What the driver needs of a cluster. `actors/` and `in_process/` provide it, and the tests simulate it."""
 
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence

@@ -20,21 +20,25 @@ class Control:
 
     def enter(self, activity: Activity) -> None:
         self.activity = (activity, time.monotonic())
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Called where the rank can take orders, for a driver that has no thread of its own to send them on."""
 
     def order_halt(self, *, urgent: bool) -> None:
         self.halt = True
         self.urgent = self.urgent or urgent
-        self._wake()
+        self.wake()
 
     def order_save(self) -> None:
         self.saves_ordered += 1
-        self._wake()
+        self.wake()
 
     def settle(self, directory: str) -> None:
         self.settled = directory
-        self._wake()
+        self.wake()
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
         with self._changed:
             self._changed.notify_all()
 

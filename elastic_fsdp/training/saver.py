@@ -65,6 +65,7 @@ class Saver:
         return self._control.saves_ordered > self._orders_answered
 
     def vote(self) -> Votes:
+        self._control.refresh()
         now = time.monotonic()
         saving = self.saving
         can_snapshot = self.keep_snapshot is not None and (self._snapshot is None or self._snapshot.done())
@@ -124,6 +125,10 @@ class Saver:
         if self._snapshot:
             self._snapshot.result()
 
+    def wait_for_upload(self) -> None:
+        if self._upload:
+            self._upload.result()
+
     def wait_for_save(self) -> None:
         """Return once the save in flight is settled, an urgent halt has come, or it is time to vote again."""
         self._control.wait_for(lambda: not self.saving or self._control.urgent, _VOTE_SECONDS)
@@ -132,6 +137,11 @@ class Saver:
         """After the loop has ended: wait for the driver's next order to save, and begin that save."""
         self._control.wait_for(lambda: self._save_ordered and not self.saving)
         self.begin(save=True, snapshot=False)
+
+    def close(self) -> None:
+        """Cancel the upload, and end the thread."""
+        self._cancel.set()
+        self._background.shutdown()
 
     def _take_snapshot(
         self, keep: KeepSnapshot, staged: Staged, step: int, metrics: dict[str, float], blocked: float

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from elastic_fsdp import Config
 from elastic_fsdp.cluster.actors.ray_launcher import first_casualty
 from elastic_fsdp.cluster.actors.slot import shortfall
-from elastic_fsdp.cluster.driver.connection import choose_hardware, on_loopback
+from elastic_fsdp.cluster.driver.connection import on_loopback
 from elastic_fsdp.cluster.driver.generation import match_slots
 from elastic_fsdp.cluster.driver.snapshot_tracker import choose_replicas
+from elastic_fsdp.cluster.hardware import choose_hardware
 from elastic_fsdp.cluster.interfaces import Hardware
 from elastic_fsdp.cluster.worker.main import device_index
 from elastic_fsdp.distributed.memory import usage

@@ -135,6 +135,9 @@ class SimulatedThread:
     def close(self):
         self.process.done = True
 
+    def join(self):
+        pass
+
     def _work(self, world, driver):
         while True:
             yield lambda: self.jobs

@@ -40,6 +40,10 @@ class Committer:
         self._last_job: AsyncResult[Any] | None = None
         self._next_check = 0.0
 
+    @property
+    def what_is_saved(self) -> str:
+        return f"with step {self.commits[-1].step} saved" if self.commits else "before the first checkpoint"
+
     def commit(
         self, directory: str, step: int, receipts: Sequence[bytes], metrics: dict[str, float]
     ) -> AsyncResult[Commit]:
@@ -91,8 +95,11 @@ class Committer:
 
     def close(self, outcome: str, timeout: float) -> None:
         """End the claim, after the work that is queued."""
-        self._tidy(lambda: self._log.release(outcome)).wait(timeout)
+        release = self._tidy(lambda: self._log.release(outcome))
+        release.wait(timeout)
         self._thread.close()
+        if release.ready():
+            self._thread.join()
 
     def _check(self) -> None:
         try:

@@ -1,13 +1,10 @@
-"""What a driver sets up around a job: its connection to Ray, the workers' hardware, and its signal handlers."""
+"""A driver's connection to Ray."""
 
 import logging
 import math
 import os
-import signal
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FrameType
 from unittest.mock import patch
 
 import ray
@@ -15,6 +12,7 @@ import torch
 from ray.exceptions import AuthenticationError, RayError
 
 from elastic_fsdp.cluster.actors.actor_options import NODE_LABEL
+from elastic_fsdp.cluster.hardware import choose_hardware
 from elastic_fsdp.cluster.interfaces import Hardware
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ConfigError
@@ -45,34 +43,6 @@ def connect(config: Config, last_device: str | None, notify: Callable[[str], Non
         yield hardware
     finally:
         ray.shutdown()
-
-
-def choose_hardware(
-    config: Config, has_cuda: bool | None, last_device: str | None, notify: Callable[[str], None]
-) -> Hardware:
-    """Settle the device, and the resources of each worker.
-
-    `has_cuda` is None where the cluster has no GPU node now, though an autoscaler may bring one. A run that was on
-    GPUs then waits for them, instead of going on at a crawl.
-    """
-    gpus = config.resources.get("GPU")
-    if config.device != "auto":
-        cuda = config.device == "cuda"
-    elif gpus == 0:
-        cuda = False
-    elif has_cuda is None:
-        cuda = bool(gpus) or last_device == "cuda"
-    else:
-        cuda = has_cuda
-        if not has_cuda:
-            notify("the cluster has GPUs, but its torch cannot use CUDA, so training is on the CPU")
-    if cuda and has_cuda is False:
-        raise ConfigError(
-            "device is cuda, but torch finds no usable GPU; check the driver and torch's build, or use cpu"
-        )
-    if cuda and gpus not in (None, 1):
-        raise ConfigError(f"resources asks for {gpus:g} GPUs, but a worker uses exactly one; raise workers instead")
-    return Hardware("cuda" if cuda else "cpu", {"CPU": 1.0, **({"GPU": 1.0} if cuda else {}), **config.resources})
 
 
 def _cluster_has_cuda(config: Config) -> bool | None:
@@ -130,21 +100,3 @@ def _start_local(config: Config, hardware: Hardware) -> None:
             )
     if config.node_labels:
         raise ConfigError("node_labels selects among a cluster's nodes; set RAY_ADDRESS to one, or leave it out")
-
-
-@contextmanager
-def stop_on_signals(stop: threading.Event) -> Iterator[None]:
-    """The first signal sets `stop`, and a Ctrl-C after that interrupts. Off the main thread this does nothing."""
-
-    def handle(number: int, frame: FrameType | None) -> None:
-        if stop.is_set() and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        stop.set()
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, handle) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)

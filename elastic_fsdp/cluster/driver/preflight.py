@@ -1,19 +1,16 @@
 """Everything that can be checked before the run is claimed and workers start. Nothing here writes to the run."""
 
-import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
-
-from ray import cloudpickle
 
 from elastic_fsdp.checkpoint.format.manifest import wrong_size
 from elastic_fsdp.checkpoint.importers import check_source
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.run.log import RunLog
 from elastic_fsdp.checkpoint.run.records import Commit
-from elastic_fsdp.cluster.console import Notices
+from elastic_fsdp.cluster.console import notices_to
 from elastic_fsdp.config import Change, Config
 from elastic_fsdp.data.fingerprint import build_dataset, differences, fingerprint
 from elastic_fsdp.errors import CheckpointDamaged, ConfigError, DataError, ElasticError, RecipeError, ResumeMismatch
@@ -33,7 +30,6 @@ class Plan:
     start: Commit | None
     damaged: list[tuple[Commit, str]]  # Checkpoints after `start`, with what is wrong with them.
     info: dict[str, Any]  # What each manifest records of this job.
-    job: bytes
     last_device: str | None  # What `start` was trained on.
 
 
@@ -46,9 +42,8 @@ def preflight(recipe: Recipe, config: Config, notify: Callable[[str], None]) -> 
     storage.check()
     log = RunLog(storage)
     start, checkpoint, damaged = _newest_readable(log)
-    job = _pack(recipe, config)
 
-    with _users_code(notify):
+    with notices_to(notify), nullcontext() if config.in_process else _users_code():
         info = {
             "config": config.model_dump(mode="json"),
             "data": fingerprint(build_dataset(recipe.data, config.seed, "data")),
@@ -65,7 +60,7 @@ def preflight(recipe: Recipe, config: Config, notify: Callable[[str], None]) -> 
                 notify(line)
         elif config.init_from is not None:
             check_source(config.init_from, trust=config.trust_pickles)
-    return Plan(log, start, damaged, info, job, checkpoint.manifest.info.get("device") if checkpoint else None)
+    return Plan(log, start, damaged, info, checkpoint.manifest.info.get("device") if checkpoint else None)
 
 
 def compare(saved: Mapping[str, Any], current: Mapping[str, Any]) -> dict[Change, list[str]]:
@@ -119,20 +114,8 @@ def _newest_readable(log: RunLog) -> tuple[Commit | None, Checkpoint | None, lis
     )
 
 
-def _pack(recipe: Recipe, config: Config) -> bytes:
-    try:
-        return cloudpickle.dumps((recipe, config))
-    except Exception as error:
-        raise RecipeError(
-            f"the recipe cannot be sent to the workers: {error}. Build such objects inside the recipe's functions, "
-            "instead of capturing them"
-        ) from None
-
-
 @contextmanager
-def _users_code(notify: Callable[[str], None]) -> Iterator[None]:
-    logger, handler = logging.getLogger("elastic_fsdp"), Notices(notify)
-    logger.addHandler(handler)
+def _users_code() -> Iterator[None]:
     try:
         yield
     except ElasticError:
@@ -141,5 +124,3 @@ def _users_code(notify: Callable[[str], None]) -> Iterator[None]:
         raise DataError(f"the recipe's data is missing: {error}. The driver needs it as well as the workers") from None
     except Exception as error:
         raise RecipeError(f"the recipe failed while its data was being checked:\n{user_traceback(error)}") from None
-    finally:
-        logger.removeHandler(handler)

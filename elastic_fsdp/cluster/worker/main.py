@@ -1,10 +1,9 @@
-"""The life of one worker: boot, report ready, wait for the word, restore, train, and wait to be ended."""
+"""A worker on Ray: its process, its GPU and its snapshots."""
 
 import gc
 import math
 import os
 import pickle
-import queue
 import sys
 import threading
 import time
@@ -22,17 +21,12 @@ from elastic_fsdp.checkpoint.io.writer import Staged
 from elastic_fsdp.cluster import messages
 from elastic_fsdp.cluster.console import forward_output
 from elastic_fsdp.cluster.worker.failure_report import describe_exception
+from elastic_fsdp.cluster.worker.life import Worker
 from elastic_fsdp.cluster.worker.link import Link
 from elastic_fsdp.cluster.worker.snapshot_client import NoRoom, SlotReader, send_snapshot
 from elastic_fsdp.config import Config
-from elastic_fsdp.distributed.mesh import global_rank
 from elastic_fsdp.errors import ConfigError, RecipeError
 from elastic_fsdp.recipe import Recipe
-from elastic_fsdp.storage import Storage
-from elastic_fsdp.training.engine import Engine
-from elastic_fsdp.training.loop import train
-from elastic_fsdp.training.reports import Notice
-from elastic_fsdp.training.saver import Saver
 
 _PREDECESSOR_TIMEOUT = 120.0
 
@@ -53,7 +47,12 @@ def run_worker(mailbox: Any, generation: int, device_type: str, threads: int, wa
         torch.set_num_threads(threads)
         if watch_preemption:
             threading.Thread(target=_watch_preemption, args=(link,), daemon=True).start()
-        _Worker(link, setup.job, device_type).run()
+        worker = _RayWorker(link, setup.job, device_type)
+        # Ray has every process collect garbage every ten seconds while a slot is pending. Keep that short.
+        gc.collect()
+        gc.freeze()
+        link.listen(worker.obey)
+        worker.run()
     except BaseException as error:
         link.control.send(describe_exception(error))
         link.control.enter("idle")
@@ -75,78 +74,21 @@ def device_index(gpu: str, environment: Mapping[str, str]) -> int:
     return names.index(gpu)
 
 
-class _Worker:
+class _RayWorker(Worker):
     def __init__(self, link: Link, job: bytes, device_type: str) -> None:
         context = ray.train.get_context()
         self.link = link
-        self.control = link.control
-        self.device_type = device_type
-        self.rank = global_rank()
         self.local_world = context.get_local_world_size()
-        self.go: queue.SimpleQueue[messages.Go] = queue.SimpleQueue()
         self.replicas: dict[int, Any] = {}
-        self.start_index = 0
-
-        recipe, self.config = _unpack(job)
-        self.engine = Engine(
-            recipe,
-            self.config,
-            "cuda" if device_type == "cuda" else "cpu",
-            local_rank=context.get_local_rank(),
-            local_world=self.local_world,
-            notify=self._notify,
+        super().__init__(
+            *_unpack(job), link.control, device_type, local_rank=context.get_local_rank(), local_world=self.local_world
         )
-        self.storage = Storage(self.config.run)
-        self.storage.prepare()  # which would otherwise fall inside a pause
-        paced = self.config.snapshot_every is None
-        self.saver = Saver(self.engine, self.storage, self.control, paced=paced, on_cpu=device_type == "cpu")
 
-    def run(self) -> None:
-        # Ray has every process collect garbage every ten seconds while a slot is pending. Keep that short.
-        gc.collect()
-        gc.freeze()
-        self.link.listen(self._obey)
-        self.control.enter("ready")
-        self.control.send(messages.Ready())
-        go = self.go.get()
-        self.start_index = go.start_index
-
-        self.control.enter("restore")
-        self.engine.activate(self._take_device(go))
-        self._restore(go)
-        for start, stop in go.skip:
-            self.engine.loader.seek(self.engine.step, self.engine.loader.position.skip(start, stop))
-        self.control.send(messages.Restored(self.engine.step))
-
-        if isinstance(go.source, messages.FromSnapshot) and go.source.must_save:
-            self.control.enter("save")
-            self.saver.metrics = go.source.metrics
-            self.saver.begin(save=True, snapshot=False)
-        train(self.engine, self.config, self.control, self.saver)
-        while True:
-            self.saver.save_when_told()
-
-    def _notify(self, text: str) -> None:
-        if self.rank == 0:
-            self.control.send(Notice(text))
-
-    def _obey(self, order: messages.Order) -> None:
+    def obey(self, order: messages.Order) -> None:
         if isinstance(order, messages.Go | messages.HaltOrder):
             self.replicas = {id_: order.slots[id_] for id_ in order.replicas[self.rank]} if order.replicas else {}
             self.saver.keep_snapshot = self._keep_snapshot if self.replicas else None
-        match order:
-            case messages.Go():
-                self.go.put(order)
-            case messages.HaltOrder():
-                self.control.order_halt(urgent=order.urgent)
-            case messages.StopSnapshots():
-                self.saver.keep_snapshot = None
-            case messages.SaveOrder():
-                self.control.order_save()
-            case messages.UploadAgain() if self.rank in order.ranks:
-                self.saver.upload()
-            case messages.Settled():
-                self.control.settle(order.directory)
+        super().obey(order)
 
     def _take_device(self, go: messages.Go) -> torch.device:
         gpu = go.gpus[self.rank]
@@ -163,17 +105,15 @@ class _Worker:
         self.link.memory = lambda: torch.cuda.max_memory_reserved(device)
         return device
 
-    def _restore(self, go: messages.Go) -> None:
-        if go.source is None:
-            self.engine.initialize()
-        elif isinstance(go.source, messages.FromSnapshot):
-            store = SlotReader(go.source, go.slots, go.slot_of_rank[self.rank])
-            self.engine.restore(Checkpoint(store, pickle.loads(go.source.manifest)))
-        else:
-            self.engine.restore(Checkpoint.open(self.storage.child(go.source.directory), go.source.checksum))
+    def _open(self, go: messages.Go) -> Checkpoint | None:
+        if not isinstance(go.source, messages.FromSnapshot):
+            return super()._open(go)
+        store = SlotReader(go.source, go.slots, go.slot_of_rank[self.rank])
+        return Checkpoint(store, pickle.loads(go.source.manifest))
 
     def _keep_snapshot(self, staged: Staged, step: int, metrics: dict[str, float], blocked: float) -> None:
-        snapshot = messages.SnapshotId(self.start_index, step)
+        assert self.go
+        snapshot = messages.SnapshotId(self.go.start_index, step)
         try:
             replicas = send_snapshot(staged, snapshot, self.rank, self.replicas, self.local_world)
         except NoRoom as error:

@@ -1,0 +1,74 @@
+"""A job on a Ray cluster."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+import ray
+from ray import cloudpickle
+from ray.exceptions import RayError
+
+from elastic_fsdp.checkpoint.run.records import Commit
+from elastic_fsdp.cluster.actors.actor_options import evict
+from elastic_fsdp.cluster.actors.ray_launcher import RayLauncher
+from elastic_fsdp.cluster.actors.ray_slots import RaySlots
+from elastic_fsdp.cluster.console import without_ray_chatter
+from elastic_fsdp.cluster.driver.committer import Committer
+from elastic_fsdp.cluster.driver.connection import connect
+from elastic_fsdp.cluster.driver.metrics import Metrics
+from elastic_fsdp.cluster.driver.supervisor import Supervisor
+from elastic_fsdp.cluster.interfaces import Cluster, Hardware
+from elastic_fsdp.cluster.messages import Setup
+from elastic_fsdp.config import Config
+from elastic_fsdp.errors import RecipeError, TrainingFailed
+from elastic_fsdp.observe.event_writer import EventWriter
+from elastic_fsdp.observe.events import EventBus
+from elastic_fsdp.recipe import Recipe
+from elastic_fsdp.storage import portable_environment, redact
+
+
+class OnRay:
+    def __init__(self, recipe: Recipe, config: Config) -> None:
+        self._config = config
+        try:
+            self._job = cloudpickle.dumps((recipe, config))
+        except Exception as error:
+            raise RecipeError(
+                f"the recipe cannot be sent to the workers: {error}. Build such objects inside the recipe's "
+                "functions, instead of capturing them"
+            ) from None
+
+    @contextmanager
+    def connect(self, last_device: str | None, bus: EventBus) -> Iterator[Hardware]:
+        # A program that has connected to Ray by itself has also chosen what it wants to see of Ray's output.
+        ours = not ray.is_initialized()
+        quiet = without_ray_chatter() if ours else nullcontext()
+        with quiet, connect(self._config, last_device, bus.notice) as self._hardware:
+            self._setup = Setup(self._job, os.getcwd(), tuple(sys.path), portable_environment(), forward_output=ours)
+            if "AWS_SESSION_TOKEN" in self._setup.environment:
+                bus.warn("the workers get the driver's temporary AWS keys, and cannot save once those expire")
+            yield self._hardware
+
+    def evict(self, driver: str) -> None:
+        evict(driver)
+
+    def publish_metrics(self, bus: EventBus, events: EventWriter, commits: Sequence[Commit]) -> Callable[[], None]:
+        """Offer the run's figures to Prometheus, until the function that this returns is called."""
+        metrics = Metrics(self._config, events, commits)
+        bus.attach(metrics)
+        return metrics.close
+
+    def supervise(
+        self, driver: str, marker: str | None, committer: Committer, bus: EventBus, stop: threading.Event
+    ) -> Commit:
+        hardware = self._hardware
+        try:
+            slots = RaySlots(driver, self._config, hardware.resources, self._setup.environment, marker)
+            cluster = Cluster(hardware, slots, RayLauncher(driver, self._setup, hardware))
+            return Supervisor(self._config, cluster, committer, bus, stop).run()
+        except RayError as error:
+            raise TrainingFailed(
+                f"lost touch with Ray {committer.what_is_saved}; the same command resumes the run: {redact(str(error))}"
+            ) from None
