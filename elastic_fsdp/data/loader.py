@@ -5,17 +5,18 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, groupby
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import default_collate
 
 from elastic_fsdp.config import Config
+from elastic_fsdp.data.epochs import Epochs
 from elastic_fsdp.data.order import Order, Position, groups_of
 from elastic_fsdp.data.prefetch import Prefetcher
 from elastic_fsdp.distributed.seeding import seeded
-from elastic_fsdp.errors import ElasticError
+from elastic_fsdp.errors import DataError, ElasticError
 
 Collate = Callable[[list[Any]], Any]
 
@@ -54,9 +55,11 @@ class Loader:
         self._config = config
         self._rank = rank
         self._world = world
-        order = Order(len(dataset), seed=config.seed, shuffle=config.shuffle, groups=groups_of(dataset))
-        self._fetch_data = functools.partial(self._fetch, dataset, order, "data")
-        self._prefetcher = Prefetcher(self._fetch_data, config.loaders) if config.loaders else None
+        self._length = len(dataset)
+        self._order = Order(self._length, seed=config.seed, shuffle=config.shuffle, groups=groups_of(dataset))
+        self._epochs = Epochs(dataset, config.seed)  # Only copies of it ever advance: a fork's, or a stream's own.
+        self._prefetcher = self._fork() if config.loaders else None
+        self._forks_have_fetched = False
         self._step = 0
         self.position = Position()  # After the step that `next_step` last returned.
         self._stream: Iterator[MicroBatch] | None = None
@@ -91,7 +94,8 @@ class Loader:
         """Return one ordered pass over another dataset as a single step, with the same randomness every time."""
         length = len(dataset)
         order = Order(length, seed=self._config.seed, shuffle=False)
-        batches = (self._fetch(dataset, order, "eval data", task) for task in self._tasks_of_step(0, range(length)))
+        tasks = self._tasks_of_step(0, range(length))
+        batches = (self._fetch(dataset, None, order, "eval data", task) for task in tasks)
         return StepBatches(math.ceil(length / self._config.micro_batch), length, batches)
 
     def close(self) -> None:
@@ -100,7 +104,21 @@ class Loader:
 
     def _start_stream(self) -> Iterator[MicroBatch]:
         tasks = self._tasks_from(self._step, self.position)
-        return self._prefetcher.map(tasks) if self._prefetcher else (self._fetch_data(task) for task in tasks)
+        # The stream may begin before the epoch that an earlier one has reached, and a dataset cannot go back.
+        if self._prefetcher is None:
+            fetch = self._fetcher(self._epochs.on_a_copy() if self._epochs.matter else self._epochs)
+            return (fetch(task) for task in tasks)
+        if self._epochs.matter and self._forks_have_fetched:
+            self._prefetcher.close()
+            self._prefetcher = self._fork()
+        self._forks_have_fetched = True
+        return self._prefetcher.map(tasks)
+
+    def _fork(self) -> Prefetcher:
+        return Prefetcher(self._fetcher(self._epochs), self._config.loaders)
+
+    def _fetcher(self, epochs: Epochs) -> Callable[[_Task], MicroBatch]:
+        return functools.partial(self._fetch, epochs.dataset, epochs if epochs.matter else None, self._order, "data")
 
     def _tasks_from(self, first_step: int, position: Position) -> Iterator[_Task]:
         for step in count(first_step):
@@ -115,13 +133,11 @@ class Loader:
             index = min(first + self._rank, last)
             yield _Task(step, index, first + self._rank > last, offsets[index * size : (index + 1) * size])
 
-    def _fetch(self, dataset: Any, order: Order, purpose: str, task: _Task) -> MicroBatch:
+    def _fetch(self, dataset: Any, epochs: Epochs | None, order: Order, purpose: str, task: _Task) -> MicroBatch:
         indices = order.indices(task.offsets)
         try:
             with _one_thread(), seeded(self._config.seed, task.step, task.index_in_step, purpose):
-                # __getitems__ is torch's protocol for fetching several samples in one call.
-                getitems = getattr(type(dataset), "__getitems__", None)
-                samples = getitems(dataset, indices) if getitems else [dataset[index] for index in indices]
+                samples = self._samples_by_epoch(epochs, task.offsets) if epochs else _samples(dataset, indices)
                 batch = self._collate(samples)
         except ElasticError:
             raise
@@ -130,6 +146,26 @@ class Loader:
             error.add_note(f"The micro-batch was made of samples {indices[:16]}{more} of the {purpose}.")
             raise
         return MicroBatch(None if task.filler else task.index_in_step, len(indices), batch)
+
+    def _samples_by_epoch(self, epochs: Epochs, offsets: Sequence[int]) -> Any:
+        parts = []
+        for epoch, within in groupby(offsets, lambda offset: offset // self._length):
+            epochs.advance_to(epoch)
+            parts.append(_samples(epochs.dataset, self._order.indices(list(within))))
+        if len(parts) == 1:
+            return parts[0]
+        if not all(isinstance(part, list | tuple) for part in parts):
+            raise DataError(
+                f"a micro-batch spans two epochs, but __getitems__ returns a {type(parts[0]).__name__}, which cannot "
+                "be joined with another; return a list of samples, and stack them in Recipe.collate"
+            )
+        return [sample for part in parts for sample in part]
+
+
+def _samples(dataset: Any, indices: list[int]) -> Any:
+    # __getitems__ is torch's protocol for fetching several samples in one call.
+    getitems = getattr(type(dataset), "__getitems__", None)
+    return getitems(dataset, indices) if getitems else [dataset[index] for index in indices]
 
 
 @contextmanager

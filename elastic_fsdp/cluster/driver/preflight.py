@@ -12,6 +12,7 @@ from elastic_fsdp.checkpoint.run.log import RunLog
 from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster.console import notices_to
 from elastic_fsdp.config import Change, Config
+from elastic_fsdp.data.epochs import Epochs
 from elastic_fsdp.data.fingerprint import build_dataset, differences, fingerprint
 from elastic_fsdp.errors import CheckpointDamaged, ConfigError, DataError, ElasticError, RecipeError, ResumeMismatch
 from elastic_fsdp.recipe import Recipe
@@ -31,6 +32,7 @@ class Plan:
     damaged: list[tuple[Commit, str]]  # Checkpoints after `start`, with what is wrong with them.
     info: dict[str, Any]  # What each manifest records of this job.
     last_device: str | None  # What `start` was trained on.
+    same_start: bool  # The job has the `init_from` of the one that saved `start`, which a resume does not need.
 
 
 def preflight(recipe: Recipe, config: Config, notify: Callable[[str], None]) -> Plan:
@@ -46,7 +48,7 @@ def preflight(recipe: Recipe, config: Config, notify: Callable[[str], None]) -> 
     with notices_to(notify), nullcontext() if config.in_process else _users_code():
         info = {
             "config": config.model_dump(mode="json"),
-            "data": fingerprint(build_dataset(recipe.data, config.seed, "data")),
+            "data": _fingerprint(build_dataset(recipe.data, config.seed, "data"), config.seed),
         }
         if recipe.eval_data is not None:
             # Read some of it now, rather than find it broken after the last step.
@@ -60,7 +62,21 @@ def preflight(recipe: Recipe, config: Config, notify: Callable[[str], None]) -> 
                 notify(line)
         elif config.init_from is not None:
             check_source(config.init_from, trust=config.trust_pickles)
-    return Plan(log, start, damaged, info, checkpoint.manifest.info.get("device") if checkpoint else None)
+    last = checkpoint.manifest.info if checkpoint else info
+    return Plan(log, start, damaged, info, last.get("device"), last["config"].get("init_from") == config.init_from)
+
+
+def _fingerprint(dataset: Any, seed: int) -> dict[str, Any]:
+    """Of the dataset as it was built, which is what runs have stored, unless it has no samples before `set_epoch`."""
+    epochs = Epochs(dataset, seed)
+    try:
+        return fingerprint(dataset)
+    except Exception:
+        if not epochs.matter:
+            raise
+    epochs = epochs.on_a_copy()
+    epochs.advance_to(0)
+    return fingerprint(epochs.dataset)
 
 
 def compare(saved: Mapping[str, Any], current: Mapping[str, Any]) -> dict[Change, list[str]]:
