@@ -121,7 +121,8 @@ class ElasticTrainer:
             config=plan.info["config"],
         )
 
-        committer = Committer(log, config, plan.info | {"device": hardware.device_type}, bus.warn, ThreadPool(1))
+        info = plan.info | {"device": hardware.device_type}
+        committer = Committer(log, config, info, bus.warn, ThreadPool(1), same_start=plan.same_start)
         outcome = "failed"
         message = ""
         timeout = _CLOSING_TIMEOUT

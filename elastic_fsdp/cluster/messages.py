@@ -63,6 +63,7 @@ class Ready:
 @dataclass(frozen=True)
 class Restored:
     step: int
+    history: dict[str, list[Any]] | None = None  # The checkpoint's, by which the driver judges the next steps.
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ class Failed:
     summary: str
     traceback: str
     error: ElasticError | None = None
+    signature: str = ""  # Equal for the same error from the same lines. Empty for one that may pass by itself.
 
 
 @dataclass(frozen=True)

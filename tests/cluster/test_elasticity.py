@@ -10,7 +10,7 @@ import pytest
 from elastic_fsdp import load_full
 from elastic_fsdp.checkpoint.run.log import RunLog
 from elastic_fsdp.storage import Storage
-from tests.support import workload
+from tests.support import in_process, workload
 from tests.support.cluster import cluster, job_processes
 from tests.support.jobs import Job, wait_for
 from tests.support.s3 import SECRET_KEY
@@ -98,7 +98,9 @@ def test_a_hang_is_named_and_a_newer_driver_takes_over_from_a_frozen_one(nodes, 
     recipe = SLOW | {"hang_if": str(trigger)}
     settings = {"run": run, "workers": 2, "snapshot_every": 0, "checkpoint_every": "2s", "keep": 2, "standby": False}
 
+    in_process.fit(run, steps=2, **settings)  # The run begins and ends without Ray.
     with Job(tmp_path / "old", nodes.address, recipe, steps=ENDLESS, hang_timeout=4, **settings) as old:
+        assert old.wait("resume")["step"] == 2
         old.until(lambda: len(old.events("checkpoint")) >= 3, "three timed saves")
         trigger.touch()
         fault = old.wait("fault")
@@ -117,7 +119,8 @@ def test_a_hang_is_named_and_a_newer_driver_takes_over_from_a_frozen_one(nodes, 
             assert f"step {newest.step} is damaged" in new.output
             assert new.wait("resume")["step"] == good.step
     assert [commit.step for commit in RunLog(Storage(run)).damaged] == [newest.step]
-    assert workload.differing(run, workload.undisturbed(newest.step + 3)) == []
+    assert in_process.of_kind(in_process.fit(run, steps=newest.step + 5, **settings), "resume") == [newest.step + 3]
+    assert workload.differing(run, workload.undisturbed(newest.step + 5)) == []
 
 
 def test_a_bug_in_the_recipe_ends_the_job_with_its_traceback_and_the_work_saved(nodes, tmp_path):
@@ -125,11 +128,23 @@ def test_a_bug_in_the_recipe_ends_the_job_with_its_traceback_and_the_work_saved(
     run = str(tmp_path / "run")
     with Job(tmp_path, nodes.address, SLOW | {"fail_at": 6}, run=run, steps=10, snapshot_every=2) as job:
         assert job.finish() == 1
-        assert len(job.events("fault")) == 3
+        assert len(job.events("fault")) == 2
         assert "[rank 0] about to fail" in job.output
         assert job.output.count("Traceback") == job.output.count("raise ZeroDivisionError") == 1
         assert "elastic_fsdp/" not in job.output
     assert RunLog(Storage(run)).latest.step == 4
+
+
+@pytest.mark.parametrize(
+    ("workers", "bug"), [(1, {"fail_at": 1}), pytest.param(2, {"width": -1}, marks=pytest.mark.long)]
+)
+def test_a_first_step_that_fails_ends_the_job_after_one_boot(nodes, tmp_path, workers, bug):
+    resize(nodes, workers)
+    with Job(tmp_path, nodes.address, bug, run=str(tmp_path / "run"), steps=10, workers=workers) as job:
+        assert job.finish() == 1
+        assert len(job.events("boot")) == 1
+        assert job.output.count("Traceback") == 1
+        assert "--in-process" in job.output
 
 
 def test_steps_without_a_finite_loss_are_rolled_back_and_their_data_left_out(nodes, tmp_path):

@@ -1,6 +1,6 @@
 """Generations of workers, and the `WorkerLauncher` that starts them.
 
-A generation follows `worker/main.py`, `training/loop.py` and `training/saver.py`, and takes its decisions from the real
+A generation follows `worker/life.py`, `training/loop.py` and `training/saver.py`, and takes its decisions from the real
 `plan_after_step`. Each rank has its own delay to the driver, and its own uploads and snapshots.
 """
 

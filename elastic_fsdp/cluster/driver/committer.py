@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 from elastic_fsdp.checkpoint.format.manifest import assemble
 from elastic_fsdp.checkpoint.io.writer import publish
 from elastic_fsdp.checkpoint.run.log import RunLog
-from elastic_fsdp.checkpoint.run.records import Commit
+from elastic_fsdp.checkpoint.run.records import Commit, LeftOut
 from elastic_fsdp.checkpoint.run.retention import expired
+from elastic_fsdp.cluster.policy.rollback import History
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ElasticError, StorageError, TakenOver
 from elastic_fsdp.observe.event_writer import json_safe
@@ -22,16 +23,27 @@ class Committer:
     """Takes over a claimed log, which nothing else may use afterwards.
 
     `thread` is a pool of one. A ThreadPoolExecutor would hold up the exit for as long as an outage lasts.
+    `same_start` says whether this job would give a new run the weights that this one began with.
     """
 
     def __init__(
-        self, log: RunLog, config: Config, info: Mapping[str, Any], warn: Callable[[str], None], thread: ThreadPool
+        self,
+        log: RunLog,
+        config: Config,
+        info: Mapping[str, Any],
+        warn: Callable[[str], None],
+        thread: ThreadPool,
+        *,
+        same_start: bool = True,
     ) -> None:
         self.commits: Sequence[Commit] = log.commits
         self.ever_committed = log.state.ever_committed
+        self.left_out = log.state.left_out  # By an earlier driver, since the last commit.
         self.stop_requested = False
         self.fatal: Exception | None = None  # Why this driver may write no more.
         self.protected: Sequence[Commit] = ()  # Checkpoints that are being restored, or that a rollback may need.
+        self._first_step = log.state.first_step
+        self._same_start = same_start
         self._log = log
         self._config = config
         self._info = info
@@ -44,13 +56,18 @@ class Committer:
     def what_is_saved(self) -> str:
         return f"with step {self.commits[-1].step} saved" if self.commits else "before the first checkpoint"
 
+    def could_begin_again_before(self, step: int) -> bool:
+        """Whether the run saved nothing before `step`, and this job can make its initial weights."""
+        return self._same_start and self._first_step >= step
+
     def commit(
-        self, directory: str, step: int, receipts: Sequence[bytes], metrics: dict[str, float]
+        self, directory: str, step: int, receipts: Sequence[bytes], metrics: dict[str, float], history: History
     ) -> AsyncResult[Commit]:
         """Write the manifest and append the commit. After a failure, the same call may be made again."""
 
         def commit() -> Commit:
             info = {**self._info, "step": step, "world_size": len(receipts), "metrics": json_safe(metrics)}
+            info["history"] = history
             manifest = assemble([pickle.loads(receipt) for receipt in receipts], info)
             checksum = publish(manifest, self._log.storage.child(directory))
             return self._log.commit(
@@ -75,9 +92,14 @@ class Committer:
     def mark_damaged(self, commit: Commit, reason: str) -> None:
         self._tidy(lambda: self._log.mark_damaged(commit, reason))
 
-    def rewind(self, commit: Commit) -> None:
-        """Make `commit` the latest. Those after it hold nothing but skipped steps, and go."""
-        self._tidy(lambda: self._log.retire(self._log.rewind(commit)))
+    def roll_back(self, left_out: LeftOut, later: Sequence[Commit]) -> None:
+        """Log a rollback. The `later` checkpoints hold nothing but skipped steps, and go."""
+
+        def roll_back() -> None:
+            self._log.roll_back(left_out, later)
+            self._log.retire(later)
+
+        self._tidy(roll_back)
 
     def poll(self, now: float) -> None:
         """Look now and then for a newer driver or a request to stop. Raises once this driver may write no more."""
@@ -132,4 +154,5 @@ class Committer:
         self.commits = self._log.commits
         self.stop_requested = self._log.stop_requested
         self.ever_committed = self._log.state.ever_committed
+        self._first_step = self._log.state.first_step
         return result

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster.messages import CheckIn, FromSnapshot, Heartbeat
+from elastic_fsdp.cluster.policy.faults import Fault
 from elastic_fsdp.cluster.policy.view import Phase
 
 
@@ -24,6 +25,7 @@ class Generation:
     halting_urgently: bool = False
     save_ordered: bool = False
     snapshots_fit: bool = True
+    raised: list[Fault] = field(default_factory=list)  # Errors in the job's first step, while they may yet repeat.
     _reported: dict[type, set[int]] = field(default_factory=lambda: defaultdict(set))
 
     @property

@@ -33,7 +33,7 @@ class Health:
     def explain(self, generation: Generation, rank: int, report: Failed) -> Fault:
         if report.kind == "exception":
             summary = f"{self._name(generation, rank)} raised {report.summary}"
-            return Fault("exception", summary, report.traceback, generation.node_of(rank))
+            return Fault("exception", summary, report.traceback, generation.node_of(rank), signature=report.signature)
         # The others' errors are only symptoms where a worker has died.
         return self._blame(generation, self._launcher.first_dead(generation.id), report.summary)
 
@@ -50,7 +50,15 @@ class Health:
         reason = symptom.strip().rpartition("\n")[2][:300]  # Ray's first line only says that training failed.
         return Fault("collective", f"the workers did not start: {reason}", symptom)
 
-    def hang_of(self, generation: Generation, now: float) -> Fault | None:
+    def fault_of(self, generation: Generation, now: float) -> Fault | None:
+        """A hang, or an error whose repetitions need no more waiting for."""
+        raised = generation.raised
+        if not raised:
+            return self._hang_of(generation, now)
+        complete = len(raised) >= max(generation.size, 2) or now - raised[0].time > faults.REPEAT_SECONDS
+        return faults.joined(raised) if complete else None
+
+    def _hang_of(self, generation: Generation, now: float) -> Fault | None:
         if len(generation.workers) < generation.size and now - generation.boot_began > self.limit.launching:
             fault = Fault("hang", f"the workers did not start within {duration(self.limit.launching)}")
             self.limit.relax_launch()
@@ -106,6 +114,14 @@ class Health:
         return frozenset(slot for fault in self._faults for slot in faults.awaited_slots(fault, last_heard))
 
     def reason_to_give_up(self) -> TrainingFailed | None:
+        nodes = [location.node for location in self._pool.locations.values()]
+        suspects = {fault.node for fault in self._faults if fault.node}
+        dispensable = {node for node in suspects if len(nodes) - nodes.count(node) >= self._min_workers}
+        if error := faults.repeating_error(self._faults, self.progress, dispensable):
+            return TrainingFailed(
+                f"giving up, since the same error keeps the run from getting past step {self.progress}. With "
+                f"--in-process (in_process in Config) a debugger can stop at it:\n{error.details}"
+            )
         cause = faults.reason_to_give_up(self._faults, self.progress, self._pool.last_heard)
         if cause is None:
             return None

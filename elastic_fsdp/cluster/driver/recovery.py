@@ -13,13 +13,14 @@ from elastic_fsdp.cluster.driver.save_tracker import Attempt, SaveTracker
 from elastic_fsdp.cluster.driver.slot_pool import SlotPool
 from elastic_fsdp.cluster.driver.snapshot_tracker import Snapshot, SnapshotTracker
 from elastic_fsdp.cluster.interfaces import SlotLost
-from elastic_fsdp.cluster.messages import FromSnapshot, Replicas, SnapshotId, Snapshotted
-from elastic_fsdp.cluster.policy.rollback import Rollback
+from elastic_fsdp.cluster.messages import FromSnapshot, Replicas, Restored, SnapshotId, Snapshotted
+from elastic_fsdp.cluster.policy.rollback import BadSteps, Rollback
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import CheckpointDamaged, ElasticError, ObjectMissing, StorageError
 from elastic_fsdp.observe.events import EventBus
 from elastic_fsdp.storage import redact
 from elastic_fsdp.text import count, duration, size
+from elastic_fsdp.training.reports import Saving
 from elastic_fsdp.training.save_policy import is_kept
 
 # A save that the job cannot end without is tried again for this long in an outage, or this often if it is refused.
@@ -32,13 +33,14 @@ class Recovery:
         self.snapshots = SnapshotTracker(pool)
         self.saves = SaveTracker(config, committer, pool.provider)
         self.save_soon: str | None = None  # A reason to save before the next checkpoint is due.
-        self.skip: list[tuple[int, int]] = []  # The part of the sample stream that each rollback has left out.
+        self.bad_steps = BadSteps(config.max_loss_spike, committer.left_out)
         self._config = config
         self._pool = pool
         self._committer = committer
         self._bus = bus
         self._rollback: Rollback | None = None
         self._passed_over: set[str] = set()
+        self._begins_again = False  # A rollback has gone back to before the first checkpoint.
         self._last_save_began = now
         self._save_seconds = 0.0
         self._failures = 0
@@ -64,6 +66,11 @@ class Recovery:
         """The snapshot, if it is ahead of every checkpoint."""
         snapshot = self.snapshots.confirmed
         return snapshot if snapshot and snapshot.id.step > self.committed_step else None
+
+    @property
+    def skip(self) -> list[tuple[int, int]]:
+        """The part of the sample stream that each rollback has left out."""
+        return sorted((each.start, each.stop) for each in self.bad_steps.rollbacks)
 
     @property
     def can_restore(self) -> bool:
@@ -127,7 +134,7 @@ class Recovery:
             except ObjectMissing:
                 self.snapshots.drop()
         latest = self.latest
-        if latest is None and self._committer.ever_committed:
+        if latest is None and self._committer.ever_committed and not self._begins_again:
             raise CheckpointDamaged(
                 f"{self._config.run} has no good checkpoint left, and will not start again from step 0 by itself; "
                 f"`elastic-fsdp verify {shlex.quote(self._config.run)}` lists the damage"
@@ -135,15 +142,21 @@ class Recovery:
         self._committer.protected = [latest] if latest else []
         return latest
 
-    def stepped(self, first_suspect: int | None) -> None:
+    def restored(self, generation: Generation, report: Restored) -> None:
+        if isinstance(generation.source, FromSnapshot):
+            self.bad_steps.go_back_to(report.step)
+        else:
+            self.bad_steps.load(report.history)
+
+    def stepped(self) -> None:
         """Protect only a checkpoint that a rollback may need, now that the restore is over."""
+        first_suspect = self.bad_steps.first_suspect
         target = self._newest_before(first_suspect) if first_suspect else None
         self._committer.protected = [target] if target else []
 
     def roll_back(self, rollback: Rollback) -> None:
         """Go back to before the bad steps, once no save is in flight. End the running generation first."""
         self.snapshots.drop()
-        self.skip.append(rollback.offsets)
         self._rollback = rollback
 
     def unreadable(self, source: FromSnapshot | Commit, reason: str) -> None:
@@ -169,11 +182,15 @@ class Recovery:
         if confirmed := self.snapshots.record(id_, generation.size, rank, part):
             self._bus.emit("snapshot", step=part.step, blocked=confirmed.blocked)
 
+    def saving(self, generation: Generation, report: Saving, now: float) -> None:
+        self.saves.begin(generation.id, generation.size, report, self.bad_steps.history(report.step), now)
+
     def save_snapshot(self, now: float) -> None:
         snapshot = self.snapshots.confirmed
         assert snapshot
         # A slot on a departing node is released as soon as others hold what it does, so it does not upload.
-        self.saves.begin_from_snapshot(snapshot.within(self._pool.staying) or snapshot, now)
+        history = self.bad_steps.history(snapshot.id.step)
+        self.saves.begin_from_snapshot(snapshot.within(self._pool.staying) or snapshot, history, now)
 
     def generation_ended(self, generation: Generation) -> None:
         if self.saves.abandon(generation.id):
@@ -194,27 +211,36 @@ class Recovery:
             self._rewind(self._rollback)
 
     def _newest_before(self, step: int) -> Commit | None:
-        """The newest checkpoint before `step`. Failing that the oldest, which no bad update has reached either."""
+        """The newest checkpoint before `step`, or None for the run's start where it never had one.
+
+        Where neither can be had it is the oldest, which no bad update has reached either.
+        """
         earlier = [commit for commit in self.commits if commit.step < step]
-        return earlier[-1] if earlier else next(iter(self.commits), None)
+        if earlier:
+            return earlier[-1]
+        return None if self._committer.could_begin_again_before(step) else next(iter(self.commits), None)
 
     def _rewind(self, rollback: Rollback) -> None:
-        target = self._newest_before(rollback.step)
-        if target and target != self.latest:
-            self._passed_over.update(commit.directory for commit in self.commits if commit.step > target.step)
-            self._committer.rewind(target)
+        left_out = rollback.left_out
+        target = self._newest_before(left_out.step)
+        later = [commit for commit in self.commits if target is None or commit.step > target.step]
+        self._passed_over.update(commit.directory for commit in later)
+        self._begins_again = self._begins_again or (bool(later) and target is None)
+        self._committer.roll_back(left_out, later)
         self._rollback = None
         self.save_soon = "a checkpoint must record what the rollback left out"
         step = self.committed_step
-        start, stop = rollback.offsets
+        start, stop = left_out.start, left_out.stop
         message = f"rolling back to step {step} and leaving out {count(stop - start, 'sample')}: {rollback.reason}"
-        self._bus.emit("rollback", message, step=step, bad_step=rollback.step, offsets=rollback.offsets)
+        self._bus.emit("rollback", message, step=step, bad_step=left_out.step, offsets=(start, stop))
 
     def _committed(self, attempt: Attempt, commit: Commit, now: float) -> None:
         self._last_save_began = attempt.began
         seconds = now - attempt.began
         if not attempt.retried:
             self._save_seconds = seconds
+        self.bad_steps.forget_before(commit.step)
+        self._begins_again = False
         self.save_soon = None
         self._failures = 0
         self._failures_while_ending = []

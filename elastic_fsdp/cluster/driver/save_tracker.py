@@ -9,6 +9,7 @@ from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster.driver.committer import Committer
 from elastic_fsdp.cluster.driver.snapshot_tracker import Snapshot
 from elastic_fsdp.cluster.interfaces import SlotProvider
+from elastic_fsdp.cluster.policy.rollback import History
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ElasticError
 from elastic_fsdp.training.reports import Saved, Saving
@@ -25,6 +26,7 @@ class Attempt:
     generation: int | None  # None where the slots are writing their snapshot, or the workers have gone.
     from_snapshot: bool = False
     blocked: float = 0.0
+    history: History = field(default_factory=dict)
     reports: dict[int, Saved] = field(default_factory=dict)
     committing: AsyncResult[Commit] | None = None
     awaits_retry: bool = False
@@ -55,14 +57,16 @@ class SaveTracker:
         """The generation's save. It begins no other until this one is settled."""
         return next((attempt for attempt in self.attempts.values() if attempt.generation == generation), None)
 
-    def begin(self, generation: int, world: int, report: Saving, now: float) -> None:
+    def begin(self, generation: int, world: int, report: Saving, history: History, now: float) -> None:
         new = Attempt(report.directory, report.step, world, report.metrics, now - report.blocked, generation)
         attempt = self.attempts.setdefault(report.directory, new)
         attempt.blocked = max(attempt.blocked, report.blocked)
+        attempt.history = history  # It is whole once rank 0, which reports the steps, has begun too.
 
-    def begin_from_snapshot(self, snapshot: Snapshot, now: float) -> None:
+    def begin_from_snapshot(self, snapshot: Snapshot, history: History, now: float) -> None:
         step = snapshot.id.step
         attempt = Attempt(new_directory(step), step, len(snapshot.replicas), snapshot.metrics, now, None, True)
+        attempt.history = history
         self.attempts[attempt.directory] = attempt
         for rank, slots in enumerate(snapshot.replicas):
             self._slots.upload(slots[0], snapshot.id, rank, attempt.directory)
@@ -130,7 +134,9 @@ class SaveTracker:
             if any(other.committing and not other.awaits_retry for other in self.attempts.values()):
                 return None
             receipts = [report.receipt for report in reports if report.receipt]
-            attempt.committing = self._committer.commit(attempt.directory, attempt.step, receipts, attempt.metrics)
+            attempt.committing = self._committer.commit(
+                attempt.directory, attempt.step, receipts, attempt.metrics, attempt.history
+            )
         if not attempt.committing.ready():
             return None
         try:

@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Mapping
 from contextlib import closing, suppress
+from dataclasses import replace
 
 from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster import messages
@@ -17,8 +18,8 @@ from elastic_fsdp.cluster.driver.reporting import Reporter
 from elastic_fsdp.cluster.driver.slot_pool import SlotPool
 from elastic_fsdp.cluster.interfaces import Cluster, LauncherLost, SlotLost, SlotOutOfMemory
 from elastic_fsdp.cluster.policy import actions, scaling
-from elastic_fsdp.cluster.policy.faults import Fault
-from elastic_fsdp.cluster.policy.rollback import MAX_ROLLBACKS, BadSteps, Rollback
+from elastic_fsdp.cluster.policy.faults import Fault, joined
+from elastic_fsdp.cluster.policy.rollback import MAX_ROLLBACKS, ROLLBACK_STEPS, Rollback
 from elastic_fsdp.cluster.policy.timing import Timing
 from elastic_fsdp.cluster.policy.view import SPARE, GenerationView, Phase, Rules, View
 from elastic_fsdp.config import Config
@@ -48,7 +49,6 @@ class Supervisor:
         self.manager = GenerationManager(cluster.launcher, self.pool, snapshots=config.snapshot_every != 0)
         self.recovery = Recovery(config, self.pool, committer, bus, self.now)
         self.health = Health(config, self.pool, cluster.launcher, bus, self.recovery.committed_step)
-        self.bad_steps = BadSteps(config.max_loss_spike)
         self.timing = Timing()
         self.reporter = Reporter(config, bus, sizes)
         # Why the job will end before its last step, once what can be saved has been.
@@ -99,7 +99,7 @@ class Supervisor:
             if generation := self.manager.generations.get(id_):
                 self._receive(generation, rank, message)
         for generation in list(self.manager.generations.values()):
-            if fault := self.health.hang_of(generation, self.now):
+            if fault := self.health.fault_of(generation, self.now):
                 self._fail(generation, fault)
         self.early_end = self.early_end or self.health.reason_to_give_up()
         self.health.avoid_bad_nodes(self.capacity.unusable, self.now)
@@ -139,6 +139,7 @@ class Supervisor:
                 self.reporter.ready(generation, self.timing.boot_seconds)
             case messages.Restored() if rank == 0:
                 generation.step = message.step
+                self.recovery.restored(generation, message)
                 self.reporter.resumed(generation, self.health.progress)
             case reports.Stepped():
                 self._stepped(generation, message)
@@ -151,7 +152,7 @@ class Supervisor:
                 self.recovery.snapshotted(generation, rank, message)
             case reports.Saving():
                 generation.save_ordered = False
-                self.recovery.saves.begin(generation.id, generation.size, message, self.now)
+                self.recovery.saving(generation, message, self.now)
             case reports.Saved():
                 self.recovery.saves.record(rank, message)
             case messages.Preempted():
@@ -174,21 +175,21 @@ class Supervisor:
         self.health.progress = max(self.health.progress, report.step)
         self.health.limit.observe(report.seconds, first=first)
         self.reporter.stepped(generation, report, first=first)
-        if rollback := self.bad_steps.observe(report):
+        if rollback := self.recovery.bad_steps.observe(report):
             self._roll_back(generation, rollback)
         else:
-            self.recovery.stepped(self.bad_steps.first_suspect)
+            self.recovery.stepped()
 
     def _roll_back(self, generation: Generation, rollback: Rollback) -> None:
         self._end(generation)
         self.reporter.cause = "rollback"
-        if len(self.recovery.skip) < MAX_ROLLBACKS:
+        if not rollback.one_too_many:
             self.recovery.roll_back(rollback)
             return
         self.recovery.snapshots.drop()
         self.early_end = self.early_end or TrainingFailed(
-            f"giving up after {MAX_ROLLBACKS} rollbacks: {rollback.reason}. Check the data, or go back with "
-            "`elastic-fsdp rewind` and lower the learning rate"
+            f"giving up after {MAX_ROLLBACKS} rollbacks within {ROLLBACK_STEPS} steps: {rollback.reason}. Check the "
+            "data, or go back with `elastic-fsdp rewind` and lower the learning rate"
         )
 
     # Faults
@@ -203,7 +204,10 @@ class Supervisor:
             self._end(generation)
         else:
             fault = self.health.explain(generation, rank, report)
-            self._fail(generation, fault, counts=not isinstance(error, StorageUnavailable))
+            if not self.reporter.trained and (fault.signature or generation.raised):
+                generation.raised.append(replace(fault, time=self.now))
+            else:
+                self._fail(generation, fault, counts=not isinstance(error, StorageUnavailable))
 
     def _is_spare(self, generation: Generation) -> bool:
         """Whether training goes on without this generation."""
@@ -211,6 +215,7 @@ class Supervisor:
 
     def _fail(self, generation: Generation, fault: Fault, *, counts: bool = True) -> None:
         """Report a fault and end its generation. One that `counts` may lead to giving up, or to leaving a node."""
+        fault = joined(generation.raised) if generation.raised else fault
         # Where a slot has gone, the user has been told of the node, and no worker is to blame.
         if generation.nodes.keys() <= self.pool.slots.keys():
             spare = self._is_spare(generation)

@@ -5,6 +5,7 @@ a debugger for a hang, and `on_event` cannot draw from the global generators in 
 """
 
 import functools
+import gc
 import math
 import os
 import queue
@@ -72,6 +73,7 @@ class LocalLauncher:
             if self._generation is not None and self._outcome is None:
                 with suppress(_Ended), group_of_one(self._device_type):
                     self._work(self._generation)
+                gc.collect()  # Cycles hold the model's memory, and the group's threads and sockets.
         outcome = self._users_error or self._outcome
         if isinstance(outcome, Exception):
             raise outcome

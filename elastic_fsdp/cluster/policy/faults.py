@@ -1,8 +1,8 @@
 """When to give up, and which nodes to leave out: pure functions of the faults so far."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 MAX_TRIES = 3
@@ -11,6 +11,9 @@ SUSPECT_SECONDS = 1800.0  # How long a fault counts against its node.
 # slots have answered this long after it, and is forgotten if one is lost within the longer time.
 VERDICT_DELAY = 5.0
 _LOSS_EXPLAINS = 60.0
+# After an error in a job's first step, how long its generation has to show the error again: on another rank, or in a
+# lone worker's second attempt. Either takes far less than new workers do.
+REPEAT_SECONDS = 5.0
 
 Kind = Literal["exception", "hang", "crash", "collective"]
 _ROOT_CAUSE_ORDER: tuple[Kind, ...] = ("exception", "hang", "crash", "collective")
@@ -25,6 +28,8 @@ class Fault:
     time: float = 0.0
     progress: int = 0  # The highest step that the run had reached.
     slots: frozenset[int] = frozenset()  # The slots of the generation that it ended.
+    signature: str = ""  # As in `Failed`.
+    times: int = 1  # How often its generation raised it.
 
 
 def without_lost_node(faults: Sequence[Fault], slot: int, now: float) -> list[Fault]:
@@ -49,6 +54,23 @@ def reason_to_give_up(faults: Sequence[Fault], progress: int, last_heard: Mappin
     if len(stuck) < MAX_TRIES:
         return None
     return min(reversed(stuck), key=lambda fault: _ROOT_CAUSE_ORDER.index(fault.kind))
+
+
+def joined(raised: Sequence[Fault]) -> Fault:
+    """The errors of one generation as one fault: the first, with its repetitions."""
+    same = [fault for fault in raised if fault.signature == raised[0].signature]
+    nodes = {fault.node for fault in same}
+    return replace(raised[0], times=len(same), node=nodes.pop() if len(nodes) == 1 else None)
+
+
+def repeating_error(faults: Sequence[Fault], progress: int, dispensable: Collection[str]) -> Fault | None:
+    """An error that has come twice with no new step between, unless only on one node that the job can do without."""
+    stuck = [fault for fault in faults if fault.progress == progress and fault.signature]
+    for fault in stuck:
+        same = [other for other in stuck if other.signature == fault.signature]
+        if sum(other.times for other in same) > 1 and joined(same).node not in dispensable:
+            return fault
+    return None
 
 
 def suspect_nodes(faults: Sequence[Fault], now: float) -> frozenset[str]:

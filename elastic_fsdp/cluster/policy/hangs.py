@@ -1,9 +1,11 @@
 """Telling a hung generation from a slow one, by its ranks' heartbeats."""
 
 import math
+import re
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 
 from elastic_fsdp.cluster.messages import Heartbeat
 
@@ -16,6 +18,8 @@ _STEPS_REMEMBERED = 500
 _STARTING = ("boot", "restore", "warm-up")
 _MAX_NATIVE_CALL = 120.0  # Loading and compiling may hold the GIL, and so the heartbeat, for this long.
 _MAY_FALL_SILENT = (*_STARTING, "compile")
+_OURS = re.compile(r"elastic_fsdp/(checkpoint|cluster|data|distributed|storage|training)/")
+_PLUMBING = re.compile(r"/torch/|/lib/python3\.\d+/(?!site-packages/|dist-packages/)|^<frozen ")
 
 
 class HangLimit:
@@ -64,7 +68,7 @@ class HangLimit:
 
 @dataclass(frozen=True)
 class Hang:
-    ranks: tuple[int, ...]
+    ranks: tuple[int, ...]  # Those whose stacks say the most.
     frozen: bool  # The ranks have stopped answering altogether.
 
 
@@ -79,8 +83,9 @@ def find_hang(beats: Mapping[int, Heartbeat], limit: float, starting: float = ST
     working = {rank: beat for rank, beat in beats.items() if beat.activity in ("step", *_STARTING)}
     # A rank that has just frozen shows less time than the limit here, and is named above a moment later.
     if working and all(beat.seconds > allowed.get(beat.activity, math.inf) for beat in beats.values()):
-        ranks = [rank for rank, beat in working.items() if not _waits_for_others(beat.stack)]
-        return Hang(tuple(sorted(ranks or working)), frozen=False)
+        suspicion = {rank: _suspicion(beat.stack) for rank, beat in working.items()}
+        highest = max(suspicion.values())
+        return Hang(tuple(sorted(rank for rank in working if suspicion[rank] == highest)), frozen=False)
     return None
 
 
@@ -88,6 +93,13 @@ def _allowed_silence(beat: Heartbeat) -> float:
     return _MAX_NATIVE_CALL if beat.activity in _MAY_FALL_SILENT else 2.0
 
 
-def _waits_for_others(stack: str) -> bool:
-    innermost = stack.rpartition('File "')[2].partition('"')[0]
-    return any(place in innermost for place in ("torch/distributed/", "torch/autograd/", TRAINING_FOLDER))
+def _suspicion(stack: str) -> tuple[bool, bool, bool]:
+    """Greater for a rank that is more likely to hold up the others, and then for one that is in the user's code."""
+    files = re.findall(r'^  File "(.*?)"', stack, re.MULTILINE)
+    below = list(takewhile(lambda file: _OURS.search(file) or _PLUMBING.search(file), reversed(files)))
+    in_users_code = len(below) < len(files)
+    in_collective = any(place in file for file in below for place in ("torch/distributed/", "torch/autograd/"))
+    waits = in_collective or any(TRAINING_FOLDER in file for file in below[:1])
+    # Every rank waits in FSDP's collectives sooner or later, while one that the user called may have no partner.
+    called_by_user = in_users_code and not any("/fsdp/" in file or _OURS.search(file) for file in below)
+    return not waits, called_by_user, in_users_code

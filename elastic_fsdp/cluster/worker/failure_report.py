@@ -1,16 +1,26 @@
 """Turning a worker's exception into a report for the driver."""
 
 import re
+import traceback
 
+import torch
 import torch.distributed as dist
 
 from elastic_fsdp.cluster.messages import Failed
 from elastic_fsdp.errors import ElasticError
 from elastic_fsdp.storage import redact
-from elastic_fsdp.tracebacks import user_traceback
+from elastic_fsdp.tracebacks import user_frames, user_traceback
 
 # gloo raises a plain RuntimeError when a peer has gone.
 _LOST_PEER = re.compile(r"gloo/transport|Connection (closed|reset) by peer|NCCL (error|communicator was aborted)")
+_PASSING_TYPES = (OSError, EOFError, MemoryError, ElasticError, dist.DistError, torch.OutOfMemoryError)
+# The errors of these have no common base, or are plain RuntimeErrors.
+_NETWORK_PACKAGES = ("aiohttp", "azure", "botocore", "fsspec", "google", "grpc", "http", "httpx", "ray", "urllib3")
+_PASSING_TEXT = re.compile(
+    r"out of memory|allocate memory|bad_alloc|CUDA error|CUDA driver|CUBLAS_|CUDNN_|NCCL|timed out|timeout|connection"
+    r"|unavailable|temporar|try again",
+    re.IGNORECASE,
+)
 
 
 def describe_exception(error: BaseException) -> Failed:
@@ -21,4 +31,20 @@ def describe_exception(error: BaseException) -> Failed:
         redacted.retryable = error.retryable
         return Failed("exception", summary, user_traceback(error), redacted)
     lost_peer = isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)))
-    return Failed("collective" if lost_peer else "exception", summary, user_traceback(error))
+    if lost_peer:
+        return Failed("collective", summary, user_traceback(error))
+    frames = user_frames(error) or traceback.extract_tb(error.__traceback__)[-1:]
+    signature = "\n".join([summary, *(f"{frame.name}:{frame.lineno}" for frame in frames)])
+    return Failed("exception", summary, user_traceback(error), signature="" if _may_pass(error) else signature)
+
+
+def _may_pass(error: BaseException | None) -> bool:
+    """Whether the error, or one behind it, comes from I/O, memory or a device, and so says little about the code."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        package = type(error).__module__.partition(".")[0]
+        if isinstance(error, _PASSING_TYPES) or package in _NETWORK_PACKAGES or _PASSING_TEXT.search(str(error)):
+            return True
+        error = error.__cause__ or error.__context__
+    return False

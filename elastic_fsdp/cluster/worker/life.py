@@ -75,7 +75,7 @@ class Worker:
             position = position.skip(start, stop)
         if position != engine.loader.position:
             engine.loader.seek(engine.step, position)
-        return messages.Restored(engine.step)
+        return messages.Restored(engine.step, checkpoint.manifest.info.get("history") if checkpoint else None)
 
     def obey(self, order: messages.Order) -> None:
         match order:

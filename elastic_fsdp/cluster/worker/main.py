@@ -25,6 +25,7 @@ from elastic_fsdp.cluster.worker.life import Worker
 from elastic_fsdp.cluster.worker.link import Link
 from elastic_fsdp.cluster.worker.snapshot_client import NoRoom, SlotReader, send_snapshot
 from elastic_fsdp.config import Config
+from elastic_fsdp.distributed.mesh import world_size
 from elastic_fsdp.errors import ConfigError, RecipeError
 from elastic_fsdp.recipe import Recipe
 
@@ -35,6 +36,7 @@ def run_worker(mailbox: Any, generation: int, device_type: str, threads: int, wa
     """Run one rank. Never returns: the driver ends this process, or the link does once the driver has gone."""
     link = Link(mailbox, generation, ray.train.get_context().get_world_rank())
     link.control.send(messages.CheckIn(ray.get_runtime_context().get_node_id(), os.getpid(), link.actor))
+    setup = worker = None
     try:
         setup = ray.get(mailbox.setup.remote())
         os.environ.update(setup.environment)
@@ -54,10 +56,29 @@ def run_worker(mailbox: Any, generation: int, device_type: str, threads: int, wa
         link.listen(worker.obey)
         worker.run()
     except BaseException as error:
-        link.control.send(describe_exception(error))
-        link.control.enter("idle")
-        # Exiting would bury this cause under the other ranks' collective errors.
-        threading.Event().wait()
+        report = describe_exception(error)
+    link.control.send(report)
+    go = worker.go if worker else None
+    in_first_step = link.control.activity[0] in ("boot", "restore", "warm-up") and not (go and go.start_index)
+    link.control.enter("idle")
+    if setup and report.signature and in_first_step and world_size() == 1:
+        # With no other rank to show whether the error repeats, try once more here, which is quicker than a boot.
+        if worker:
+            worker.close()
+        try:
+            _rehearse(link, setup.job, device_type, go)
+        except BaseException as error:
+            link.control.send(describe_exception(error))
+    # Exiting would bury this cause under the other ranks' collective errors.
+    threading.Event().wait()
+
+
+def _rehearse(link: Link, job: bytes, device_type: str, go: messages.Go | None) -> None:
+    """Do all that leads up to the end of the first step, and report none of it."""
+    worker = _RayWorker(link, job, device_type)
+    if go:
+        worker.restore(go)
+        worker.engine.train_step(tuple, lambda: None)
 
 
 def device_index(gpu: str, environment: Mapping[str, str]) -> int:

@@ -2,7 +2,9 @@ from elastic_fsdp.cluster.policy.faults import (
     SUSPECT_SECONDS,
     Fault,
     awaited_slots,
+    joined,
     reason_to_give_up,
+    repeating_error,
     suspect_nodes,
     without_lost_node,
 )
@@ -40,3 +42,21 @@ def test_a_node_with_repeated_faults_is_suspect_for_a_while():
 
 def test_the_last_try_goes_without_the_node_that_spoiled_the_others():
     assert suspect_nodes([fault(node="bad"), fault(node="bad")], now=1) == {"bad"}
+
+
+def error(signature, node="a", progress=10):
+    return Fault("exception", signature, node=node, progress=progress, signature=signature)
+
+
+def test_the_same_error_twice_at_one_step_ends_the_job():
+    assert repeating_error([error("bug"), fault(), error("bug")], 10, ()) == error("bug")
+    assert repeating_error([joined([error("bug"), fault("collective"), error("bug")])], 10, ())
+    for first, second in ((error("bug", progress=9), error("bug")), (error("bug"), error("other")), (error(""),) * 2):
+        assert repeating_error([first, second], 10, ()) is None
+        assert repeating_error([joined([second, fault()])], 10, ()) is None
+
+
+def test_an_error_on_one_node_is_tried_without_it_where_the_job_can():
+    assert repeating_error([error("bug"), error("bug")], 10, {"a", "b"}) is None
+    assert repeating_error([error("bug"), error("bug", node="b")], 10, {"a", "b"})
+    assert repeating_error([joined([error("bug"), error("bug", node="b")])], 10, {"a", "b"})

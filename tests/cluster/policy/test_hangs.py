@@ -68,3 +68,25 @@ def test_a_start_may_be_long_but_not_endless(activity):
 
 def test_waiting_for_a_rank_that_compiles_is_no_hang():
     assert find_hang({0: beat("step", 999), 1: beat("compile", 999, age=60)}, 20) is None
+
+
+def stack(*files):
+    return "".join(f'  File "{file}", line 1, in function\n' for file in files)
+
+
+STEP = "/venv/lib/python3.12/site-packages/elastic_fsdp/training/step.py"
+C10D, FSDP = "/lib/torch/distributed/distributed_c10d.py", "/lib/torch/distributed/fsdp/collectives.py"
+# From the rank that says the least about a hang to the one that says the most.
+STACKS = [
+    stack(STEP, C10D, "/lib/torch/_ops.py"),
+    stack(STEP, "/app/model.py", "/lib/torch/nn/modules/module.py", FSDP, C10D),
+    stack(STEP, "/app/model.py", C10D),
+    stack(STEP, "/src/elastic_fsdp/data/prefetch.py", "/usr/lib/python3.12/threading.py"),
+    stack(STEP, "/app/model.py", "/usr/lib/python3.12/threading.py"),
+]
+
+
+@pytest.mark.parametrize("last", range(1, len(STACKS)))
+def test_the_stack_that_is_shown_is_in_the_users_code(last):
+    beats = {rank: beat("step", 21, STACKS[rank]) for rank in range(last + 1)}
+    assert find_hang(beats, 20) == Hang((last,), frozen=False)
