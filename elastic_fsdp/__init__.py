@@ -5,16 +5,18 @@ from typing import TYPE_CHECKING
 from elastic_fsdp.lazy import lazy_imports
 
 if TYPE_CHECKING:
+    from elastic_fsdp.check import CheckReport
     from elastic_fsdp.checkpoint import load_full
     from elastic_fsdp.config import Config
     from elastic_fsdp.data import ParquetDataset
     from elastic_fsdp.recipe import Recipe
     from elastic_fsdp.trainer import ElasticTrainer, Result
 
-__all__ = ["Config", "ElasticTrainer", "ParquetDataset", "Recipe", "Result", "load_full"]
+__all__ = ["CheckReport", "Config", "ElasticTrainer", "ParquetDataset", "Recipe", "Result", "load_full"]
 
 # Imported on first use: torch and Ray take seconds to load, and slots and the storage tools need neither.
 _HOMES = {
+    "CheckReport": "check",
     "Config": "config",
     "ElasticTrainer": "trainer",
     "ParquetDataset": "data",

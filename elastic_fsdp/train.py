@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from elastic_fsdp.errors import ElasticError
-from elastic_fsdp.flags import parse
+from elastic_fsdp.flags import parse_command
 from elastic_fsdp.storage import redact
 from elastic_fsdp.text import error_text
 from elastic_fsdp.tracebacks import user_traceback
@@ -13,16 +13,21 @@ _INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Train until the run has reached its last step, and return the exit status."""
+    """Train until the run has reached its last step, or check the recipe, and return the exit status."""
     try:
-        recipe, config = parse(sys.argv[1:] if arguments is None else arguments)
+        command = parse_command(sys.argv[1:] if arguments is None else arguments)
         # torch takes seconds to import, which a mistyped flag should not wait for.
         from elastic_fsdp.trainer import ElasticTrainer
 
+        trainer = ElasticTrainer(command.recipe, command.config)
+        if command.check:
+            report = trainer.check()
+            print(report)
+            return 0 if report.ok else 1
         try:
-            ElasticTrainer(recipe, config).fit()
+            trainer.fit()
         except Exception as error:
-            if config.in_process and not isinstance(error, ElasticError):
+            if command.config.in_process and not isinstance(error, ElasticError):
                 # The recipe's own exception stays uncaught, for the post-mortem of `python -m pdb`.
                 sys.excepthook = lambda _, uncaught, __: print(user_traceback(uncaught), file=sys.stderr)
             raise

@@ -14,6 +14,7 @@ from multiprocessing.pool import ThreadPool
 from types import FrameType
 from typing import TYPE_CHECKING
 
+from elastic_fsdp.check import CheckReport, check
 from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster.driver.committer import Committer
 from elastic_fsdp.cluster.driver.preflight import Plan, preflight
@@ -73,6 +74,13 @@ class ElasticTrainer:
             finally:
                 self._stop.clear()
         return Result(commit.step, dict(commit.metrics), f"{self.config.run}/{commit.directory}")
+
+    def check(self) -> CheckReport:
+        """Compare a few steps of the recipe with a plain PyTorch loop, and across a resume on another size.
+
+        It needs no Ray, and neither reads nor writes the run.
+        """
+        return check(self.recipe, self.config)
 
     def stop(self) -> None:
         """Ask `fit` to save at the next step boundary and raise `Stopped`. Any thread may call this."""

@@ -3,7 +3,9 @@
 import copy
 from collections.abc import Iterator
 from typing import Any
+from unittest.mock import patch
 
+import numpy as np
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
 from elastic_fsdp.distributed.seeding import seeded
@@ -26,7 +28,9 @@ class Epochs:
     def on_a_copy(self) -> "Epochs":
         """The same, but leaving the dataset as it is, unless it holds something that cannot be copied."""
         try:
-            return Epochs(copy.deepcopy(self.dataset), self._seed)
+            # The copy of a mapped file would be all of it, in memory.
+            with patch.object(np.memmap, "__deepcopy__", lambda array, _: array):
+                return Epochs(copy.deepcopy(self.dataset), self._seed)
         except Exception:
             return Epochs(self.dataset, self._seed)
 

@@ -4,6 +4,6 @@
 `recipe_import` loads --recipe, and `settings_file` reads --config.
 """
 
-from elastic_fsdp.flags.command import parse
+from elastic_fsdp.flags.command import parse, parse_command
 
-__all__ = ["parse"]
+__all__ = ["parse", "parse_command"]

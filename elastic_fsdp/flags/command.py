@@ -5,7 +5,7 @@ import difflib
 import inspect
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -23,6 +23,15 @@ _DEFAULT_RECIPE = "elastic_fsdp.recipes:gpt"
 _MODEL_RECIPE = "elastic_fsdp.recipes:huggingface"
 # The heading in --help above the setting that begins each part of Config.
 _HEADINGS = {"run": "training", "precision": "computing", "workers": "cluster", "checkpoint_every": "checkpoints"}
+# A check writes no run, and chooses its own few steps. A recipe may still build its schedule from `steps`.
+_CHECK_DEFAULTS = {"run": "/unused", "steps": 1000}
+
+
+@dataclass(frozen=True)
+class Command:
+    recipe: Recipe
+    config: Config
+    check: bool
 
 
 class _Parser(argparse.ArgumentParser):
@@ -31,7 +40,8 @@ class _Parser(argparse.ArgumentParser):
             prog="python -m elastic_fsdp.train",
             usage="%(prog)s --run DIR|URL --steps N [flags]",
             description="Train with FSDP on Ray. The same command resumes the run, on any number of workers. It joins "
-            "the cluster that it is submitted to or that RAY_ADDRESS names, and otherwise starts a local one.",
+            "the cluster that it is submitted to or that RAY_ADDRESS names, and otherwise starts a local one. "
+            "--in-process trains without Ray, for debugging.",
             epilog="--no-NAME turns a switch off. Exit status: 0 the run has reached --steps, 1 it failed, 2 a "
             "setting is wrong, 3 it was stopped on request, 4 a newer driver took it over.",
             allow_abbrev=False,
@@ -53,7 +63,13 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(arguments: Sequence[str]) -> tuple[Recipe, Config]:
-    """Return the recipe and the settings. Raises an ElasticError for bad input, and SystemExit after --help."""
+    """Return the recipe and the settings."""
+    command = parse_command(arguments)
+    return command.recipe, command.config
+
+
+def parse_command(arguments: Sequence[str]) -> Command:
+    """Raises an ElasticError for bad input, and SystemExit after --help."""
     arguments = [re.sub(r"^--[\w-]+", lambda match: match[0].replace("_", "-"), word) for word in arguments]
     # Which other flags exist depends on the recipe, so --recipe and --config are read first.
     first, rest = _Parser().parse_known_args(arguments)
@@ -65,9 +81,11 @@ def parse(arguments: Sequence[str]) -> tuple[Recipe, Config]:
     with imported(spec) as target:
         settings = config_options()
         parameters = {} if isinstance(target, Recipe) else function_options(target, spec)
+        check = "--check" in rest and "check" not in parameters  # A recipe's own flag of that name comes first.
         # A parameter that is named like a setting gets that setting's value, and its default becomes the setting's.
         shared = [option for name, option in parameters.items() if name in settings]
         defaults = {option.name: option.default for option in shared if option.default not in (REQUIRED, None)}
+        defaults = (_CHECK_DEFAULTS if check else {}) | defaults
         settings |= {name: replace(settings[name], default=default) for name, default in defaults.items()}
         recipe_options = {name: option for name, option in parameters.items() if name not in settings}
         options = settings | recipe_options
@@ -90,7 +108,7 @@ def parse(arguments: Sequence[str]) -> tuple[Recipe, Config]:
         labels |= {name: flag(name) for name in flags}
         config = _config(defaults | {name: value for name, value in given.items() if name in settings}, labels)
         if isinstance(target, Recipe):
-            return target, config
+            return Command(target, config, check)
         values = {option.name: getattr(config, option.name) for option in shared}
         for name, option in recipe_options.items():
             if name in given:
@@ -101,11 +119,18 @@ def parse(arguments: Sequence[str]) -> tuple[Recipe, Config]:
             recipe = target(**values)
     if not isinstance(recipe, Recipe):
         raise RecipeError(f"{spec} returned a {type(recipe).__name__}; it must return an elastic_fsdp.Recipe")
-    return recipe, config
+    return Command(recipe, config, check)
 
 
 def _parser(settings: Mapping[str, Option], recipe_options: Mapping[str, Option], spec: str, target: Any) -> _Parser:
     parser = _Parser()
+    if "check" not in recipe_options:
+        parser.add_argument(
+            "--check",
+            action="store_true",
+            help="Do not train: compare a few steps with a plain PyTorch loop and across a resize, and exit with 0 or "
+            "1. It needs no Ray, no --run and no --steps.",
+        )
     for name, option in settings.items():
         if name in _HEADINGS:
             group = parser.add_argument_group(_HEADINGS[name])
@@ -122,7 +147,9 @@ def _parser(settings: Mapping[str, Option], recipe_options: Mapping[str, Option]
 
 def _refuse_unknown(words: list[str], keys: Iterable[str], options: Iterable[str], file: str, spec: str) -> None:
     def hint(name: str, spell: Any) -> str:
-        close = difflib.get_close_matches(name.lstrip("-").replace("-", "_"), [*options, "config", "recipe"], 1, 0.7)
+        close = difflib.get_close_matches(
+            name.lstrip("-").replace("-", "_"), [*options, "check", "config", "recipe"], 1, 0.7
+        )
         return f"did you mean {spell(close[0])}?" if close else f"--help lists the settings and the flags of {spec}"
 
     if words and words[0].startswith("-"):

@@ -2,11 +2,13 @@ import random
 import threading
 from contextlib import closing
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
 from elastic_fsdp import Config, Recipe
+from elastic_fsdp.data.epochs import Epochs
 from elastic_fsdp.data.loader import Loader
 from elastic_fsdp.data.order import Position
 from elastic_fsdp.errors import DataError
@@ -107,6 +109,13 @@ def test_a_length_that_changes_is_refused():
 
     with loader(Subset(Growing(), range(7))) as stream, pytest.raises(DataError, match=r"set_epoch\(1\).*7 to 8"):
         samples(stream, 1)
+
+
+def test_a_mapped_file_is_not_copied_into_memory(tmp_path):
+    dataset = Stamped()
+    dataset.tokens = np.memmap(tmp_path / "tokens.bin", mode="w+", shape=7)
+    copied = Epochs(dataset, 0).on_a_copy().dataset
+    assert copied is not dataset and copied.tokens is dataset.tokens
 
 
 class StartsAtZero(Stamped):

@@ -8,8 +8,8 @@ from pathlib import Path
 import cloudpickle
 import pytest
 
-from elastic_fsdp import Config
-from elastic_fsdp.flags import parse
+from elastic_fsdp import CheckReport, Config
+from elastic_fsdp.flags import parse, parse_command
 from elastic_fsdp.train import main
 
 RECIPES = """
@@ -47,6 +47,7 @@ def loose(betas=(0, 0.99), sizes=[1, 2], rates={"head": 0.1}, seed=42, global_ba
 def needs(size: int): return plain
 def untyped(size): return plain
 def clashing(config: str = ""): return plain
+def checking(check: bool = False): return showing(check)
 def forgetful(): pass
 def failing():
     return 1 / 0
@@ -253,3 +254,18 @@ def test_defaults_give_types_to_flags_and_values_to_settings():
     recipe, config = parsed(line)
     assert recipe.model() == {"betas": (0.8, 0.9), "sizes": [3], "rates": {"stem": 2}, "seed": 42, "global_batch": 8}
     assert (config.seed, config.global_batch) == (42, 8)
+
+
+@pytest.mark.parametrize("ok", [True, False])
+def test_check_needs_no_run_and_prints_its_report(ok, monkeypatch, capsys):
+    def check(recipe, config):
+        return CheckReport(ok, (f"{recipe.model()['steps']} steps of {config.global_batch}",))
+
+    monkeypatch.setattr("elastic_fsdp.trainer.check", check)
+    assert main(shlex.split("--check --recipe recipes.py:typed --global-batch 8")) == (0 if ok else 1)
+    assert "1000 steps of 8" in capsys.readouterr().out
+
+
+def test_a_recipes_own_check_flag_stays_its_own():
+    command = parse_command(shlex.split(f"{BASE} --recipe recipes.py:checking --check"))
+    assert (command.check, command.recipe.model()) == (False, True)

@@ -46,7 +46,7 @@ def preflight(recipe: Recipe, config: Config, notify: Callable[[str], None]) -> 
     start, checkpoint, damaged = _newest_readable(log)
 
     with notices_to(notify), nullcontext() if config.in_process else _users_code():
-        info = {
+        info: dict[str, Any] = {
             "config": config.model_dump(mode="json"),
             "data": _fingerprint(build_dataset(recipe.data, config.seed, "data"), config.seed),
         }

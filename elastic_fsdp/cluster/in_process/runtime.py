@@ -23,7 +23,7 @@ from elastic_fsdp.observe.events import EventBus
 from elastic_fsdp.recipe import Recipe
 
 # None of these changes what is trained. A loader's process would hide a breakpoint in the dataset.
-_ONE_WORKER = {
+_ONE_WORKER: dict[str, object] = {
     "workers": 1,
     "worker_multiple": 1,
     "shard_size": None,
