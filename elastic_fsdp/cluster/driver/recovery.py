@@ -139,7 +139,7 @@ class Recovery:
                 f"{self._config.run} has no good checkpoint left, and will not start again from step 0 by itself; "
                 f"`elastic-fsdp verify {shlex.quote(self._config.run)}` lists the damage"
             )
-        self._committer.protected = [latest] if latest else []
+        self._protect(latest)
         return latest
 
     def restored(self, generation: Generation, report: Restored) -> None:
@@ -150,9 +150,12 @@ class Recovery:
 
     def stepped(self) -> None:
         """Protect only a checkpoint that a rollback may need, now that the restore is over."""
+        self._protect(None)
+
+    def _protect(self, restoring: Commit | None) -> None:
         first_suspect = self.bad_steps.first_suspect
         target = self._newest_before(first_suspect) if first_suspect else None
-        self._committer.protected = [target] if target else []
+        self._committer.protected = [commit for commit in (restoring, target) if commit]
 
     def roll_back(self, rollback: Rollback) -> None:
         """Go back to before the bad steps, once no save is in flight. End the running generation first."""

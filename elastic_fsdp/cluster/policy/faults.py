@@ -13,7 +13,7 @@ VERDICT_DELAY = 5.0
 _LOSS_EXPLAINS = 60.0
 # After an error in a job's first step, how long its generation has to show the error again: on another rank, or in a
 # lone worker's second attempt. Either takes far less than new workers do.
-REPEAT_SECONDS = 5.0
+REPEAT_SECONDS = 10.0
 
 Kind = Literal["exception", "hang", "crash", "collective"]
 _ROOT_CAUSE_ORDER: tuple[Kind, ...] = ("exception", "hang", "crash", "collective")
