@@ -30,8 +30,8 @@ OTHER_KERNELS = Tolerance(metric=1e-4, gradient=5e-3, noise=2e-4, change=1e-3, c
 # In 16 bits. With the same forward pass, the backward passes still round differently, since their scales differ.
 SAME_ROUNDING = Tolerance(metric=2e-6, gradient=4e-2, noise=4e-3, change=1e-3)
 OTHER_ROUNDING = Tolerance(metric=2e-2, gradient=0.25, noise=3e-2, change=5e-2, counts=2)
-# An optimizer that is not exact may work on whole tensors in 16 bits, as Muon does.
-INEXACT_CHANGE = 5e-2
+# For weights in 16 bits, and for an optimizer that may mix elements in 16 bits, as Muon does.
+COARSE_CHANGE = 5e-2
 
 
 @dataclass(frozen=True)

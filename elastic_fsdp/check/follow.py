@@ -27,6 +27,7 @@ from elastic_fsdp.text import listing
 from elastic_fsdp.training.batches import tensors_in
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_ELEMENTWISE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop, torch.optim.SGD)
 
 
 @dataclass
@@ -53,8 +54,10 @@ def follow(line: Line, plan: Plan, traces: list[Trace], float32: dict[str, float
         if verdict.differences:
             break
     follower.remark_on_skipped(len(traces) - 1)
-    line.enter("the look at the loss")
-    probes.examine_loss(follower.loop, verdict.remarks, low_precision=follower.low_precision)
+    # A forward pass that differs from the workers' has a state or a cause of its own, which would mislead the probes.
+    if not any(each.step == 0 or each.name == (METRIC, "loss") for each in verdict.differences):
+        line.enter("the look at the loss")
+        probes.examine_loss(follower.loop, verdict.remarks, low_precision=follower.low_precision)
     return verdict
 
 
@@ -131,7 +134,8 @@ class _Follower:
             other_gradient = self._take_gradients(trace.gradients(step), sums.weight, clip, total * clip, tolerance)
         loop.update(step - 1, skipped=skipped)
 
-        change = tolerance.change if trace.exact else compare.INEXACT_CHANGE
+        elementwise = trace.exact or all(type(optimizer) in _ELEMENTWISE for optimizer in loop.optimizers)
+        change = tolerance.change if elementwise else compare.COARSE_CHANGE
         self._compare_tensors(step, trace.state(step), before, change, after_first)
         if self.verdict.differences:
             self.verdict.other_samples, self.verdict.other_gradient = other_samples, other_gradient
@@ -244,6 +248,8 @@ def _excess(theirs: Tensor | None, ours: Tensor | None, earlier: Tensor | None, 
         return 0.0 if theirs is ours else math.inf
     if not (gap := distance(theirs, ours)):
         return 0.0
+    if change and ours.is_floating_point() and ours.itemsize < 4:
+        change = compare.COARSE_CHANGE
     moved = distance(ours, earlier) if earlier is not None else math.inf
     allowed = change * (moved if math.isfinite(moved) else norm(ours)) + compare.storage_rounding(ours)
     return 0.0 if gap <= allowed and math.isfinite(gap) else gap

@@ -8,7 +8,7 @@ import signal
 import threading
 from pathlib import Path
 
-from elastic_fsdp.check.launch import CONFIG_FILE, RESULT_FILE
+from elastic_fsdp.check.launch import RESULT_FILE
 
 
 def main(name: str) -> None:
@@ -25,7 +25,7 @@ def main(name: str) -> None:
     fresh = multiprocessing.get_context("spawn")
     # Importing a library may start CUDA, which a fork could then not use.
     quick = fresh if torch.cuda.device_count() else multiprocessing.get_context("fork")
-    draft = run_check(directory, pickle.loads((directory / CONFIG_FILE).read_bytes()), quick, fresh)
+    draft = run_check(directory, quick, fresh)
     (directory / RESULT_FILE).write_bytes(pickle.dumps(draft))
     os._exit(0)
 

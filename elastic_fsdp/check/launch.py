@@ -1,5 +1,6 @@
 """The caller's side of a check: it hands the recipe to a fresh interpreter, and waits for the report."""
 
+import marshal
 import os
 import pickle
 import signal
@@ -8,6 +9,8 @@ import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from types import CodeType
+from typing import Any
 
 import cloudpickle
 
@@ -37,16 +40,28 @@ def check(recipe: Recipe, config: Config) -> CheckReport:
     with tempfile.TemporaryDirectory(prefix="elastic-fsdp-check-", ignore_cleanup_errors=True) as name:
         directory = Path(name)
         try:
-            with open(directory / RECIPE_FILE, "wb") as file:
-                cloudpickle.dump(recipe, file)
+            write_job(directory, recipe, config)
         except Exception as error:
             fault = (
                 f"The recipe cannot be sent to the workers: {error}. Build such objects inside the recipe's "
                 "functions, instead of capturing them."
             )
             return Draft(faults=[fault]).finish()
-        (directory / CONFIG_FILE).write_bytes(pickle.dumps(config.model_copy(update={"run": f"{name}/run"})))
         return _run_host(directory).finish()
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, CodeType):  # cloudpickle would drop the file's name, which tracebacks need.
+            return marshal.loads, (marshal.dumps(obj),)
+        return super().reducer_override(obj)
+
+
+def write_job(directory: Path, recipe: Recipe, config: Config) -> None:
+    """No process of the check learns where the run is."""
+    with open(directory / RECIPE_FILE, "wb") as file:
+        _Pickler(file).dump(recipe)
+    (directory / CONFIG_FILE).write_bytes(pickle.dumps(config.model_copy(update={"run": str(directory / "run")})))
 
 
 def _run_host(directory: Path) -> Draft:

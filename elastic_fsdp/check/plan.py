@@ -143,7 +143,8 @@ def make_plan(directory: Path, config: Config, found: Survey) -> Plan:
             raise OutOfMemory(reason)
         left_out.append(
             f"The model does not fit, since the check {reason}. So each list of layers kept only its first "
-            f"{_KEPT_LAYERS}, which leaves {size(weights.times((1, 1)))} of {size(found.whole.times((1, 1)))}."
+            f"{_KEPT_LAYERS}, which leaves {size(weights.times((1, 1)))} of {size(found.whole.times((1, 1)))}. Code "
+            "that counts on the other layers fails for that reason alone."
         )
     large = weights.times((1, 1)) > _LARGE_BYTES
     steps = min(config.steps, _STEPS_IF_LARGE if large else _STEPS)

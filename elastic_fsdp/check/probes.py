@@ -1,7 +1,10 @@
 """Questions to the loss that a comparison cannot answer, since the plain loop uses the same micro-batches."""
 
 import math
+from contextlib import suppress
 from typing import Any
+
+import torch
 
 from elastic_fsdp.check.compare import norm
 from elastic_fsdp.check.plain import PlainLoop
@@ -11,6 +14,21 @@ from elastic_fsdp.storage import redact
 
 _PAIRS = 4  # Of micro-batches. Two may have equally many tokens by chance.
 _SCALE = 2.0**-8  # A power of two changes no rounding.
+_SUM = (
+    "A bare tensor is taken for the mean over the samples, so the gradient would grow with micro_batch. Return "
+    "(total, number_of_samples)."
+)
+_TOKENS = (
+    "So the gradient depends on micro_batch, and is not that of the whole step. The likely cause is a mean over tokens "
+    "or other items whose number varies, as transformers' .loss is for padded batches. Return the sum and the number: "
+    "(loss * count, count), where a causal model has count = (labels[:, 1:] != -100).sum(). If each micro-batch should "
+    "count by its size, return (loss * size, size)."
+)
+_INTERACTION = (
+    "Its samples affect each other, as in a contrastive or a load-balancing loss, but only within a micro-batch. So "
+    "micro_batch changes what is learned, as it does in a plain loop. For a part that is a mean over tokens, return "
+    "(loss * count, count)."
+)
 
 
 def examine_loss(loop: PlainLoop, draft: Draft, *, low_precision: bool) -> None:
@@ -37,7 +55,10 @@ def _try_mixtures(loop: PlainLoop, draft: Draft, question: str, low_precision: b
 
     def loss(samples: list[Any], seed: int = 0) -> float:
         seed_all(loop.config.seed, 0, seed, "check")
-        with loop.evaluating():  # With gradients on, for a loss that takes one.
+        with loop.evaluating():
+            # These batches are larger than any in training, so keep no activations unless the loss takes a gradient.
+            with suppress(RuntimeError), torch.no_grad():
+                return loop.loss(loop.samples.collate(samples)).item()
             return loop.loss(loop.samples.collate(samples)).item()
 
     for pair in range(_PAIRS):
@@ -51,28 +72,23 @@ def _try_mixtures(loop: PlainLoop, draft: Draft, question: str, low_precision: b
         if abs(loss(first + first, seed=1) - doubled) > allowed / 10:
             draft.left_out.append(f"{question} could not be tried, since it is random also in evaluation mode.")
             return
+        copies = f"Recipe.loss gives {alone:.6g} for a micro-batch, and {doubled:.6g} for two copies of it"
+        average = (doubled + other) / 2
+        mixture = f"two micro-batches give {average:.7g} on average, and {mixed:.7g} as one batch"
         if abs(doubled - alone) > 10 * allowed:
-            text = f"Recipe.loss gives {alone:.6g} for a micro-batch, and {doubled:.6g} for two copies of it"
             if abs(doubled - 2 * alone) <= 10 * allowed:
-                draft.faults.append(
-                    f"{text}, so it is a sum. A bare tensor is taken for the mean over the samples, and the gradient "
-                    "would grow with micro_batch. Return (total, number_of_samples)."
-                )
+                draft.faults.append(f"{copies}, so it is a sum. {_SUM}")
             else:
-                draft.expected.append(
-                    f"{text}. Its samples see each other, as in a contrastive loss, but only within a micro-batch of "
-                    f"{size}: micro_batch changes what is learned, and a larger global_batch does not add to it."
-                )
+                draft.expected.append(f"{copies}. {_INTERACTION}")
             return
-        if abs(mixed - (doubled + other) / 2) > allowed:
-            draft.faults.append(
-                f"Recipe.loss returns a bare mean that is not one over the samples: two micro-batches give "
-                f"{(doubled + other) / 2:.7g} on average, and {mixed:.7g} as one batch. So the gradient depends on "
-                "micro_batch, and is not that of the whole step. The likely cause is a mean over tokens or other "
-                "items whose number varies, as transformers' .loss is for padded batches. Return the sum and the "
-                "number: count = (labels[:, 1:] != -100).sum() for a causal model, and then `return loss * count, "
-                "count`. If every micro-batch should count by its size, return (loss * size, size)."
-            )
+        if abs(mixed - average) > allowed:
+            # If the two only have unequal weights, those also give the loss of a third mixture.
+            share = (mixed - other) / (doubled - other) if doubled != other else -1.0
+            predicted = (2 * share * doubled + (1 - share) * other) / (1 + share) if 0 < share < 1 else math.inf
+            if abs(loss(first + first + second) - predicted) <= allowed + 0.2 * abs(mixed - average):
+                draft.faults.append(f"Recipe.loss returns a mean, but not over the samples: {mixture}. {_TOKENS}")
+            else:
+                draft.expected.append(f"Recipe.loss is not a mean over the samples: {mixture}. {_INTERACTION}")
             return
 
 

@@ -1,6 +1,7 @@
 """The course of a check: size it, train on workers, resume on others, and have the plain loop follow both."""
 
 import importlib
+import pickle
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -11,12 +12,12 @@ from typing import Any
 from elastic_fsdp.check.causes import Causes
 from elastic_fsdp.check.compare import first_changed_bits
 from elastic_fsdp.check.follow import Verdict, first_step_in_float32, follow
+from elastic_fsdp.check.launch import CONFIG_FILE
 from elastic_fsdp.check.plan import Plan, make_plan, survey
 from elastic_fsdp.check.processes import Failure, Launcher, OutOfMemory
 from elastic_fsdp.check.records import Trace
 from elastic_fsdp.check.report import Draft
 from elastic_fsdp.check.workers import Leg, run_leg
-from elastic_fsdp.config import Config
 from elastic_fsdp.text import count
 
 _NEEDS_SHARDS = re.compile(
@@ -24,11 +25,12 @@ _NEEDS_SHARDS = re.compile(
 )
 
 
-def run_check(directory: Path, config: Config, quick: Any, fresh: Any) -> Draft:
+def run_check(directory: Path, quick: Any, fresh: Any) -> Draft:
     """`quick` and `fresh` are contexts of multiprocessing.
 
     The plain loop gets the second, so that it differs from the workers where a recipe depends on the hash seed.
     """
+    config = pickle.loads((directory / CONFIG_FILE).read_bytes())
     draft = Draft()
     launcher = Launcher(quick, directory, config.hang_timeout, draft.notices.append)
     doing = "Building the recipe"

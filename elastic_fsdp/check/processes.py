@@ -11,6 +11,7 @@ import string
 import sysconfig
 import tempfile
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -29,7 +30,7 @@ from elastic_fsdp.storage import redact
 from elastic_fsdp.text import duration
 from elastic_fsdp.tracebacks import user_frames, user_traceback
 
-STARTING = "the start"
+STARTING = "start-up"
 _POLL_SECONDS = 0.1
 _IDLE_LIMIT = 30.0  # Seconds in which no process computes, unless hang_timeout is set.
 _IDLE_LIMIT_AT_START = 300.0  # A download computes little.
@@ -111,20 +112,20 @@ class Launcher:
                 elif kind == "result":
                     results[rank] = value
                 elif kind == "memory":
-                    raise OutOfMemory(f"ran out of memory in {watch.phase}")
+                    raise OutOfMemory(f"ran out of memory during {watch.phase}")
                 elif kind == "error":
                     # A rank that dies makes the others' collectives fail, and may be seen after them.
                     wait([each.sentinel for each in processes], _POLL_SECONDS)
                     _raise_if_dead(processes, watch.phase, scratch)
-                    raise Failure(f"{value[0]} in {watch.phase}{_on(rank, processes)}:\n{value[1]}")
+                    raise Failure(f"{value[0]} during {watch.phase}{_on(rank, processes)}:\n{value[1]}")
                 elif not process.is_alive():
                     _raise_if_dead(processes, watch.phase, scratch)
             if watch.memory_is_short():
-                raise OutOfMemory(f"ran out of memory in {watch.phase}")
+                raise OutOfMemory(f"ran out of memory during {watch.phase}")
             if waited := watch.hung_for():
                 raise Failure(
-                    f"hung in {watch.phase}, for {duration(waited)}. If only some workers reach a collective, such as "
-                    "a gather, let all of them call it; if it is only slow, raise hang_timeout."
+                    f"hung during {watch.phase}, for {duration(waited)}. If only some workers reach a collective, "
+                    "such as a gather, let all of them call it; if it is only slow, raise hang_timeout."
                     + _stacks(processes, scratch)
                 )
         return [results[rank] for rank in sorted(results)]
@@ -199,7 +200,7 @@ def _raise_if_dead(processes: list[Any], phase: str, scratch: Path) -> None:
     for rank, process in enumerate(processes):
         if (code := process.exitcode) is not None:
             how = f"status {code}" if code >= 0 else f"signal {-code} ({signal.strsignal(-code)})"
-            raise Failure(f"ended with {how} in {phase}{_on(rank, processes)}.{_stacks(processes, scratch)}")
+            raise Failure(f"ended with {how} during {phase}{_on(rank, processes)}.{_stacks(processes, scratch)}")
 
 
 def _stacks(processes: list[Any], scratch: Path) -> str:
@@ -234,6 +235,11 @@ def is_library(path: str) -> bool:
 
 def _is_stdlib(path: str) -> bool:
     return path.startswith(sysconfig.get_path("stdlib")) and not is_library(path)
+
+
+def _last_frames(error: BaseException) -> str:
+    """For an error outside the user's code, such as in the backward pass."""
+    return redact("".join(traceback.format_exception(error, limit=-4, chain=False)).rstrip())
 
 
 class _Warnings(logging.Handler):
@@ -276,6 +282,6 @@ def _rank_main(
         elif isinstance(error, ElasticError):
             line.send("error", ("was refused", user_traceback(error) if user_frames(error) else redact(str(error))))
         else:
-            line.send("error", ("failed", user_traceback(error)))
+            line.send("error", ("failed", user_traceback(error) if user_frames(error) else _last_frames(error)))
     # Leaving now would close the sockets under ranks that are still in a collective.
     line.connection.poll(None)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -92,7 +93,6 @@ class Record:
         self._directory = directory
         self._world = world
         self._label = label
-        self._files: dict[tuple[str, int], dict[Name, Any]] = {}
 
     def __iter__(self) -> Iterator[Name]:
         return iter(self._file(self._label, 0))
@@ -112,10 +112,12 @@ class Record:
         return next(self.replicas(name), None)
 
     def _file(self, label: str, rank: int) -> dict[Name, Any]:
-        if (label, rank) not in self._files:
-            path = self._directory / f"{label}-{rank}"
-            self._files[label, rank] = torch.load(path, "cpu", weights_only=False, mmap=True)
-        return self._files[label, rank]
+        return _map(self._directory / f"{label}-{rank}")
+
+
+@lru_cache(maxsize=32)
+def _map(path: Path) -> dict[Name, Any]:
+    return torch.load(path, "cpu", weights_only=False, mmap=True)
 
 
 def live_tensors(model: nn.Module, extras: Mapping[str, Any]) -> dict[Name, Tensor]:

@@ -43,7 +43,9 @@ def run_leg(launcher: Launcher, plan: Plan, leg: Leg) -> Trace:
 
 def _train(line: Line, plan: Plan, leg: Leg) -> Trace:
     rank, config = dist.get_rank(), plan.config
-    trace = Trace(plan.directory / f"{'resumed' if leg.resumes else 'started'}-on-{leg.world}", leg.world)
+    trace = Trace(
+        plan.directory / f"{'resumed' if leg.resumes else 'started'}-on-{leg.world}-to-{leg.until}", leg.world
+    )
     recorder = Recorder(trace.directory, rank)
     recipe = plan.load_recipe()
     extras: dict[str, Any] = {}
