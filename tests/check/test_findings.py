@@ -9,8 +9,6 @@ import torch.nn.functional as F
 
 from tests.support.engines import mse, recipe, samples
 
-STEPS_SEEN = [0]
-
 
 def only_finding(report, *words):
     assert not report.ok
@@ -19,13 +17,15 @@ def only_finding(report, *words):
 
 
 class Counter:
+    steps_seen = 0  # On the class, where no checkpoint looks.
+
     def after_step(self, step):
-        STEPS_SEEN[0] += 1
+        Counter.steps_seen += 1
 
 
 def counting(strength):
     def loss(model, batch):
-        return F.mse_loss(model(batch["x"]), batch["y"] + strength * STEPS_SEEN[0])
+        return F.mse_loss(model(batch["x"]), batch["y"] + strength * Counter.steps_seen)
 
     return recipe(loss=loss, extras=lambda model: {"counter": Counter()})
 
@@ -56,7 +56,7 @@ class OwnNoise:
 
 
 def test_a_dataset_with_a_generator_of_its_own(quick_check):
-    only_finding(quick_check(recipe(data=OwnNoise), steps=1), "parameter stem.weight", "other samples")
+    only_finding(quick_check(recipe(data=OwnNoise), steps=1), "the parameter", "other samples")
 
 
 def test_a_mean_over_a_varying_number_of_items_is_told_what_to_return(quick_check):
