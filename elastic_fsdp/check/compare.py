@@ -101,7 +101,7 @@ def between(found: Trace, wanted: Trace, name: Name, step: int) -> Difference | 
         gap = number_distance(ours, theirs)
         return Difference(name, step, gap, describe(ours, theirs)) if gap else None
     reference = wanted.state(step).get(name)
-    for replica in list(found.state(step).replicas(name)) or [None]:
+    for replica in found.state(step).replicas(name):
         if not is_cache(name, replica, reference) and (replica is not None or reference is not None):
             gap = math.inf if replica is None or reference is None else distance(replica, reference)
             if gap:

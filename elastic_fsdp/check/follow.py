@@ -222,7 +222,7 @@ class _Follower:
         for name in dict.fromkeys([*live, *record]):
             ours = dense(live[name]) if name in live else None
             earlier = before.get(name) if before else None
-            for theirs in list(record.replicas(name)) or [None]:
+            for theirs in record.replicas(name):
                 gap = _excess(theirs, ours, earlier, change)
                 if not gap or compare.is_cache(name, theirs, ours):
                     continue

@@ -217,9 +217,9 @@ def _materialize(model: nn.Module, device: torch.device) -> None:
             # Nothing public lists a tensor's hooks. Assigning them registers them with its new contents.
             hooks = {name: getattr(tensor, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
             torch.utils.swap_tensors(tensor, real)
-            for name, value in hooks.items():
+            for attribute, value in hooks.items():
                 if value:
-                    setattr(tensor, name, value)
+                    setattr(tensor, attribute, value)
     if device.type != "cpu":
         model.to(device)
 

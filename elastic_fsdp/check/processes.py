@@ -101,10 +101,7 @@ class Launcher:
         while len(results) < len(processes):
             ready = wait(connections, _POLL_SECONDS)
             for rank, (process, connection) in enumerate(zip(processes, connections, strict=True)):
-                kind, value = "", None
-                if connection in ready:
-                    with suppress(EOFError, OSError):
-                        kind, value = pickle.loads(connection.recv_bytes())
+                kind, value = _receive(connection, connection in ready)
                 if kind == "phase":
                     watch.enter(value)
                 elif kind == "notice" and rank == 0:
@@ -182,6 +179,13 @@ class _Watch:
                 self._cpu_seconds += sum(member.cpu_times()[:2])
                 runnable |= member.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
         return runnable or self._cpu_seconds - before > 0.25 * seconds
+
+
+def _receive(connection: Connection, ready: bool) -> tuple[str, Any]:
+    with suppress(EOFError, OSError):  # The process has gone.
+        if ready:
+            return pickle.loads(connection.recv_bytes())
+    return "", None
 
 
 def _family(pid: int) -> list[psutil.Process]:

@@ -97,19 +97,21 @@ class Record:
     def __iter__(self) -> Iterator[Name]:
         return iter(self._file(self._label, 0))
 
-    def replicas(self, name: Name) -> Iterator[Tensor]:
-        """Each copy of a tensor that the workers have: one of a sharded tensor, and one for each rank of a buffer."""
+    def replicas(self, name: Name) -> Iterator[Tensor | None]:
+        """Each copy that the workers have: one of a sharded tensor, each rank's of a buffer, or else one None."""
         groups: dict[int, list[_Piece]] = {}
         for rank in range(self._world):
             if (piece := self._file(self._label, rank).get(name)) is not None:
                 piece = self._file(piece, rank)[name] if isinstance(piece, str) else piece
                 groups.setdefault(piece.replica, []).append(piece)
+        if not groups:
+            yield None
         for pieces in groups.values():
             filled = [piece.tensor for piece in pieces if piece.tensor.numel()] or [pieces[0].tensor]
             yield torch.cat(filled, pieces[0].dim) if len(filled) > 1 else filled[0]
 
     def get(self, name: Name) -> Tensor | None:
-        return next(self.replicas(name), None)
+        return next(self.replicas(name))
 
     def _file(self, label: str, rank: int) -> dict[Name, Any]:
         return _map(self._directory / f"{label}-{rank}")
