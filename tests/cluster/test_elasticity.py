@@ -98,7 +98,7 @@ def test_a_hang_is_named_and_a_newer_driver_takes_over_from_a_frozen_one(nodes, 
     recipe = SLOW | {"hang_if": str(trigger)}
     settings = {"run": run, "workers": 2, "snapshot_every": 0, "checkpoint_every": "2s", "keep": 2, "standby": False}
 
-    in_process.fit(run, steps=2, **settings)  # The run begins and ends without Ray.
+    in_process.fit(steps=2, **settings)  # The run begins and ends without Ray.
     with Job(tmp_path / "old", nodes.address, recipe, steps=ENDLESS, hang_timeout=4, **settings) as old:
         assert old.wait("resume")["step"] == 2
         old.until(lambda: len(old.events("checkpoint")) >= 3, "three timed saves")
@@ -119,7 +119,7 @@ def test_a_hang_is_named_and_a_newer_driver_takes_over_from_a_frozen_one(nodes, 
             assert f"step {newest.step} is damaged" in new.output
             assert new.wait("resume")["step"] == good.step
     assert [commit.step for commit in RunLog(Storage(run)).damaged] == [newest.step]
-    assert in_process.of_kind(in_process.fit(run, steps=newest.step + 5, **settings), "resume") == [newest.step + 3]
+    assert in_process.of_kind(in_process.fit(steps=newest.step + 5, **settings), "resume") == [newest.step + 3]
     assert workload.differing(run, workload.undisturbed(newest.step + 5)) == []
 
 
