@@ -17,13 +17,14 @@ _STYLES = {"warning": "yellow", "fault": "yellow", "waiting": "yellow", "output"
 
 
 class ProgressDisplay:
-    def __init__(self, steps: int, stream: TextIO | None = None) -> None:
+    def __init__(self, steps: int, stream: TextIO | None = None, *, bar: bool = True) -> None:
         self._steps = steps
         self._stream = stream or sys.stdout
         self._recent: deque[Event] = deque(maxlen=RECENT_STEPS)
         self._checkpoint: int | None = None
         self._last_line = 0.0
         self._console = Console(file=self._stream, markup=False, highlight=False, emoji=False)
+        self._console.is_interactive &= bar
         self._bar: Progress | None = None
 
     def __call__(self, event: Event) -> None:

@@ -142,13 +142,18 @@ class RunLog:
                 if order[other.directory] > order[commit.directory] or other.step > commit.step
             ]
             is_live = state.entries[commit.directory].status == "live"
-            if is_live and not later and (self.driver or not state.driven):
+            if is_live and not later and (self.driver or not (state.driven or state.left_out)):
                 return None
             return records.Rewind(directory=commit.directory, set_aside=[other.directory for other in later])
 
         later: list[Commit] = []
         self._append(decide)
         return later
+
+    def roll_back(self, left_out: records.LeftOut, set_aside: Iterable[Commit]) -> None:
+        """Log a rollback, for a driver that comes before the next commit."""
+        record = records.RolledBack(left_out=left_out, set_aside=[commit.directory for commit in set_aside])
+        self._append(lambda state: None if left_out in state.left_out else record)
 
     def retire(self, commits: Iterable[Commit]) -> None:
         """Log that `commits` are gone, then delete them and whatever an interrupted retirement left behind.

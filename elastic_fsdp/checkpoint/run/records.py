@@ -44,6 +44,15 @@ class Commit:
     pinned: bool = False  # Saved under keep_every, and so kept for good whatever a later driver's settings are.
 
 
+@dataclass(frozen=True)
+class LeftOut:
+    """The part of the sample stream that a rollback leaves out."""
+
+    step: Count  # The first bad step.
+    start: Count
+    stop: Count
+
+
 class _Stored(BaseModel):
     # Unknown fields are ignored, so that a later release can add those that an earlier one may skip.
     model_config = ConfigDict(strict=True, extra="ignore", ser_json_inf_nan="strings")
@@ -74,6 +83,8 @@ class RunState(_Stored):
     driver: Driver | None = None
     entries: dict[Directory, Entry] = {}  # In the order of their commits.
     ever_committed: bool = False
+    first_step: Count = 0  # Of the run's first commit, or 0 where that is not known.
+    left_out: list[LeftOut] = []  # By rollbacks since the last commit.
     undeleted: list[Directory] = []  # Retired, but perhaps still there.
     # Attempts that were retired behind the current driver's back, and that it must not commit.
     barred: list[Directory] = []
@@ -115,6 +126,12 @@ class Rewind(_Stored):
     set_aside: list[Directory]
 
 
+class RolledBack(_Stored):
+    kind: Literal["rollback"] = "rollback"
+    left_out: LeftOut
+    set_aside: list[Directory]
+
+
 class StopRequest(_Stored):
     kind: Literal["stop"] = "stop"
 
@@ -129,7 +146,7 @@ class Repair(_Stored):
     state: RunState
 
 
-RecordBody = Claim | Committed | Retirement | Damage | Rewind | StopRequest | Release | Repair
+RecordBody = Claim | Committed | Retirement | Damage | Rewind | RolledBack | StopRequest | Release | Repair
 
 
 class Record(_Stored):

@@ -46,7 +46,9 @@ def apply(summary: LogSummary, record: Record, checksum: str) -> None:
             state.barred = []
         case records.Committed(commit=commit):
             state.entries[commit.directory] = records.Entry(commit=commit)
+            state.first_step = state.first_step if state.ever_committed else commit.step
             state.ever_committed = True
+            state.left_out = []
         case records.Retirement(directories=directories):
             for directory in directories:
                 if state.entries.pop(directory, None) is None and record.driver is None:
@@ -60,6 +62,14 @@ def apply(summary: LogSummary, record: Record, checksum: str) -> None:
             _set_status(state, directory, "live")
             if record.driver is None:
                 end_claim(state, "fenced by a rewind")
+                state.left_out = []
+        case records.RolledBack(left_out=left_out, set_aside=set_aside):
+            for later in set_aside:
+                _set_status(state, later, "set aside")
+            state.left_out = [*state.left_out, left_out]
+            # Where nothing was saved before the bad steps, the run begins again.
+            if state.first_step >= left_out.step and not state.with_status("live"):
+                state.ever_committed = False
         case records.StopRequest():
             if state.driver:
                 state.driver.stop_requested = True
