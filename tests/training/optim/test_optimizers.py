@@ -360,9 +360,7 @@ def runs(tmp_path_factory):
     cases |= {name: [Leg(case, 1)] for name, (case, _) in REFUSED.items()}
     cases |= {
         "start": [Leg(ON_SHARDS["a teacher"], 0)],
-        "log": [
-            Leg(recipe(optimizer=logging), 2, after=logs, around=global_hook)
-        ],
+        "log": [Leg(recipe(optimizer=logging), 2, after=logs, around=global_hook)],
         "following": resumed(FOLLOWING, STOPS),
         "meta start": [Leg(COPYING, 0)],
         "meta": [Leg(COPYING, 4)],
