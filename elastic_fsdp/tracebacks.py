@@ -11,8 +11,8 @@ from elastic_fsdp.storage import redact
 
 def user_frames(error: BaseException) -> list[traceback.FrameSummary]:
     """Return the frames from the user's first one on. Empty if the user's code was not running."""
-    plumbing = (_folder_of("importlib"), contextlib.__file__, "<frozen ")
-    callers = (_folder_of("elastic_fsdp"), _folder_of("torch"))
+    plumbing = (folder_of("importlib"), contextlib.__file__, "<frozen ")
+    callers = (folder_of("elastic_fsdp"), folder_of("torch"))
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(plumbing)]
     return list(itertools.dropwhile(lambda frame: frame.filename.startswith(callers), frames))
 
@@ -24,7 +24,7 @@ def user_traceback(error: BaseException) -> str:
     return redact("".join(report.format()).rstrip())
 
 
-def _folder_of(package: str) -> str:
+def folder_of(package: str) -> str:
     # Found without an import, since parsing flags must not load torch.
     spec = importlib.util.find_spec(package)
     assert spec and spec.origin

@@ -187,7 +187,8 @@ def read_optimizer(
     replicated: Collection[tuple[str, str]] = (),
 ) -> dict[Tensor, dict[str, Any]]:
     """The stored state of the `named` parameters, sharded like them. `replicated` fields become DTensors too."""
-    keys = [k for k in stored.entries if len(k) == 5 and k[:3] == ("optimizer", index, "state") and k[3] in named]
+    keys: list[Key] = [k for k in stored.entries if len(k) == 5 and k[:3] == ("optimizer", index, "state")]
+    keys = [key for key in keys if key[3] in named]
     sharded = {}
     for key in keys:
         name, field = key[3:5]

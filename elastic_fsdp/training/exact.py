@@ -24,6 +24,9 @@ def check_settings(config: Config) -> None:
 
 def choose_kernels(config: Config, device_type: str) -> None:
     """Ask for deterministic kernels. Call it before CUDA starts, which is when cuBLAS reads its setting."""
+    if config.exact:
+        # Kernels for dynamic shapes are chosen by the shapes that a rank happens to have seen.
+        torch._dynamo.config.automatic_dynamic_shapes = False  # Documented, despite the underscore.
     if config.exact and device_type == "cuda":
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.backends.cudnn.benchmark = False

@@ -36,11 +36,9 @@ class ModuleState:
     ) -> None:
         """`state` is the model's, as the recipe has built it. It is collective."""
         model = sharded.model
-        blocks = [unit for unit in sharded.units if unit is not sharded.root] or [model]
-        compiled = {module for block in blocks for module in block.modules()} if config.compile else set()
         self.findings = Findings(notify)
-        self.buffers = Buffers(model, state, sharded.device, compiled)
-        self.attributes = Attributes(model, self.buffers.live, sharded.device, compiled=config.compile)
+        self.buffers = Buffers(model, state, sharded.device)
+        self.attributes = Attributes(model, self.buffers.live, sharded.device)
         self._config = config
         self._notify = notify
         self._layouts = {name: layout_of(value) for name, value in state.items()}

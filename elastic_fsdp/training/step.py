@@ -23,6 +23,7 @@ from elastic_fsdp.training.module_state import ModuleState
 from elastic_fsdp.training.optim.container import Optimizers
 from elastic_fsdp.training.optim.gradients import NORM_BINS, GradientReducer, init_gradient_dtypes
 from elastic_fsdp.training.passes.collectives import Collective, watch_collectives
+from elastic_fsdp.training.passes.compiler import compiled_graphs
 from elastic_fsdp.training.passes.explain import explained
 from elastic_fsdp.training.passes.order_check import OrderCheck, Stop
 from elastic_fsdp.training.passes.parameters import Parameters
@@ -34,6 +35,7 @@ _UNEVEN_MEANS = (
     "depends on micro_batch. Return (loss * n, n), where n is the number of terms: for a causal language model, "
     "n = (labels[:, 1:] != -100).sum()"
 )
+_COMPILED = "the recipe's compiled code picks kernels by the shapes that a worker has seen, unless exact is set"
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class StepRunner:
         reducer, parameters = self._reducer, self._parameters
         self._begin()
         reducer.clear()
+        graphs = compiled_graphs()
         with (
             self.modules.attributes.passes(batches.count, self._findings, lambda: parameters.has_writes),
             watch_collectives(self._collective_in_training),
@@ -78,6 +81,8 @@ class StepRunner:
         ):
             data_wait = self._accumulate(step, batches)
         reducer.finish()
+        if compiled_graphs() > graphs and self.ordered and not self.config.exact:
+            self._findings.add("compiled", _COMPILED, obstacle=True)
 
         # One all-reduce carries all that the ranks must agree on.
         on_device = torch.cat([reducer.squared_norm(self.sharded.device), self._buffers.device_flags()])

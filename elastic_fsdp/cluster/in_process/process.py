@@ -16,7 +16,6 @@ from elastic_fsdp.distributed.seeding import seeded
 @contextmanager
 def borrowed_process(device_type: str, threads: int) -> Iterator[None]:
     """Compute on `threads` threads, and afterwards put back all that training sets for the whole process."""
-    deterministic = torch.utils.deterministic
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         stack.callback(
@@ -24,7 +23,11 @@ def borrowed_process(device_type: str, threads: int) -> Iterator[None]:
             torch.are_deterministic_algorithms_enabled(),
             warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
         )
-        for owner, name in ((torch.backends.cudnn, "benchmark"), (deterministic, "fill_uninitialized_memory")):
+        for owner, name in (
+            (torch.backends.cudnn, "benchmark"),
+            (torch.utils.deterministic, "fill_uninitialized_memory"),
+            (torch._dynamo.config, "automatic_dynamic_shapes"),
+        ):
             stack.callback(setattr, owner, name, getattr(owner, name))
         stack.callback(_set_variable, "CUBLAS_WORKSPACE_CONFIG", os.environ.get("CUBLAS_WORKSPACE_CONFIG"))
         stack.enter_context(seeded(0, 0, 0, "process"))

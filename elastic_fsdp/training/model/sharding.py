@@ -193,7 +193,6 @@ def _wrap_forwards(blocks: list[nn.Module], config: Config) -> None:
                 if getattr(getattr(module, "config", None), "use_cache", False):
                     module.config.use_cache = False  # type: ignore[union-attr]
         if config.compile:
-            # Kernels for dynamic shapes are chosen by the shapes that a rank happens to have seen.
             block.forward = torch.compile(block.forward, dynamic=False if config.exact else None)
         if config.activation_checkpointing and not compiler_recomputes:
             block.forward = recomputed_with_state(block, block.forward)

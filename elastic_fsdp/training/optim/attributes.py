@@ -120,7 +120,7 @@ class Parts:
     @contextmanager
     def wrapping_hooks(self, wrap: Callable[[Any], Any]) -> Iterator[None]:
         """Put `wrap(hook)` in the place of each hook that a step runs."""
-        tables = [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+        tables: list[Any] = [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
         tables += [vars(part).get(name, {}) for part in self.by_path.values() for name in STEP_HOOKS]
         hooks = [(table, *pair) for table in {id(each): each for each in tables}.values() for pair in table.items()]
         for table, key, hook in hooks:

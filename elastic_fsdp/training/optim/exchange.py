@@ -81,7 +81,7 @@ class Exchange:
         for view, source in zip(_views(sent, sources, dtype), sources, strict=True):
             view.copy_(source)
         sizes = [[sum(tensor.nbytes for tensor in tensors) for tensors in side] for side in (incoming, outgoing)]
-        dist.all_to_all_single(received, sent, *sizes, group=self._mesh.get_group(self._mesh.ndim - 1))
+        dist.all_to_all_single(received, sent, sizes[0], sizes[1], group=self._mesh.get_group(self._mesh.ndim - 1))
         for view, target in zip(_views(received, targets, dtype), targets, strict=True):
             target.copy_(view)
 

@@ -163,9 +163,9 @@ class _Copier:
                     new[self.copy(key)] = self.copy(item)
             return new
         if isinstance(value, list):
-            new = self.done[id(value)] = copy.copy(value)
-            new[:] = map(self.copy, value)
-            return new
+            items = self.done[id(value)] = copy.copy(value)
+            items[:] = map(self.copy, value)
+            return items
         if isinstance(value, tuple | set | frozenset):
             return getattr(type(value), "_make", type(value))([self.copy(item) for item in value])
         if isinstance(value, nn.Module) or self._parts.belongs(value):

@@ -17,6 +17,7 @@ from elastic_fsdp.text import listing, size
 from elastic_fsdp.training.batches import tensors_in
 from elastic_fsdp.training.model.recompute import MODULE_INTERNALS
 from elastic_fsdp.training.passes.attribute_values import PLAIN, decode, encode, fingerprint
+from elastic_fsdp.training.passes.compiler import compiled_graphs
 from elastic_fsdp.training.passes.findings import Findings
 
 Slot = tuple[str, str]  # A module's path, and a name. A module is no key, since the hash of a metric changes.
@@ -33,12 +34,11 @@ class Attributes:
     two steps, and read before they change it, is carried from pass to pass. Buffers that are not `live` count too.
     """
 
-    def __init__(self, model: nn.Module, live: Collection[Tensor], device: torch.device, *, compiled: bool) -> None:
+    def __init__(self, model: nn.Module, live: Collection[Tensor], device: torch.device) -> None:
         clean = cleaner(model)
         self._modules = {clean(path): module for path, module in model.named_modules()}
         self._live = {id(tensor) for tensor in live}
         self._device = device
-        self._compiled = compiled
         self._built: dict[Slot, Any] = {}
         self._hooks = 0
         self._changed_before: set[Slot] = set()
@@ -71,7 +71,7 @@ class Attributes:
         changed = [slot for slot in changed if slot not in self._scratch]
         # A flag that goes with a write to parameters is that of an initialisation from the first data.
         carried = [slot for slot in changed if slot in self._changed_before or wrote_parameters()]
-        if not self._compiled:  # Compiled code reads attributes unseen.
+        if not compiled_graphs():  # Compiled code reads attributes unseen.
             self._to_observe = [slot for slot in changed if slot not in self._changed_before]
         self._changed_before.update(changed)
         if carried := [slot for slot in carried if slot not in self._carried]:

@@ -4,13 +4,14 @@ The micro-batches' additions to the first kind can be joined afterwards, with th
 """
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 
 from elastic_fsdp.training.batches import tensors_in
 from elastic_fsdp.training.model.proxy import METADATA, operation_name
+from elastic_fsdp.training.passes.compiler import trace_again
 
 Kind = Literal["unused", "adds", "appends", "other"]
 
@@ -23,15 +24,17 @@ _ALIASES = frozenset({"data", "detach"})
 class Use:
     """How one pass has used a buffer so far."""
 
+    marker: type["_Observed"]
     kind: Kind = "unused"
     tensors: list[Tensor] = field(default_factory=list)  # The buffer, and its aliases, sums and extensions.
 
     def observe(self, tensor: Tensor) -> None:
-        if type(tensor) is Tensor and not tensor.requires_grad:
-            tensor.__class__ = _Observed
+        if type(tensor) is Tensor and not tensor.requires_grad and not self.marker.compiled:
+            tensor.__class__ = self.marker
+            self.marker.uses.add(self)
             vars(tensor)["use"] = self
             self.tensors.append(tensor)
-        elif type(tensor) is not _Observed:
+        elif not isinstance(tensor, _Observed):
             self.note("other")
 
     def note(self, kind: Kind) -> None:
@@ -41,23 +44,40 @@ class Use:
 
     def close(self) -> None:
         """Make the tensors ordinary again."""
+        self.marker.uses.discard(self)
         for tensor in self.tensors:
-            if type(tensor) is _Observed:
+            if isinstance(tensor, _Observed):
                 tensor.__class__ = Tensor  # type: ignore[assignment]
                 del vars(tensor)["use"]
 
 
 class _Observed(Tensor):
     use: Use
+    uses: ClassVar[set[Use]]  # Those that are open.
+    compiled: ClassVar[bool] = False  # Whether compiled code takes these buffers. What it does cannot be observed.
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            _stop_observing(cls)
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():  # The documented way to go on to torch's own function.
             result = func(*args, **kwargs)
-            if not torch.compiler.is_compiling():
-                _record(operation_name(func), args, kwargs, result)
+            _record(operation_name(func), args, kwargs, result)
         return result
+
+
+def new_marker() -> type[_Observed]:
+    """A class for the buffers that have one name in one class of module, and so meet the same compiled code."""
+    return type("Tensor", (_Observed,), {"uses": set()})
+
+
+@torch.compiler.assume_constant_result  # So it runs while the compiler traces.
+def _stop_observing(marker: type[_Observed]) -> None:
+    marker.compiled = True
+    for use in list(marker.uses):
+        use.note("other")
+    trace_again()
 
 
 def _record(name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:

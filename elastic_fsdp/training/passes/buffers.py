@@ -8,7 +8,7 @@ left alone here, and counts as an attribute.
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from elastic_fsdp.checkpoint.state import Key
@@ -24,7 +25,7 @@ from elastic_fsdp.distributed.fqn import cleaner
 from elastic_fsdp.distributed.mesh import data_parallel_group, data_parallel_size
 from elastic_fsdp.text import listing
 from elastic_fsdp.training.model.sharding import PlacedTensor, find_tensors
-from elastic_fsdp.training.passes.buffer_use import Use
+from elastic_fsdp.training.passes.buffer_use import Use, new_marker
 from elastic_fsdp.training.passes.findings import Findings
 
 _WORD = 8  # Buffers are compared in words of this many bytes.
@@ -51,10 +52,8 @@ class _Buffer:
 
 
 class Buffers:
-    def __init__(
-        self, model: nn.Module, state: dict[str, Any], device: torch.device, compiled: Collection[nn.Module]
-    ) -> None:
-        """`state` is the model's. The use of the buffers of `compiled` modules cannot be observed."""
+    def __init__(self, model: nn.Module, state: dict[str, Any], device: torch.device) -> None:
+        """`state` is the model's."""
         clean = cleaner(model)
         saved = {id(value) for value in state.values()}
         self._all = [
@@ -65,7 +64,9 @@ class Buffers:
         self.non_persistent: dict[Key, Tensor] = {
             ("buffers", buffer.name): buffer.placed.tensor for buffer in self._all if not buffer.persistent
         }
-        self._observed = [each for each in self._all if not each.is_norm and each.placed.places[0][0] not in compiled]
+        markers: dict[tuple[type, str], Any] = defaultdict(new_marker)
+        places = {buffer: buffer.placed.places[0] for buffer in self._all if not buffer.is_norm}
+        self._observed = {buffer: markers[_own_class(module), name] for buffer, (module, name) in places.items()}
         self._writable = [buffer for buffer in self._all if _is_writable(buffer.placed.tensor)]
         self.live = [buffer.placed.tensor for buffer in self._writable]
         self._words = [math.ceil(tensor.nbytes / 16) * 16 // _WORD for tensor in self.live]  # Aligned for every dtype.
@@ -94,9 +95,9 @@ class Buffers:
     def micro_batch(self, index: int | None, count: int) -> Iterator[None]:
         """Run one of `count` micro-batches, and put the buffers back. With no `index`, its changes are dropped."""
         uses = {}
-        for buffer in self._observed:
+        for buffer, marker in self._observed.items():
             if (tensor := buffer.current) is not None:
-                uses[buffer] = use = Use()
+                uses[buffer] = use = Use(marker)
                 use.observe(tensor)
         try:
             yield
@@ -203,6 +204,8 @@ class Buffers:
                 "running statistics move once a step, by its first micro-batch, where a plain loop would move them "
                 f"with each: {listing(norms, 3)}",
             )
+        if hidden := [buffer.name for buffer in self._counters if self._observed[buffer].compiled]:
+            findings.add_obstacle(f"compiled code has begun to use {listing(hidden)}, which were summed until then")
         if others := [buffer.name for buffer in self._writable if buffer.name in names and not buffer.is_norm]:
             findings.add(
                 f"buffers {others}",
@@ -228,6 +231,11 @@ class Buffers:
 def _copy(targets: list[Tensor], sources: list[Any]) -> None:
     if targets:
         torch._foreach_copy_(targets, sources)  # Documented, despite the underscore.
+
+
+def _own_class(module: nn.Module) -> type:
+    """FSDP gives each of its modules a class of its own."""
+    return next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
 
 
 def _is_writable(tensor: Tensor) -> bool:

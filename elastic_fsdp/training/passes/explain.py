@@ -1,18 +1,15 @@
 """Names the user's line, and the way out of the errors with which FSDP meets code that a plain loop would run."""
 
-import os
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
-import elastic_fsdp
 from elastic_fsdp.errors import RecipeError
-from elastic_fsdp.tracebacks import user_traceback
+from elastic_fsdp.tracebacks import folder_of, user_traceback
 
-TORCH, PACKAGE = (os.path.dirname(str(module.__file__)) + os.sep for module in (torch, elastic_fsdp))
+TORCH = folder_of("torch")
+PACKAGE = folder_of("elastic_fsdp")
 _FEWER_BLOCKS = "or leave that block out of Recipe.blocks"
 # By words of torch's message, since these errors have no types of their own.
 _CAUSES = {
