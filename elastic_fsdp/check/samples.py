@@ -3,9 +3,10 @@
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from torch.utils.data import ConcatDataset, Subset, default_collate
+from torch.utils.data import default_collate
 
 from elastic_fsdp.config import Config
+from elastic_fsdp.data.epochs import parts_with_epochs
 from elastic_fsdp.data.fingerprint import build_dataset
 from elastic_fsdp.data.order import Order, groups_of
 from elastic_fsdp.distributed.seeding import seeded
@@ -49,7 +50,8 @@ class Samples:
             if epoch != self._epoch:
                 # What set_epoch draws must not shift the micro-batch's own random numbers.
                 with seeded(self._config.seed, epoch, 0, "epoch"):
-                    _set_epoch(self._data, epoch)
+                    for dataset in parts_with_epochs(self._data):
+                        dataset.set_epoch(epoch)
                 self._epoch = epoch
             parts.append(_fetch(self._data, self._order.indices(list(part))))
         # __getitems__ may return a whole batch in place of a list.
@@ -64,13 +66,3 @@ def _fetch(dataset: Any, indices: list[int]) -> Any:
     if hasattr(type(dataset), "__getitems__"):
         return dataset.__getitems__(indices)
     return [dataset[index] for index in indices]
-
-
-def _set_epoch(dataset: Any, epoch: int) -> None:
-    if callable(getattr(dataset, "set_epoch", None)):
-        dataset.set_epoch(epoch)
-    elif isinstance(dataset, Subset):
-        _set_epoch(dataset.dataset, epoch)
-    elif isinstance(dataset, ConcatDataset):
-        for part in dataset.datasets:
-            _set_epoch(part, epoch)

@@ -1,40 +1,39 @@
 """Tells a dataset which epoch its samples are for, through the `set_epoch` that plain loops call."""
 
-import copy
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from typing import Any
-from unittest.mock import patch
 
-import numpy as np
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
+from elastic_fsdp.data.dataset_state import holds, remember, unshare_numbers
 from elastic_fsdp.distributed.seeding import seeded
 from elastic_fsdp.errors import DataError
 
 
 class Epochs:
-    """Takes a dataset that has seen no epoch through its epochs, forwards only."""
+    """Takes a dataset that has seen no epoch through its epochs. Each fork takes its own copy through them."""
 
     def __init__(self, dataset: Any, seed: int) -> None:
-        self.dataset = dataset
-        self._parts = list({id(part): part for part in _parts_with_epochs(dataset)}.values())
+        self._parts = parts_with_epochs(dataset)
         self._seed = seed
         self._next = 0
+        self._pid = os.getpid()
+        self._put_back: Callable[[], None] | None = None
 
     @property
     def matter(self) -> bool:
         return bool(self._parts)
 
-    def on_a_copy(self) -> "Epochs":
-        """The same, but leaving the dataset as it is, unless it holds something that cannot be copied."""
-        try:
-            # The copy of a mapped file would be all of it, in memory.
-            with patch.object(np.memmap, "__deepcopy__", lambda array, _: array):
-                return Epochs(copy.deepcopy(self.dataset), self._seed)
-        except Exception:
-            return Epochs(self.dataset, self._seed)
+    def affect(self, other: Any) -> bool:
+        """Whether another dataset is built on the same object, as the two halves of a split are."""
+        return self.matter and holds(other, self._parts)
 
     def advance_to(self, epoch: int) -> None:
+        if self._next == 0 and os.getpid() != self._pid:
+            unshare_numbers(self._parts)
+        elif self._next == 0:
+            self._put_back = self._put_back or remember(self._parts)
         # No epoch is left out, since a shuffle in place depends on all those before it.
         while self._next <= epoch:
             with seeded(self._seed, self._next, 0, "epoch"):
@@ -42,9 +41,20 @@ class Epochs:
                     _set_epoch(part, self._next)
             self._next += 1
 
+    def reset(self) -> None:
+        """Put this process's dataset back as it was before its first epoch."""
+        if self._put_back:
+            self._put_back()
+        self._put_back = None
+        self._next = 0
+
+
+def parts_with_epochs(dataset: Any) -> list[Any]:
+    """The outermost datasets that have `set_epoch`, each once. torch's wrappers do not pass the call on."""
+    return list({id(part): part for part in _parts_with_epochs(dataset)}.values())
+
 
 def _parts_with_epochs(dataset: Any) -> Iterator[Any]:
-    """The outermost datasets that have `set_epoch`. torch's wrappers do not pass the call on."""
     if callable(getattr(dataset, "set_epoch", None)):
         yield dataset
     elif isinstance(dataset, Subset):

@@ -99,6 +99,8 @@ def differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[st
     found = []
     if saved["groups"] != current["groups"]:
         found.append("the data is cut into other row groups, which changes the order of the shuffle")
+    if saved.get("set_epoch") not in (None, current.get("set_epoch")):
+        found.append(f"the dataset {'no longer' if saved['set_epoch'] else 'now'} has set_epoch")
     if saved["content"] and current["content"] and saved["content"] != current["content"]:
         found.append("the data has as many samples as before, but other content")
     elif saved["indices"] == current["indices"]:

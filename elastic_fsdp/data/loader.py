@@ -57,7 +57,8 @@ class Loader:
         self._world = world
         self._length = len(dataset)
         self._order = Order(self._length, seed=config.seed, shuffle=config.shuffle, groups=groups_of(dataset))
-        self._epochs = Epochs(dataset, config.seed)  # Only copies of it ever advance: a fork's, or a stream's own.
+        self._epochs = Epochs(dataset, config.seed)
+        self._fetch_task = functools.partial(self._fetch, dataset, self._order, "data", by_epoch=self._epochs.matter)
         self._prefetcher = self._fork() if config.loaders else None
         self._forks_have_fetched = False
         self._step = 0
@@ -92,22 +93,24 @@ class Loader:
 
     def eval_batches(self, dataset: Any) -> StepBatches:
         """Return one ordered pass over another dataset as a single step, with the same randomness every time."""
+        if self._epochs.affect(dataset):  # It is then at the epoch of the last sample, as in a plain loop.
+            self._epochs.advance_to(max(self.position.offset - 1, 0) // self._length)
         length = len(dataset)
         order = Order(length, seed=self._config.seed, shuffle=False)
         tasks = self._tasks_of_step(0, range(length))
-        batches = (self._fetch(dataset, None, order, "eval data", task) for task in tasks)
+        batches = (self._fetch(dataset, order, "eval data", task) for task in tasks)
         return StepBatches(math.ceil(length / self._config.micro_batch), length, batches)
 
     def close(self) -> None:
         if self._prefetcher:
             self._prefetcher.close()
+        self._epochs.reset()  # The dataset may be the caller's own, and serve another job.
 
     def _start_stream(self) -> Iterator[MicroBatch]:
         tasks = self._tasks_from(self._step, self.position)
-        # The stream may begin before the epoch that an earlier one has reached, and a dataset cannot go back.
+        self._epochs.reset()  # The stream may begin before the epoch that an earlier one has reached.
         if self._prefetcher is None:
-            fetch = self._fetcher(self._epochs.on_a_copy() if self._epochs.matter else self._epochs)
-            return (fetch(task) for task in tasks)
+            return map(self._fetch_task, tasks)
         if self._epochs.matter and self._forks_have_fetched:
             self._prefetcher.close()
             self._prefetcher = self._fork()
@@ -115,10 +118,7 @@ class Loader:
         return self._prefetcher.map(tasks)
 
     def _fork(self) -> Prefetcher:
-        return Prefetcher(self._fetcher(self._epochs), self._config.loaders)
-
-    def _fetcher(self, epochs: Epochs) -> Callable[[_Task], MicroBatch]:
-        return functools.partial(self._fetch, epochs.dataset, epochs if epochs.matter else None, self._order, "data")
+        return Prefetcher(self._fetch_task, self._config.loaders)
 
     def _tasks_from(self, first_step: int, position: Position) -> Iterator[_Task]:
         for step in count(first_step):
@@ -133,11 +133,11 @@ class Loader:
             index = min(first + self._rank, last)
             yield _Task(step, index, first + self._rank > last, offsets[index * size : (index + 1) * size])
 
-    def _fetch(self, dataset: Any, epochs: Epochs | None, order: Order, purpose: str, task: _Task) -> MicroBatch:
+    def _fetch(self, dataset: Any, order: Order, purpose: str, task: _Task, *, by_epoch: bool = False) -> MicroBatch:
         indices = order.indices(task.offsets)
         try:
             with _one_thread(), seeded(self._config.seed, task.step, task.index_in_step, purpose):
-                samples = self._samples_by_epoch(epochs, task.offsets) if epochs else _samples(dataset, indices)
+                samples = self._samples_by_epoch(dataset, task.offsets) if by_epoch else _samples(dataset, indices)
                 batch = self._collate(samples)
         except ElasticError:
             raise
@@ -147,11 +147,11 @@ class Loader:
             raise
         return MicroBatch(None if task.filler else task.index_in_step, len(indices), batch)
 
-    def _samples_by_epoch(self, epochs: Epochs, offsets: Sequence[int]) -> Any:
+    def _samples_by_epoch(self, dataset: Any, offsets: Sequence[int]) -> Any:
         parts = []
         for epoch, within in groupby(offsets, lambda offset: offset // self._length):
-            epochs.advance_to(epoch)
-            parts.append(_samples(epochs.dataset, self._order.indices(list(within))))
+            self._epochs.advance_to(epoch)
+            parts.append(_samples(dataset, self._order.indices(list(within))))
         if len(parts) == 1:
             return parts[0]
         if not all(isinstance(part, list | tuple) for part in parts):

@@ -60,6 +60,11 @@ def preflight(recipe: Recipe, config: Config, notify: Callable[[str], None]) -> 
             _refuse_or_allow(found, config, saved["step"], notify)
             for line in changed_settings(saved["config"], info["config"]):
                 notify(line)
+            if info["data"]["set_epoch"] and "set_epoch" not in saved["data"]:
+                notify(
+                    "the release that saved this run never called the dataset's set_epoch. This one does, so samples "
+                    "that depend on the epoch differ from now on"
+                )
         elif config.init_from is not None:
             check_source(config.init_from, trust=config.trust_pickles)
     last = checkpoint.manifest.info if checkpoint else info
@@ -70,13 +75,16 @@ def _fingerprint(dataset: Any, seed: int) -> dict[str, Any]:
     """Of the dataset as it was built, which is what runs have stored, unless it has no samples before `set_epoch`."""
     epochs = Epochs(dataset, seed)
     try:
-        return fingerprint(dataset)
+        found = fingerprint(dataset)
     except Exception:
         if not epochs.matter:
             raise
-    epochs = epochs.on_a_copy()
-    epochs.advance_to(0)
-    return fingerprint(epochs.dataset)
+        try:
+            epochs.advance_to(0)
+            found = fingerprint(dataset)
+        finally:
+            epochs.reset()
+    return found | {"set_epoch": epochs.matter}
 
 
 def compare(saved: Mapping[str, Any], current: Mapping[str, Any]) -> dict[Change, list[str]]:
