@@ -62,6 +62,29 @@ def test_a_rollback_outlives_a_driver_that_dies_before_the_next_save(tmp_path, s
     assert_same_weights(tmp_path / "whole", tmp_path / "killed")
 
 
+@pytest.mark.parametrize(("scales", "saved"), [({25: 100.0}, 22), (STREAK, 8)])
+def test_the_tools_keep_a_rollback_that_only_the_log_holds(tmp_path, scales, saved):
+    run = tmp_path / "run"
+    job(run, scales, saved)
+    job(run, scales, 28, on_event=kill_at("rollback"))
+    before = RunLog(Storage(run)).state
+    (run / "summary.json").write_text("damaged")
+    for command in ("repair", "verify", "gc", "ls", "status"):
+        assert main([command, str(run)]) == 0
+    after = RunLog(Storage(run)).state
+    assert after.left_out == before.left_out != []
+    assert (after.entries, after.ever_committed) == (before.entries, before.ever_committed)
+
+
+def test_a_repair_that_lacks_the_first_commit_does_not_let_the_run_begin_again(tmp_path):
+    job(tmp_path, STREAK, 4)
+    job(tmp_path, STREAK, 5)
+    (tmp_path / "log/00000001.json").unlink()
+    (tmp_path / "summary.json").unlink()
+    assert main(["repair", str(tmp_path)]) == 0
+    assert RunLog(Storage(tmp_path)).state.first_step == 0
+
+
 def test_rollbacks_are_counted_over_all_jobs(tmp_path):
     scales = dict.fromkeys((22, 24, 26, 28, 30, 32), 100.0)
     assert len(of_kind(job(tmp_path, scales, 21) + job(tmp_path, scales, 24), "rollback")) == 3
@@ -87,5 +110,6 @@ def test_a_rewind_takes_the_history_back_and_forgets_later_rollbacks(tmp_path):
 def test_a_job_that_lacks_the_runs_init_from_does_not_go_back_to_the_start(tmp_path):
     job(tmp_path / "source", {}, 1)
     job(tmp_path / "run", STREAK, 8, init_from=tmp_path / "source")
+    job(tmp_path / "run", STREAK, 9)
     assert of_kind(job(tmp_path / "run", STREAK, 12), "rollback") == [8]
     assert RunLog(Storage(tmp_path / "run")).latest.step == 12

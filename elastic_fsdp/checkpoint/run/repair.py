@@ -102,6 +102,7 @@ def _reconcile(storage: Storage, state: RunState) -> tuple[list[Entry], list[str
     state.entries = {entry.commit.directory: entry for entry in entries}
     # Where even a damaged directory may have been a commit, starting from step 0 would hide a loss.
     state.ever_committed = state.ever_committed or bool(attempts)
+    state.first_step = 0  # The first commit's record may be among the lost.
     return recovered, sorted(unknown - state.entries.keys())
 
 

@@ -22,6 +22,7 @@ from elastic_fsdp.training.exact import check_settings
 from elastic_fsdp.training.restore import check_resume
 
 _SAMPLE_ORDER = ("seed", "shuffle")
+_START = {"init_from", "init_optimizer", "seed"}  # The settings that decide the state at step 0.
 _NOT_ANNOUNCED = ("run", "allow_changes", "init_from", "init_optimizer", "trust_pickles", *_SAMPLE_ORDER)
 
 
@@ -32,7 +33,7 @@ class Plan:
     damaged: list[tuple[Commit, str]]  # Checkpoints after `start`, with what is wrong with them.
     info: dict[str, Any]  # What each manifest records of this job.
     last_device: str | None  # What `start` was trained on.
-    same_start: bool  # The job has the `init_from` of the one that saved `start`, which a resume does not need.
+    same_start: bool  # This job would begin the run as its first job did. A resume need not: it may drop `init_from`.
 
 
 def preflight(recipe: Recipe, config: Config, notify: Callable[[str], None]) -> Plan:
@@ -67,8 +68,10 @@ def preflight(recipe: Recipe, config: Config, notify: Callable[[str], None]) -> 
                 )
         elif config.init_from is not None:
             check_source(config.init_from, trust=config.trust_pickles)
-    last = checkpoint.manifest.info if checkpoint else info
-    return Plan(log, start, damaged, info, last.get("device"), last["config"].get("init_from") == config.init_from)
+    own_start = config.model_dump(mode="json", include=_START)
+    last = checkpoint.manifest.info if checkpoint else {"began_with": own_start}
+    info["began_with"] = last.get("began_with")
+    return Plan(log, start, damaged, info, last.get("device"), info["began_with"] == own_start)
 
 
 def _fingerprint(dataset: Any, seed: int) -> dict[str, Any]:
