@@ -1,3 +1,6 @@
+import sqlite3
+import subprocess
+
 import pytest
 import torch
 from botocore.exceptions import ClientError
@@ -29,6 +32,9 @@ def test_only_the_same_error_from_the_same_line_has_the_same_signature():
         RuntimeError("DefaultCPUAllocator: can't allocate memory"),
         RuntimeError("CUDA error: uncorrectable ECC error encountered"),
         ClientError({"Error": {"Code": "SlowDown"}}, "GetObject"),
+        type("Throttled", (ClientError,), {})({}, "GetObject"),
+        subprocess.CalledProcessError(1, "aws s3 cp"),
+        sqlite3.OperationalError("database is locked"),
     ],
     ids=lambda error: type(error).__name__,
 )

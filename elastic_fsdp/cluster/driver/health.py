@@ -56,7 +56,7 @@ class Health:
         if not raised:
             return self._hang_of(generation, now)
         complete = len(raised) >= max(generation.size, 2) or now - raised[0].time > faults.REPEAT_SECONDS
-        return faults.joined(raised) if complete else None
+        return faults.joined(raised, generation.size) if complete else None
 
     def _hang_of(self, generation: Generation, now: float) -> Fault | None:
         if len(generation.workers) < generation.size and now - generation.boot_began > self.limit.launching:

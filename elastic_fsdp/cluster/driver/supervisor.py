@@ -215,7 +215,7 @@ class Supervisor:
 
     def _fail(self, generation: Generation, fault: Fault, *, counts: bool = True) -> None:
         """Report a fault and end its generation. One that `counts` may lead to giving up, or to leaving a node."""
-        fault = joined(generation.raised) if generation.raised else fault
+        fault = joined(generation.raised, generation.size) if generation.raised else fault
         # Where a slot has gone, the user has been told of the node, and no worker is to blame.
         if generation.nodes.keys() <= self.pool.slots.keys():
             spare = self._is_spare(generation)

@@ -11,8 +11,8 @@ SUSPECT_SECONDS = 1800.0  # How long a fault counts against its node.
 # slots have answered this long after it, and is forgotten if one is lost within the longer time.
 VERDICT_DELAY = 5.0
 _LOSS_EXPLAINS = 60.0
-# After an error in a job's first step, how long its generation has to show the error again: on another rank, or in a
-# lone worker's second attempt. Either takes far less than new workers do.
+# After an error in a job's first step, how long its generation has to show the error again: on the other ranks, or in
+# a lone worker's second attempt. Either takes far less than new workers do.
 REPEAT_SECONDS = 10.0
 
 Kind = Literal["exception", "hang", "crash", "collective"]
@@ -29,7 +29,7 @@ class Fault:
     progress: int = 0  # The highest step that the run had reached.
     slots: frozenset[int] = frozenset()  # The slots of the generation that it ended.
     signature: str = ""  # As in `Failed`.
-    times: int = 1  # How often its generation raised it.
+    repeated: bool = False  # Every rank of its generation raised it, or a lone worker did twice.
 
 
 def without_lost_node(faults: Sequence[Fault], slot: int, now: float) -> list[Fault]:
@@ -56,11 +56,18 @@ def reason_to_give_up(faults: Sequence[Fault], progress: int, last_heard: Mappin
     return min(reversed(stuck), key=lambda fault: _ROOT_CAUSE_ORDER.index(fault.kind))
 
 
-def joined(raised: Sequence[Fault]) -> Fault:
-    """The errors of one generation as one fault: the first, with its repetitions."""
+def joined(raised: Sequence[Fault], ranks: int) -> Fault:
+    """The errors of one generation as one fault, which is the first.
+
+    One that spared a rank may be a race, as where the others read a file that it is still writing.
+    """
     same = [fault for fault in raised if fault.signature == raised[0].signature]
-    nodes = {fault.node for fault in same}
-    return replace(raised[0], times=len(same), node=nodes.pop() if len(nodes) == 1 else None)
+    return replace(raised[0], repeated=len(same) >= max(ranks, 2), node=_only_node(same))
+
+
+def _only_node(faults: Sequence[Fault]) -> str | None:
+    nodes = {fault.node for fault in faults}
+    return nodes.pop() if len(nodes) == 1 else None
 
 
 def repeating_error(faults: Sequence[Fault], progress: int, dispensable: Collection[str]) -> Fault | None:
@@ -68,7 +75,7 @@ def repeating_error(faults: Sequence[Fault], progress: int, dispensable: Collect
     stuck = [fault for fault in faults if fault.progress == progress and fault.signature]
     for fault in stuck:
         same = [other for other in stuck if other.signature == fault.signature]
-        if sum(other.times for other in same) > 1 and joined(same).node not in dispensable:
+        if (fault.repeated or len(same) > 1) and _only_node(same) not in dispensable:
             return fault
     return None
 

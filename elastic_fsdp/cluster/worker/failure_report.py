@@ -1,6 +1,7 @@
 """Turning a worker's exception into a report for the driver."""
 
 import re
+import subprocess
 import traceback
 
 import torch
@@ -13,12 +14,20 @@ from elastic_fsdp.tracebacks import user_frames, user_traceback
 
 # gloo raises a plain RuntimeError when a peer has gone.
 _LOST_PEER = re.compile(r"gloo/transport|Connection (closed|reset) by peer|NCCL (error|communicator was aborted)")
-_PASSING_TYPES = (OSError, EOFError, MemoryError, ElasticError, dist.DistError, torch.OutOfMemoryError)
+_PASSING_TYPES = (
+    OSError,
+    EOFError,
+    MemoryError,
+    subprocess.SubprocessError,
+    ElasticError,
+    dist.DistError,
+    torch.OutOfMemoryError,
+)
 # The errors of these have no common base, or are plain RuntimeErrors.
-_NETWORK_PACKAGES = ("aiohttp", "azure", "botocore", "fsspec", "google", "grpc", "http", "httpx", "ray", "urllib3")
+_NETWORK_PACKAGES = {"aiohttp", "azure", "botocore", "fsspec", "google", "grpc", "http", "httpx", "ray", "urllib3"}
 _PASSING_TEXT = re.compile(
     r"out of memory|allocate memory|bad_alloc|CUDA error|CUDA driver|CUBLAS_|CUDNN_|NCCL|timed out|timeout|connection"
-    r"|unavailable|temporar|try again",
+    r"|unavailable|temporar|try again|is locked|too many requests|rate limit",
     re.IGNORECASE,
 )
 
@@ -43,8 +52,8 @@ def _may_pass(error: BaseException | None) -> bool:
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
-        package = type(error).__module__.partition(".")[0]
-        if isinstance(error, _PASSING_TYPES) or package in _NETWORK_PACKAGES or _PASSING_TEXT.search(str(error)):
+        packages = {kind.__module__.partition(".")[0] for kind in type(error).__mro__}
+        if isinstance(error, _PASSING_TYPES) or packages & _NETWORK_PACKAGES or _PASSING_TEXT.search(str(error)):
             return True
         error = error.__cause__ or error.__context__
     return False

@@ -50,13 +50,19 @@ def error(signature, node="a", progress=10):
 
 def test_the_same_error_twice_at_one_step_ends_the_job():
     assert repeating_error([error("bug"), fault(), error("bug")], 10, ()) == error("bug")
-    assert repeating_error([joined([error("bug"), fault("collective"), error("bug")])], 10, ())
+    assert repeating_error([joined([error("bug"), error("bug")], 1)], 10, ())
     for first, second in ((error("bug", progress=9), error("bug")), (error("bug"), error("other")), (error(""),) * 2):
         assert repeating_error([first, second], 10, ()) is None
-        assert repeating_error([joined([second, fault()])], 10, ()) is None
+        assert repeating_error([joined([second, fault()], 2)], 10, ()) is None
+
+
+def test_an_error_that_spared_a_rank_is_tried_again():
+    race = joined([error("bug")] * 3, 4)
+    assert repeating_error([race], 10, ()) is None
+    assert repeating_error([race, race], 10, ())
 
 
 def test_an_error_on_one_node_is_tried_without_it_where_the_job_can():
     assert repeating_error([error("bug"), error("bug")], 10, {"a", "b"}) is None
     assert repeating_error([error("bug"), error("bug", node="b")], 10, {"a", "b"})
-    assert repeating_error([joined([error("bug"), error("bug", node="b")])], 10, {"a", "b"})
+    assert repeating_error([joined([error("bug"), error("bug", node="b")], 2)], 10, {"a", "b"})
