@@ -14,6 +14,7 @@ _INTERRUPTED = 130
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Train until the run has reached its last step, or check the recipe, and return the exit status."""
+    resumes = ""
     try:
         command = parse_command(sys.argv[1:] if arguments is None else arguments)
         # torch takes seconds to import, which a mistyped flag should not wait for.
@@ -24,6 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             report = trainer.check()
             print(report)
             return 0 if report.ok else 1
+        resumes = "; the same command resumes the run"
         try:
             trainer.fit()
         except Exception as error:
@@ -35,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(error_text(redact(str(error))), file=sys.stderr)
         return error.exit_status
     except KeyboardInterrupt:
-        print("interrupted; the same command resumes the run", file=sys.stderr)
+        print(f"interrupted{resumes}", file=sys.stderr)
         return _INTERRUPTED
     return 0
 

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 from elastic_fsdp.check import CheckReport, check
 from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster.driver.committer import Committer
-from elastic_fsdp.cluster.driver.preflight import Plan, preflight
+from elastic_fsdp.cluster.driver.preflight import Plan, preflight, refuse_bad_settings
 from elastic_fsdp.cluster.in_process.runtime import InProcess
 from elastic_fsdp.cluster.interfaces import Hardware
 from elastic_fsdp.config import Config
@@ -78,8 +78,9 @@ class ElasticTrainer:
     def check(self) -> CheckReport:
         """Compare a few steps of the recipe with a plain PyTorch loop, and across a resume on another size.
 
-        It needs no Ray, and neither reads nor writes the run.
+        It needs no Ray, and neither reads nor writes the run. Settings that `fit` would refuse raise here too.
         """
+        refuse_bad_settings(self.recipe, self.config)
         return check(self.recipe, self.config)
 
     def stop(self) -> None:

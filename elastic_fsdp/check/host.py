@@ -14,7 +14,7 @@ from elastic_fsdp.check.launch import RESULT_FILE
 def main(name: str) -> None:
     directory = Path(name)
     threading.Thread(target=_end_with_caller, args=(os.dup(0), directory), daemon=True).start()
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # A breakpoint() in the recipe must not wait for input.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # The recipe must not wait for input.
 
     import torch
     import torch._dynamo  # Every optimizer imports it. Here that is paid once for all forks.

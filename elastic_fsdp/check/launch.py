@@ -67,6 +67,7 @@ def write_job(directory: Path, recipe: Recipe, config: Config) -> None:
 def _run_host(directory: Path) -> Draft:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
+    environment["PYTHONBREAKPOINT"] = "0"  # Nobody could answer a debugger.
     path = [os.path.abspath(entry) for entry in sys.path]
     command = [sys.executable, "-P", "-c", _PROGRAM, str(directory), str(Path(__file__).parents[2]), *path]
     with (

@@ -68,7 +68,7 @@ def _compare(launcher: Launcher, fresh: Any, plan: Plan, undisturbed: Trace, dra
         resumed = run_leg(launcher, plan, Leg(after, plan.steps, resumes=True, gradients_until=plan.steps))
         traces += [resumed] * (plan.steps - plan.save_step)
     except Failure as error:
-        _note_failure(f"The resume on {after} workers", error, draft)
+        draft.faults.append(_failure(f"The resume on {after} workers", error))
 
     silent = replace(launcher, notify=lambda text: None)
     causes = Causes(plan, undisturbed, resumed, cache(partial(run_leg, silent, plan)))
@@ -87,11 +87,18 @@ def _compare(launcher: Launcher, fresh: Any, plan: Plan, undisturbed: Trace, dra
             draft.faults.append(causes.against_undisturbed(changed))
     elif resumed:
         draft.left_out.append("The run is not exact, so the resume was not compared bit by bit.")
+    if not (verdict or exact or draft.faults):
+        draft.faults.append(
+            "Nothing was compared, since the recipe does not run in a plain loop and the run is not exact. Check it "
+            "with settings under which it is, or use DTensor's methods only on tensors that are DTensors."
+        )
+    if resumed and plan.save_step == plan.steps:
+        draft.left_out.append("No step followed the resume, since steps is 1. State that it loses would not show.")
 
     device = "the CPU" if plan.device_type == "cpu" else "GPUs"
     draft.compared = f"It ran {count(plan.steps, 'step')} on {device}: on {before} workers"
     draft.compared += f", resumed on {after} after step {plan.save_step}" if resumed else ""
-    draft.compared += ", and in a plain loop." if verdict else "."
+    draft.compared += ", and in a plain loop." if verdict else ", but not in a plain loop."
 
 
 def _follow(launcher: Launcher, fresh: Any, plan: Plan, traces: list[Trace], draft: Draft) -> Verdict | None:
@@ -105,12 +112,11 @@ def _follow(launcher: Launcher, fresh: Any, plan: Plan, traces: list[Trace], dra
         if found := _NEEDS_SHARDS.search(str(error)):
             draft.left_out.append(f"The plain loop, since the recipe uses {found[2]}, which only sharded tensors have.")
         else:
-            _note_failure("The plain loop", error, draft)
+            draft.faults.append(_failure("The plain loop", error))
         return None
 
 
-def _note_failure(part: str, error: Failure, draft: Draft) -> None:
+def _failure(part: str, error: Failure) -> str:
     if isinstance(error, OutOfMemory):
-        draft.left_out.append(f"{part}, since it {error}.")
-    else:
-        draft.faults.append(f"{part} {error}")
+        return f"{part} was not compared, since it {error}. Check a narrower model, or use a larger machine."
+    return f"{part} {error}"

@@ -8,8 +8,11 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
+from elastic_fsdp import ElasticTrainer
 from elastic_fsdp.check import CheckReport, check
+from elastic_fsdp.errors import ConfigError
 from tests.support.engines import config, recipe
 
 # No __main__ guard, and the run is a bucket behind a port on which nothing listens.
@@ -33,6 +36,7 @@ def data():
 
 def loss(model, x):
     print("chatter")
+    breakpoint()
     assert "ray" not in sys.modules
     if "STUCK" in os.environ:
         open(os.environ["STUCK"], "w").close()
@@ -84,6 +88,11 @@ def test_a_recipe_that_cannot_be_pickled_is_a_finding():
     lock = threading.Lock()
     report = check(recipe(data=lambda: lock), config())
     assert not report.ok and "cannot be sent to the workers" in report.findings[0]
+
+
+def test_settings_that_a_job_would_refuse_do_not_pass():
+    with pytest.raises(ConfigError, match="no eval_data"):
+        ElasticTrainer(recipe(eval_data=None), config(eval_every=2)).check()
 
 
 def test_the_text_has_every_part_and_no_control_characters():

@@ -78,6 +78,28 @@ def test_an_error_shows_the_line_but_no_credential(quick_check):
     assert "hunter2hunter2" not in str(report)
 
 
+def test_a_recipe_that_can_be_compared_with_nothing_does_not_pass(quick_check):
+    class Gathers:
+        def __init__(self, model):
+            next(model.parameters()).full_tensor()
+
+        def after_step(self, step):
+            pass
+
+    report = quick_check(recipe(extras=lambda model: {"gathers": Gathers(model)}), exact=False, steps=1)
+    only_finding(report, "Nothing was compared")
+    assert "not in a plain loop" in report.compared and "No step followed the resume" in str(report)
+
+
+def test_a_plain_loop_that_runs_out_of_memory_does_not_pass(quick_check):
+    def loss(model, batch):
+        if dist.get_world_size() == 1:
+            raise MemoryError
+        return mse(model, batch)
+
+    only_finding(quick_check(recipe(loss=loss), steps=1), "The plain loop was not compared", "out of memory")
+
+
 def test_a_refusal_is_a_finding(quick_check):
     only_finding(quick_check(recipe(optimizer=lambda model: None)), "was refused", "Recipe.optimizer must return")
 

@@ -36,11 +36,15 @@ class Plan:
     same_start: bool  # This job would begin the run as its first job did. A resume need not: it may drop `init_from`.
 
 
-def preflight(recipe: Recipe, config: Config, notify: Callable[[str], None]) -> Plan:
+def refuse_bad_settings(recipe: Recipe, config: Config) -> None:
     check_settings(config)
     for name in ("eval_every", "keep_best"):
         if getattr(config, name) is not None and recipe.eval_data is None:
             raise ConfigError(f"{name} is set, but the recipe has no eval_data; add it, or leave {name} out")
+
+
+def preflight(recipe: Recipe, config: Config, notify: Callable[[str], None]) -> Plan:
+    refuse_bad_settings(recipe, config)
     storage = Storage(config.run)
     storage.check()
     log = RunLog(storage)
