@@ -63,12 +63,12 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(arguments: Sequence[str]) -> tuple[Recipe, Config]:
-    """Return the recipe and the settings."""
-    command = parse_command(arguments)
+    """Return the recipe and the settings. There is no --check, since the caller would go on to train."""
+    command = parse_command(arguments, offer_check=False)
     return command.recipe, command.config
 
 
-def parse_command(arguments: Sequence[str]) -> Command:
+def parse_command(arguments: Sequence[str], *, offer_check: bool = True) -> Command:
     """Raises an ElasticError for bad input, and SystemExit after --help."""
     arguments = [re.sub(r"^--[\w-]+", lambda match: match[0].replace("_", "-"), word) for word in arguments]
     # Which other flags exist depends on the recipe, so --recipe and --config are read first.
@@ -81,7 +81,8 @@ def parse_command(arguments: Sequence[str]) -> Command:
     with imported(spec) as target:
         settings = config_options()
         parameters = {} if isinstance(target, Recipe) else function_options(target, spec)
-        check = "--check" in rest and "check" not in parameters  # A recipe's own flag of that name comes first.
+        offer_check &= "check" not in parameters  # A recipe's own flag of that name comes first.
+        check = offer_check and "--check" in rest
         # A parameter that is named like a setting gets that setting's value, and its default becomes the setting's.
         shared = [option for name, option in parameters.items() if name in settings]
         defaults = {option.name: option.default for option in shared if option.default not in (REQUIRED, None)}
@@ -90,12 +91,12 @@ def parse_command(arguments: Sequence[str]) -> Command:
         recipe_options = {name: option for name, option in parameters.items() if name not in settings}
         options = settings | recipe_options
 
-        parser = _parser(settings, recipe_options, spec, target)
+        parser = _parser(settings, recipe_options, spec, target, offer_check)
         if first.help:
             parser.print_help()
             raise SystemExit(0)
         namespace, unknown = parser.parse_known_args(arguments)
-        _refuse_unknown(unknown, in_file, options, first.config, spec)
+        _refuse_unknown(unknown, in_file, options, first.config, spec, offer_check)
         flags = {name: value for name, value in vars(namespace).items() if name in options}
         given = {name: options[name].normalize(value) for name, value in (in_file | flags).items()}
         missing = [flag(name) for name, option in options.items() if option.default is REQUIRED and name not in given]
@@ -122,9 +123,11 @@ def parse_command(arguments: Sequence[str]) -> Command:
     return Command(recipe, config, check)
 
 
-def _parser(settings: Mapping[str, Option], recipe_options: Mapping[str, Option], spec: str, target: Any) -> _Parser:
+def _parser(
+    settings: Mapping[str, Option], recipe_options: Mapping[str, Option], spec: str, target: Any, offer_check: bool
+) -> _Parser:
     parser = _Parser()
-    if "check" not in recipe_options:
+    if offer_check:
         parser.add_argument(
             "--check",
             action="store_true",
@@ -145,16 +148,18 @@ def _parser(settings: Mapping[str, Option], recipe_options: Mapping[str, Option]
     return parser
 
 
-def _refuse_unknown(words: list[str], keys: Iterable[str], options: Iterable[str], file: str, spec: str) -> None:
-    def hint(name: str, spell: Any) -> str:
+def _refuse_unknown(
+    words: list[str], keys: Iterable[str], options: Iterable[str], file: str, spec: str, offer_check: bool
+) -> None:
+    def hint(name: str, spell: Any, more: Iterable[str] = ()) -> str:
         close = difflib.get_close_matches(
-            name.lstrip("-").replace("-", "_"), [*options, "check", "config", "recipe"], 1, 0.7
+            name.lstrip("-").replace("-", "_"), [*options, *more, "config", "recipe"], 1, 0.7
         )
         return f"did you mean {spell(close[0])}?" if close else f"--help lists the settings and the flags of {spec}"
 
     if words and words[0].startswith("-"):
         name = words[0].partition("=")[0]
-        raise ConfigError(f"unknown flag {name}; {hint(name, flag)}")
+        raise ConfigError(f"unknown flag {name}; {hint(name, flag, ['check'] if offer_check else [])}")
     if words:
         raise ConfigError(f"{words[0]!r} belongs to no flag; quote a glob, or a value that has spaces")
     for name in keys:

@@ -164,7 +164,8 @@ def test_the_process_is_left_as_it_was_found_and_listens_on_loopback_only(run, m
     before, threads, ports = process_state(), set(threading.enumerate()), listening()
     seen = set()
     recipe = with_loss(lambda: seen.update({torch.get_num_threads(), *(each.ip for each in listening() - ports)}))
-    fit(run, recipe, steps=2, resources={"CPU": 3})
+    with torch.inference_mode():
+        fit(run, recipe, steps=2, resources={"CPU": 3})
     assert seen - {"127.0.0.1"} == {3}
     assert process_state() == before
     assert listening() <= ports

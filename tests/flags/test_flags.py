@@ -9,6 +9,7 @@ import cloudpickle
 import pytest
 
 from elastic_fsdp import CheckReport, Config
+from elastic_fsdp.errors import ConfigError
 from elastic_fsdp.flags import parse, parse_command
 from elastic_fsdp.train import main
 
@@ -264,6 +265,11 @@ def test_check_needs_no_run_and_prints_its_report(ok, monkeypatch, capsys):
     monkeypatch.setattr("elastic_fsdp.trainer.check", check)
     assert main(shlex.split("--check --recipe recipes.py:typed --global-batch 8")) == (0 if ok else 1)
     assert "1000 steps of 8" in capsys.readouterr().out
+
+
+def test_a_script_that_only_trains_refuses_check():
+    with pytest.raises(ConfigError, match="unknown flag --check;"):
+        parse(shlex.split(f"{BASE} --check"))
 
 
 def test_a_recipes_own_check_flag_stays_its_own():

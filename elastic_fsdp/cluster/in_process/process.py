@@ -46,6 +46,7 @@ def borrowed_process(device_type: str, threads: int) -> Iterator[None]:
             stack.callback(_set_variable, name, os.environ.get(name))
             os.environ[name] = value
         torch.set_num_threads(threads)
+        stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         yield
 
