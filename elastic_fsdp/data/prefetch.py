@@ -17,7 +17,7 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from itertools import cycle
+from itertools import cycle, pairwise
 from multiprocessing.pool import AsyncResult, ThreadPool
 from multiprocessing.util import Finalize
 from typing import IO, Any
@@ -81,12 +81,15 @@ class Prefetcher:
 
     def _results(self, pending: AsyncResult) -> Iterator[Any]:
         while True:
-            messages, error, value = self._wait(pending)
+            messages, errors, value = self._wait(pending)
             pending = self._thread.apply_async(self._read_next)
             for level, text in messages:
                 _log.log(level, "%s", text)
-            if error is not None:
-                raise error
+            for error, cause in pairwise(errors):
+                # The driver retries by the causes, which pickling drops. The error's note already shows them.
+                error.__context__, error.__suppress_context__ = cause, True
+            if errors:
+                raise errors[0]
             yield value
 
     def _wait(self, pending: AsyncResult) -> Any:
@@ -136,15 +139,15 @@ def _run_task(function: Callable[[Any], Any], files: list[IO[bytes]], item: tupl
     _log.handlers = [handler]
     _log.propagate = False
 
-    def reply(error: BaseException | None, value: Any) -> None:
+    def reply(errors: list[BaseException], value: Any) -> None:
         messages = [(record.levelno, record.getMessage()) for record in handler.buffer]
         with _reopen(files[number], "wb") as file:
-            _dump((messages, error, value), file)
+            _dump((messages, errors, value), file)
 
     try:
-        reply(None, function(task))
+        reply([], function(task))
     except BaseException as error:
-        reply(_picklable_copy(error), None)
+        reply([_picklable_copy(each) for each in with_causes(error)], None)
     return number
 
 
@@ -192,6 +195,15 @@ def _describe_exit(code: int | None) -> str:
     if code is None:
         return "ended"
     return f"exited with status {code}" if code >= 0 else f"was killed by signal {-code} ({signal.strsignal(-code)})"
+
+
+def with_causes(error: BaseException | None) -> list[BaseException]:
+    """An error, and the errors that led to it."""
+    chain: dict[int, BaseException] = {}
+    while error is not None and id(error) not in chain:
+        chain[id(error)] = error
+        error = error.__cause__ or error.__context__
+    return list(chain.values())
 
 
 def _picklable_copy(error: BaseException) -> BaseException:

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from elastic_fsdp.cluster.messages import Failed
+from elastic_fsdp.data.prefetch import with_causes
 from elastic_fsdp.errors import ElasticError
 from elastic_fsdp.storage import redact
 from elastic_fsdp.tracebacks import user_frames, user_traceback
@@ -44,16 +45,11 @@ def describe_exception(error: BaseException) -> Failed:
         return Failed("collective", summary, user_traceback(error))
     frames = user_frames(error) or traceback.extract_tb(error.__traceback__)[-1:]
     signature = "\n".join([summary, *(f"{frame.name}:{frame.lineno}" for frame in frames)])
-    return Failed("exception", summary, user_traceback(error), signature="" if _may_pass(error) else signature)
+    may_pass = any(map(_may_pass, with_causes(error)))
+    return Failed("exception", summary, user_traceback(error), signature="" if may_pass else signature)
 
 
-def _may_pass(error: BaseException | None) -> bool:
-    """Whether the error, or one behind it, comes from I/O, memory or a device, and so says little about the code."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        packages = {kind.__module__.partition(".")[0] for kind in type(error).__mro__}
-        if isinstance(error, _PASSING_TYPES) or packages & _NETWORK_PACKAGES or _PASSING_TEXT.search(str(error)):
-            return True
-        error = error.__cause__ or error.__context__
-    return False
+def _may_pass(error: BaseException) -> bool:
+    """Whether the error comes from I/O, memory or a device, and so says little about the code."""
+    packages = {kind.__module__.partition(".")[0] for kind in type(error).__mro__}
+    return bool(isinstance(error, _PASSING_TYPES) or packages & _NETWORK_PACKAGES or _PASSING_TEXT.search(str(error)))
