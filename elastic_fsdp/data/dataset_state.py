@@ -87,7 +87,9 @@ def _remember(value: Any) -> Callable[[], Any] | None:
             return partial(setattr, value, "value", value.value)
         case random.Random() if not isinstance(value, random.SystemRandom):
             return partial(value.setstate, value.getstate())
-        case torch.Generator() | np.random.RandomState():
+        case torch.Generator():
+            return partial(value.set_state, value.get_state())
+        case np.random.RandomState():
             return partial(value.set_state, value.get_state())
         case np.random.Generator():
             return partial(setattr, value.bit_generator, "state", value.bit_generator.state)

@@ -73,7 +73,7 @@ def preflight(recipe: Recipe, config: Config, notify: Callable[[str], None]) -> 
         elif config.init_from is not None:
             check_source(config.init_from, trust=config.trust_pickles)
     own_start = config.model_dump(mode="json", include=_START)
-    last = checkpoint.manifest.info if checkpoint else {"began_with": own_start}
+    last: Mapping[str, Any] = checkpoint.manifest.info if checkpoint else {"began_with": own_start}
     info["began_with"] = last.get("began_with")
     return Plan(log, start, damaged, info, last.get("device"), info["began_with"] == own_start)
 
