@@ -22,6 +22,7 @@ from elastic_fsdp.training.exact import check_settings
 from elastic_fsdp.training.restore import check_resume
 
 _SAMPLE_ORDER = ("seed", "shuffle")
+_START = {"init_from", "init_optimizer", "seed"}  # The settings that decide the state at step 0.
 _NOT_ANNOUNCED = ("run", "allow_changes", "init_from", "init_optimizer", "trust_pickles", *_SAMPLE_ORDER)
 
 
@@ -32,14 +33,18 @@ class Plan:
     damaged: list[tuple[Commit, str]]  # Checkpoints after `start`, with what is wrong with them.
     info: dict[str, Any]  # What each manifest records of this job.
     last_device: str | None  # What `start` was trained on.
-    same_start: bool  # The job has the `init_from` of the one that saved `start`, which a resume does not need.
+    same_start: bool  # This job would begin the run as its first job did. A resume need not: it may drop `init_from`.
 
 
-def preflight(recipe: Recipe, config: Config, notify: Callable[[str], None]) -> Plan:
+def refuse_bad_settings(recipe: Recipe, config: Config) -> None:
     check_settings(config)
     for name in ("eval_every", "keep_best"):
         if getattr(config, name) is not None and recipe.eval_data is None:
             raise ConfigError(f"{name} is set, but the recipe has no eval_data; add it, or leave {name} out")
+
+
+def preflight(recipe: Recipe, config: Config, notify: Callable[[str], None]) -> Plan:
+    refuse_bad_settings(recipe, config)
     storage = Storage(config.run)
     storage.check()
     log = RunLog(storage)
@@ -60,23 +65,33 @@ def preflight(recipe: Recipe, config: Config, notify: Callable[[str], None]) -> 
             _refuse_or_allow(found, config, saved["step"], notify)
             for line in changed_settings(saved["config"], info["config"]):
                 notify(line)
+            if info["data"]["set_epoch"] and "set_epoch" not in saved["data"]:
+                notify(
+                    "the release that saved this run never called the dataset's set_epoch. This one does, so samples "
+                    "that depend on the epoch differ from now on"
+                )
         elif config.init_from is not None:
             check_source(config.init_from, trust=config.trust_pickles)
-    last = checkpoint.manifest.info if checkpoint else info
-    return Plan(log, start, damaged, info, last.get("device"), last["config"].get("init_from") == config.init_from)
+    own_start = config.model_dump(mode="json", include=_START)
+    last: Mapping[str, Any] = checkpoint.manifest.info if checkpoint else {"began_with": own_start}
+    info["began_with"] = last.get("began_with")
+    return Plan(log, start, damaged, info, last.get("device"), info["began_with"] == own_start)
 
 
 def _fingerprint(dataset: Any, seed: int) -> dict[str, Any]:
     """Of the dataset as it was built, which is what runs have stored, unless it has no samples before `set_epoch`."""
     epochs = Epochs(dataset, seed)
     try:
-        return fingerprint(dataset)
+        found = fingerprint(dataset)
     except Exception:
         if not epochs.matter:
             raise
-    epochs = epochs.on_a_copy()
-    epochs.advance_to(0)
-    return fingerprint(epochs.dataset)
+        try:
+            epochs.advance_to(0)
+            found = fingerprint(dataset)
+        finally:
+            epochs.reset()
+    return found | {"set_epoch": epochs.matter}
 
 
 def compare(saved: Mapping[str, Any], current: Mapping[str, Any]) -> dict[Change, list[str]]:
