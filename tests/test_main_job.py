@@ -76,7 +76,10 @@ def test_a_users_recipe_is_shipped_with_its_working_directory_and_saved_on_job_s
         from elastic_fsdp import Recipe
         from layers import Line
 
+        torch.backends.cudnn.deterministic = True
+
         def loss(model, x):
+            assert torch.backends.cudnn.deterministic
             time.sleep(0.01)
             return (model(x) - 3 * x).square().mean()
 

@@ -16,6 +16,7 @@ import cloudpickle
 
 from elastic_fsdp.check.report import CheckReport, Draft
 from elastic_fsdp.config import Config
+from elastic_fsdp.distributed.torch_settings import changed_settings
 from elastic_fsdp.recipe import Recipe
 
 RECIPE_FILE = "recipe.pickle"
@@ -60,6 +61,7 @@ class _Pickler(cloudpickle.Pickler):
 def write_job(directory: Path, recipe: Recipe, config: Config) -> None:
     """No process of the check learns where the run is."""
     with open(directory / RECIPE_FILE, "wb") as file:
+        pickle.dump(changed_settings(), file)
         _Pickler(file).dump(recipe)
     (directory / CONFIG_FILE).write_bytes(pickle.dumps(config.model_copy(update={"run": str(directory / "run")})))
 

@@ -21,6 +21,7 @@ from elastic_fsdp.check.processes import Line, OutOfMemory, is_library
 from elastic_fsdp.config import Config
 from elastic_fsdp.data.fingerprint import build_dataset
 from elastic_fsdp.distributed.memory import usage
+from elastic_fsdp.distributed.torch_settings import apply_settings
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.text import size
@@ -194,6 +195,7 @@ def _file_of(module: Any) -> str:
 def _load_recipe(directory: Path) -> Recipe:
     try:
         with open(directory / RECIPE_FILE, "rb") as file:
+            apply_settings(pickle.load(file))
             return pickle.load(file)
     except ModuleNotFoundError as error:
         raise RecipeError(

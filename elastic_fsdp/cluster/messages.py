@@ -35,6 +35,7 @@ class Setup:
     directory: str
     import_path: tuple[str, ...]
     environment: dict[str, str] = field(repr=False)
+    torch_settings: dict[str, Any]
     forward_output: bool = True
 
 

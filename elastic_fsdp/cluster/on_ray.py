@@ -22,6 +22,7 @@ from elastic_fsdp.cluster.driver.supervisor import Supervisor
 from elastic_fsdp.cluster.interfaces import Cluster, Hardware
 from elastic_fsdp.cluster.messages import Setup
 from elastic_fsdp.config import Config
+from elastic_fsdp.distributed.torch_settings import changed_settings
 from elastic_fsdp.errors import RecipeError, TrainingFailed
 from elastic_fsdp.observe.event_writer import EventWriter
 from elastic_fsdp.observe.events import EventBus
@@ -46,7 +47,9 @@ class OnRay:
         ours = not ray.is_initialized()
         quiet = without_ray_chatter() if ours else nullcontext()
         with quiet, connect(self._config, last_device, bus.notice) as self._hardware:
-            self._setup = Setup(self._job, os.getcwd(), tuple(sys.path), portable_environment(), forward_output=ours)
+            self._setup = Setup(
+                self._job, os.getcwd(), tuple(sys.path), portable_environment(), changed_settings(), forward_output=ours
+            )
             if "AWS_SESSION_TOKEN" in self._setup.environment:
                 bus.warn("the workers get the driver's temporary AWS keys, and cannot save once those expire")
             yield self._hardware

@@ -3,7 +3,7 @@
 import os
 import re
 
-_SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_SECURITY_TOKEN")
+_SECRET_VARIABLE = re.compile(r"(.*_)?(TOKEN|SECRET|PASSWORD|(API|ACCESS|SECRET|ACCOUNT)_KEY|ACCESS_KEY_ID)")
 # These name this node's files or this node's identity, and would mislead another node.
 _NODE_SPECIFIC = re.compile(r"AWS_(.*PROFILE|.*_FILE|CONTAINER_.*|ROLE_.*|EXECUTION_ENV|DATA_PATH|CA_BUNDLE)")
 _NODE_IDENTITIES = ("assume-role-with-web-identity", "container-role", "iam-role")
@@ -21,7 +21,7 @@ def remember(*secrets: str | None) -> None:
 
 def redact(text: str) -> str:
     """Blank this process's secrets, passwords in URLs and request signatures out of a message."""
-    secrets = _remembered | {os.environ.get(name, "") for name in _SECRET_VARIABLES}
+    secrets = _remembered | {value for name, value in os.environ.items() if _SECRET_VARIABLE.fullmatch(name)}
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _MIN_SECRET_LENGTH:
             text = text.replace(secret, "***")

@@ -145,3 +145,16 @@ def test_the_built_in_recipes_and_the_examples(tmp_path, monkeypatch, flags):
     report = check(*parse([*flags.split(), "--run", "unused", "--steps", "100", "--device", "cpu"]))
     print(report)
     assert report.ok and not report.findings and "in a plain loop" in report.compared, report
+
+
+def test_the_programs_default_dtype_applies(quick_check):
+    def loss(model, x):
+        assert x.dtype == model.head.weight.dtype == torch.float64
+        return model(x).square().mean()
+
+    torch.set_default_dtype(torch.float64)
+    try:
+        report = quick_check(recipe(data=lambda: torch.randn(20, 5), loss=loss), steps=2)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert report.ok and not report.findings and not report.notices, report

@@ -229,6 +229,13 @@ def test_secrets_are_blanked(bucket):
     assert text == "key *** at ftp://***@host/x?X-Amz-Signature=***&part=1"
 
 
+@pytest.mark.parametrize("name", ["HF_TOKEN", "WANDB_API_KEY", "RAY_AUTH_TOKEN", "AZURE_CLIENT_SECRET"])
+def test_other_services_secrets_are_blanked(monkeypatch, name):
+    monkeypatch.setenv(name, "sesame-sesame")
+    monkeypatch.setenv("HF_TOKEN_PATH", "/etc/hub/token")
+    assert redact("sesame-sesame in /etc/hub/token") == "*** in /etc/hub/token"
+
+
 def test_a_profile_travels_as_keys_and_this_nodes_files_stay(monkeypatch, tmp_path):
     (tmp_path / "keys").write_text("[lab]\naws_access_key_id = lab-key-id\naws_secret_access_key = lab-secret\n")
     (tmp_path / "config").write_text("[profile lab]\nregion = eu-west-1\nendpoint_url = http://127.0.0.1:9\n")

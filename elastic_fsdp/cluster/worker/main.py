@@ -26,6 +26,7 @@ from elastic_fsdp.cluster.worker.link import Link
 from elastic_fsdp.cluster.worker.snapshot_client import NoRoom, SlotReader, send_snapshot
 from elastic_fsdp.config import Config
 from elastic_fsdp.distributed.mesh import world_size
+from elastic_fsdp.distributed.torch_settings import apply_settings
 from elastic_fsdp.errors import ConfigError, RecipeError
 from elastic_fsdp.recipe import Recipe
 
@@ -47,6 +48,7 @@ def run_worker(mailbox: Any, generation: int, device_type: str, threads: int, wa
         gc.enable()  # the backend had turned it off for them
         forward_output(link.control.send, printed=setup.forward_output)
         torch.set_num_threads(threads)
+        apply_settings(setup.torch_settings)
         if watch_preemption:
             threading.Thread(target=_watch_preemption, args=(link,), daemon=True).start()
         worker = _RayWorker(link, setup.job, device_type)
