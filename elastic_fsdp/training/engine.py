@@ -166,6 +166,7 @@ class Engine:
 
     def _build_extras(self) -> dict[str, Any]:
         if self._extras is None:
-            self._extras = build_extras(self._recipe.extras, self.model, self._config.seed)
-            self._modules.attributes.mark_built()
+            with self._modules.shards.running():
+                self._extras = build_extras(self._recipe.extras, self.model, self._config.seed)
+            self._modules.mark_built()
         return self._extras

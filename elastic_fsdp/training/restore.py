@@ -79,7 +79,7 @@ def restore(
             raise CheckpointError(f"the training state has version {record['version']}; upgrade elastic-fsdp")
         position = Position.from_state(record["position"])
         saved_modules = modules.read(stored)
-        buffer_diff.resize(sharded.model, saved_modules.record.get("resized", ()), stored, sharded.device)
+        modules.resize(saved_modules, stored)
     state = model_state(sharded.model)
     with raise_on_all_ranks():
         changes = listing(differences(state, stored), separator="; ")
@@ -112,13 +112,15 @@ def restore(
                 "--allow-changes model to drop their state"
             )
         notify(f"dropped the state of the extras {listing(dropped)}")
-    modules.load_attributes(saved_modules)
+    modules.load_attributes(saved_modules, edited=bool(changes))
     optimizers.load_frozen(header["frozen",], notify)
-    for name, extra in extras.items():
-        if name in loaded_extras:
-            extra.load_state_dict(loaded_extras[name])
-        else:
-            notify(f"the extra {name!r} is not in the checkpoint, so it starts afresh")
+    with modules.running_extras(), modules.shards.running():
+        for name, extra in extras.items():
+            if name in loaded_extras:
+                extra.load_state_dict(loaded_extras[name])
+            else:
+                notify(f"the extra {name!r} is not in the checkpoint, so it starts afresh")
+    modules.check_rewiring(saved_modules)
     optimizers.load(loaded_optimizers, step, allowed=allow_hyperparameters, notify=notify)
     return step, record["conditions"]
 

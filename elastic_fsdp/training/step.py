@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +35,10 @@ _UNEVEN_MEANS = (
     "depends on micro_batch. Return (loss * n, n), where n is the number of terms: for a causal language model, "
     "n = (labels[:, 1:] != -100).sum()"
 )
+_SUM_OVER_SHARDS = (
+    "sums over a sharded tensor before weights or gradients are changed, and that sum's rounding depends on the "
+    "shards. Sum over its .full_tensor(), or for clipping set max_grad_norm"
+)
 _COMPILED = "the recipe's compiled code picks kernels by the shapes that a worker has seen, unless exact is set"
 
 
@@ -60,9 +64,10 @@ class StepRunner:
     def __post_init__(self) -> None:
         self._buffers = self.modules.buffers
         self._findings = self.modules.findings
-        self._reducer = GradientReducer(self.sharded, ordered=self.ordered)
         self._order_check = OrderCheck(self.sharded, compiled=self.config.compile)
-        self._parameters = Parameters(self.sharded, self.config, self._order_check, self._findings)
+        self._parameters = Parameters(self.sharded, self.config, self._order_check, self.modules.hooks, self._findings)
+        # The newer hook runs first, and the reducer's must see FSDP's own parameters.
+        self._reducer = GradientReducer(self.sharded, ordered=self.ordered)
         self._metrics = StepMetrics(self.sharded.device)
         self._first_pass = True
 
@@ -108,7 +113,7 @@ class StepRunner:
             self._buffers.finish_step(buffer_flags, buffers_changed, batches.count, self._findings)
             if has_writes:
                 parameters.keep_writes()
-            self.optimizers.step()
+            self.optimizers.step(around_hook=self._on_shards)
         reducer.clear()
         self.optimizers.step_schedulers(skipped=skipped)
         return StepResult(metrics, batches.samples, totals.weight, data_wait, skipped, tuple(map(int, votes)))
@@ -118,9 +123,14 @@ class StepRunner:
         told = {name: extra for name, extra in extras.items() if hasattr(extra, "after_step")}
         if not told:
             return
-        with self._parameters.whole_on_call(), watch_collectives(self._collective_in_extra), explained():
+        with (
+            self.modules.running_extras(),
+            self._parameters.whole_on_call(),
+            watch_collectives(self._collective_in_extra),
+            explained(),
+        ):
             for name, extra in told.items():
-                with self._order_check.extra(name):
+                with self._order_check.extra(name), self._on_shards():
                     extra.after_step(step)
 
     def evaluate(self, batches: StepBatches) -> dict[str, float]:
@@ -129,7 +139,12 @@ class StepRunner:
         self._begin()
         root.eval()
         try:
-            with torch.no_grad(), watch_collectives(self._collective_in_evaluation), explained():
+            with (
+                torch.no_grad(),
+                self.modules.attributes.evaluation(batches.count, self._findings),
+                watch_collectives(self._collective_in_evaluation),
+                explained(),
+            ):
                 for micro in batches:
                     with self._micro_batch(None, batches.count):
                         self._forward(micro, 0, batches, "evaluation")
@@ -177,6 +192,7 @@ class StepRunner:
     @contextmanager
     def _micro_batch(self, index: int | None, count: int) -> Iterator[None]:
         """With no `index`, what the micro-batch does to buffers and parameters leaves no trace."""
+        self.modules.attributes.next_pass()
         with self._buffers.micro_batch(index, count):
             yield
         self._parameters.end_pass(index, count)
@@ -202,6 +218,15 @@ class StepRunner:
         seed_all(self.config.seed, step, batches.count - 1 if micro.index is None else micro.index, purpose)
         with self._order_check.forward(purpose):
             return self.sharded.root(run)
+
+    def _on_shards(self) -> AbstractContextManager[None]:
+        """For the user's code that works on the sharded model."""
+
+        def on_rounding(line: str) -> None:
+            if self.ordered:
+                self._findings.add(f"sum at {line}", f"{line} {_SUM_OVER_SHARDS}", obstacle=True)
+
+        return self.modules.shards.running(on_rounding)
 
     def _collective_in_training(self, call: Collective) -> None:
         if self._reach(call):

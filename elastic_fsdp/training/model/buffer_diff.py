@@ -6,10 +6,12 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from elastic_fsdp.checkpoint.state import Key, Stored, layout_of
 from elastic_fsdp.config import Config
+from elastic_fsdp.distributed.collectives import all_gather_object
 from elastic_fsdp.distributed.fqn import cleaner
 from elastic_fsdp.errors import ResumeMismatch
 from elastic_fsdp.recipe import Recipe
@@ -32,7 +34,13 @@ def declare(sharded: ShardedModel, non_persistent: Mapping[Key, Tensor], recipe:
         with suppress(Exception):  # Their values may depend on weights that are not loaded yet.
             meta_init.initialize(sharded, others, recipe, seed)
             on_meta = set()
-    return {name: _sketch(buffer) for name, buffer in buffers.items() if id(buffer) not in on_meta}
+    own = {name: _sketch(buffer) for name, buffer in buffers.items() if id(buffer) not in on_meta}
+    # Values that no seed fixes tell nothing of an edit. All ranks must come to the same verdict.
+    first = [own]
+    dist.broadcast_object_list(first, src=0)
+    differing = {name for name, sketch in first[0].items() if not _close(sketch, own.get(name, []))}
+    differing = differing.union(*all_gather_object(differing))
+    return {name: sketch for name, sketch in first[0].items() if name not in differing}
 
 
 def keep_from_checkpoint(
@@ -72,7 +80,7 @@ def resize(model: nn.Module, names: Collection[str], stored: Stored, device: tor
     modules = {clean(path): module for path, module in model.named_modules(remove_duplicate=False)} if names else {}
     for name in names:
         path, _, attribute = name.rpartition(".")
-        layout = stored.entries["model", name]
+        layout = stored.entries.get(("model", name))
         if layout and path in modules and attribute != "_extra_state":
             with suppress(KeyError):  # The name is no longer a buffer's, which the comparison of the models reports.
                 modules[path].register_buffer(attribute, torch.empty(layout[0], dtype=layout[1], device=device))

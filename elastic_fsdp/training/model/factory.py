@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode  # Its documented home, despite the underscore.
 
 from elastic_fsdp.config import Config
@@ -21,6 +22,9 @@ from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.training.model.sharding import PreparedModel, prepare
+
+_EMPTY = (torch.empty, torch.empty_like, torch.Tensor.new_empty)
+_MAX_REUSED_BYTES = 32 * 2**20  # More come straight from the system, as zeros.
 
 
 # These two pass through the user's code, which must not be able to catch them by accident.
@@ -32,6 +36,17 @@ class NeedsCuda(BaseException):
     """The factory uses the GPU, which this process does not have yet."""
 
 
+class _ZeroWhatIsEmpty(TorchFunctionMode):
+    """A buffer from `torch.empty` would differ in each process, which a resume would take for an edit."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        on_host = func in _EMPTY and type(result) is torch.Tensor and result.is_cpu and result.layout == torch.strided
+        if on_host and result.nbytes <= _MAX_REUSED_BYTES:
+            result.untyped_storage().fill_(0)
+        return result
+
+
 def call_factory(recipe: Recipe, seed: int) -> nn.Module:
     """The recipe's model, built under `seed`, without DDP."""
     seed_all(seed, 0, 0, "model")
@@ -39,7 +54,8 @@ def call_factory(recipe: Recipe, seed: int) -> nn.Module:
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(seed)
-    model = recipe.model()
+    with _ZeroWhatIsEmpty():
+        model = recipe.model()
     if not isinstance(model, nn.Module):
         raise RecipeError(f"Recipe.model must return a torch.nn.Module, but returned a {type(model).__name__}")
     model = model.module if isinstance(model, DistributedDataParallel) else model

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+
+from elastic_fsdp.training.passes.attribute_values import PLAIN, copy_data, has_memory, is_helper
 
 MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 _SMALL_BYTES = 2**16  # A larger tensor is copied only if the block's first pass changes it.
@@ -57,14 +58,26 @@ def recomputed_with_state(block: nn.Module, forward: Callable[..., Any]) -> Call
 
 def _copy_state(state: State, constant: dict[int, Tensor], copies: list[tuple[Tensor, Tensor]]) -> State:
     """Copy all but the `constant` tensors, and add each tensor with its copy to `copies`."""
+    done: dict[int, Any] = {}  # What several modules share, their copies share too.
 
     def copied(value: Any) -> Any:
+        if type(value) in PLAIN:
+            return value
+        if id(value) in done:
+            return done[id(value)]
         if isinstance(value, Tensor):
-            if isinstance(value, nn.Parameter) or value.requires_grad or id(value) in constant or value.is_sparse:
+            if isinstance(value, nn.Parameter) or id(value) in constant or value.is_sparse:
                 return value
-            copies.append((value, value.clone()))
-            return copies[-1][1]
-        return copy.copy(value) if type(value) in (list, dict, set, deque) else value
+            if value.requires_grad or (type(value) is Tensor and not has_memory(value)):
+                return value
+            done[id(value)] = value.clone()
+            copies.append((value, done[id(value)]))
+        elif is_helper(value):
+            done[id(value)] = copy.copy(value)
+            vars(done[id(value)]).update({name: copied(field) for name, field in vars(value).items()})
+        else:
+            done[id(value)] = copy_data(value)
+        return done[id(value)]
 
     def copied_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
         own = {name: copied(value) for name, value in attributes.items() if name not in MODULE_INTERNALS}

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -153,6 +153,19 @@ def find_tensors(model: nn.Module, members: Callable[..., Iterator[tuple[str, Te
             first_name = first_names.setdefault(id(tensor), f"{path}.{name}" if path else name)
             found.setdefault(first_name, PlacedTensor(tensor, [])).places.append((module, name))
     return found
+
+
+def hook_beside_fsdp(
+    unit: nn.Module, when: Literal["before gathering", "after gathering", "before freeing"], hook: Callable[..., Any]
+) -> None:
+    """Run a forward hook right beside FSDP's own. Nothing public puts a hook between two others."""
+    hook = torch.compiler.disable(hook)
+    hooks: Any = unit._forward_hooks if when == "before freeing" else unit._forward_pre_hooks
+    keys = list(hooks)
+    fsdp = next(key for key in keys if "fsdp._fully_shard" in (getattr(hooks[key], "__module__", None) or ""))
+    unit.register_forward_hook(hook) if when == "before freeing" else unit.register_forward_pre_hook(hook)
+    for later in keys[keys.index(fsdp) + (when == "after gathering") :]:
+        hooks.move_to_end(later)
 
 
 def _apply_fsdp(root: Root, blocks: list[nn.Module], mesh: DeviceMesh, config: Config) -> list[nn.Module]:

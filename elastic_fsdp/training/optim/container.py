@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -103,11 +103,19 @@ class Optimizers:
     def learning_rate(self) -> float:
         return float(self.optimizers[0].param_groups[0].get("lr") or 0.0)
 
-    def step(self) -> None:
+    def step(self, around_hook: Callable[[], AbstractContextManager[None]]) -> None:
+        def wrap(hook: Callable[..., Any]) -> Callable[..., Any]:
+            def run(*args: Any, **kwargs: Any) -> Any:
+                with around_hook():
+                    return hook(*args, **kwargs)
+
+            return run
+
         if self._with_modes:
             self._trained |= {id(parameter) for parameter in self._named.values() if parameter.requires_grad}
         for state in self.states:
-            state.call("step")
+            with state.parts.wrapping_hooks(wrap):
+                state.call("step")
 
     def step_schedulers(self, *, skipped: bool) -> None:
         for schedule in filter(None, self._schedules):

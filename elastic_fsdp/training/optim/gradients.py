@@ -15,7 +15,7 @@ from elastic_fsdp.distributed.fqn import reshard
 from elastic_fsdp.distributed.mesh import data_parallel_group, is_first_replica, shard_of_each_rank
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.training.model.blocks import has_rows
-from elastic_fsdp.training.model.sharding import Place, ShardedModel
+from elastic_fsdp.training.model.sharding import Place, ShardedModel, hook_beside_fsdp
 
 NORM_BINS = 256  # The squared norm travels as one sum for each exponent of a float32.
 _ELEMENTS_AT_ONCE = {"cpu": 2**17, "cuda": 2**24}  # Converted to float64 for a norm, which makes a copy.
@@ -51,7 +51,7 @@ class GradientReducer:
                 self._reduce_scatters.append(_OrderedReduceScatter(self, parameters))
                 unit.set_custom_reduce_scatter(self._reduce_scatters[-1])  # type: ignore[arg-type]
             after_unshard = functools.partial(self._after_unshard, numbered)
-            unit.register_forward_pre_hook(torch.compiler.disable(after_unshard))
+            hook_beside_fsdp(unit, "after gathering", after_unshard)
             if unit is sharded.model:
                 sharded.root.after_unshard = after_unshard
         self.parameters += [p for p in sharded.parameters.values() if isinstance(p, DTensor) and not has_rows(p)]
@@ -167,9 +167,10 @@ class GradientReducer:
         if whole.is_floating_point() or whole.is_complex():
             trained = whole.requires_grad
             whole.requires_grad_(True)  # It may be unfrozen later.
-            whole.register_post_accumulate_grad_hook(after_accumulate)
+            # The tensor's own methods would take these for the user's.
+            Tensor.register_post_accumulate_grad_hook(whole, after_accumulate)
             if not self._reduces_unused:
-                whole.register_hook(before_accumulate)
+                Tensor.register_hook(whole, before_accumulate)
             whole.requires_grad_(trained)
 
 

@@ -48,9 +48,12 @@ class Watch(TorchDispatchMode):
             if written := written_by(func, args, kwargs):
                 return written[0] if func._schema.returns else None
         result = func(*args, **kwargs)
-        if any(map(_is_cut, inputs)):
-            outputs = [tensor for tensor in operands(result) if tensor.is_floating_point()]
-            self.reduces |= reads_values(func) and not all(map(_is_cut, outputs))
+        if any(map(is_cut, inputs)):
+            outputs = operands(result)
+            if func.__name__.startswith("_foreach_"):  # Its list may have replicated parameters among the others.
+                outputs = [output for output, first in zip(outputs, inputs, strict=False) if is_cut(first)]
+            outputs = [tensor for tensor in outputs if tensor.is_floating_point()]
+            self.reduces |= reads_values(func) and not all(map(is_cut, outputs))
         return result
 
 
@@ -73,7 +76,7 @@ def reads_values(func: Any) -> bool:
     return not (name.endswith("_like") or name.startswith("new_"))
 
 
-def _is_cut(tensor: Tensor) -> bool:
+def is_cut(tensor: Tensor) -> bool:
     return isinstance(tensor, DTensor) and tensor.placements[-1].is_shard()
 
 

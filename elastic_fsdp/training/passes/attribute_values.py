@@ -1,20 +1,38 @@
 """The values that modules keep in attributes: noticing that one has changed, and saving it as plain data."""
 
+import argparse
+import copy
+import ctypes
+import enum
 import random
+import sys
 import weakref
 from collections import deque
 from collections.abc import Collection
 from itertools import islice
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from elastic_fsdp.errors import CheckpointError
 from elastic_fsdp.training.batches import map_tensors, tensors_in
 
 _MAX_ITEMS = 32  # Of a container, from each end, and of an object's fields, in which changes are looked for.
+_MAX_ELEMENTS = 1024  # Of an array, or a tensor on the host, whose values are compared.
 PLAIN = frozenset({bool, int, float, str, bytes, complex, type(None)})
+_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_DATA = (Tensor, list, tuple, dict, set, deque, np.generic, np.ndarray, *_GENERATORS)
+_CONSTANTS = (torch.dtype, torch.device, enum.Enum)
+
+
+class _Helper(NamedTuple):
+    """The fingerprint of a helper object."""
+
+    kind: type
+    fields: dict[str, Any]
 
 
 def fingerprint(value: Any, live: Collection[int], depth: int = 3) -> Any:
@@ -25,10 +43,11 @@ def fingerprint(value: Any, live: Collection[int], depth: int = 3) -> Any:
         if isinstance(value, nn.Parameter) or id(value) in live or value.is_inference():
             return Tensor
         reference = weakref.ref(value)  # Unlike the tensor's own id, this one is not reused while it is held.
-        return id(reference), value._version, reference  # Nothing public counts a tensor's changes.
+        return id(reference), value._version, _memory(value), reference  # Nothing public counts a tensor's changes.
     if isinstance(value, np.ndarray | np.generic):
-        return value.shape, value.flat[:_MAX_ITEMS].tobytes()
-    if (state := _generator_state(value)) is not None:
+        return value.shape, value.flat[:: 1 + value.size // _MAX_ELEMENTS].tobytes()
+    if isinstance(value, _GENERATORS):
+        state = _generator_state(value)
         return state.numpy().tobytes() if isinstance(state, Tensor) else repr(state)
     if not depth or isinstance(value, nn.Module):
         return type(value)
@@ -38,16 +57,48 @@ def fingerprint(value: Any, live: Collection[int], depth: int = 3) -> Any:
         return len(items), [fingerprint(item, live, depth - 1) for item in ends]
     if isinstance(value, set):
         return len(value)
-    return fingerprint(vars(value), live, depth) if _is_record(value) else type(value)
+    if is_helper(value):
+        return _Helper(type(value), {name: fingerprint(field, live, depth - 1) for name, field in vars(value).items()})
+    return type(value)
 
 
-def _is_record(value: Any) -> bool:
-    """Whether this is a small object of plain data, such as a schedule, and not a logger or a configuration."""
-    fields = getattr(value, "__dict__", None)
-    if type(fields) is not dict or not 0 < len(fields) <= _MAX_ITEMS:
+def _memory(tensor: Tensor) -> Any:
+    """Where a tensor lies, and on the host its first values. A write through `.data` leaves its version alone."""
+    if type(tensor) is not Tensor or tensor.requires_grad or not has_memory(tensor):
+        return None
+    if not (tensor.is_cpu and tensor.is_contiguous()):
+        return tensor.data_ptr()
+    return tensor.data_ptr(), ctypes.string_at(tensor.data_ptr(), min(tensor.numel(), _MAX_ELEMENTS) * tensor.itemsize)
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """False for a view of a parameter that FSDP has freed, and for tensors that never have memory of their own."""
+    try:
+        return tensor.untyped_storage().data_ptr() != 0
+    except RuntimeError:
         return False
-    kinds = (Tensor, list, tuple, dict, set, deque, np.generic, torch.Generator, random.Random, np.random.Generator)
-    return all(type(field) in PLAIN or isinstance(field, kinds) for field in fields.values())
+
+
+def is_helper(value: Any, depth: int = 2) -> bool:
+    """Whether this is a small object of data and functions, such as a schedule, and not a logger or a client."""
+    fields = getattr(value, "__dict__", None)
+    if (
+        type(fields) is not dict
+        or not 0 < len(fields) <= _MAX_ITEMS
+        or isinstance(value, (nn.Module, *_DATA, enum.Enum))
+    ):
+        return False
+    origin = type(value).__module__
+    if origin.partition(".")[0] in sys.stdlib_module_names or origin.startswith("torch.distributed."):
+        return isinstance(value, SimpleNamespace | argparse.Namespace)
+    return all(
+        _is_data(field) or callable(field) or isinstance(field, _CONSTANTS) or (depth and is_helper(field, depth - 1))
+        for field in fields.values()
+    )
+
+
+def _is_data(value: Any) -> bool:
+    return type(value) in PLAIN or isinstance(value, _DATA)
 
 
 def _generator_state(value: Any) -> Any:
@@ -55,20 +106,39 @@ def _generator_state(value: Any) -> Any:
         return value.get_state()
     if isinstance(value, np.random.Generator):
         return value.bit_generator.state
-    return value.getstate() if type(value) is random.Random else None
+    if isinstance(value, np.random.RandomState):
+        return [part.tolist() if isinstance(part, np.ndarray) else part for part in value.get_state()]
+    return None if isinstance(value, random.SystemRandom) else value.getstate()
 
 
-def encode(value: Any) -> tuple[str, Any]:
-    """`value` as its kind and plain data, for `decode`."""
-    if (state := _generator_state(value)) is not None:
-        return "generator", state
+def copy_data(value: Any) -> Any:
+    """A copy of a generator, an array or a container, whose items are shared. Anything else comes back as it is."""
+    if isinstance(value, torch.Generator):
+        return torch.Generator(value.device).set_state(value.get_state())
+    if isinstance(value, (np.ndarray, *_GENERATORS)) and not isinstance(value, random.SystemRandom):
+        return copy.deepcopy(value)
+    return copy.copy(value) if isinstance(value, list | dict | set | deque) else value
+
+
+def encode(value: Any, built: Any = None) -> tuple[str, Any]:
+    """`value` as its kind and plain data, for `decode`. `built` is the fingerprint of what the recipe puts there."""
+    if isinstance(value, _GENERATORS):
+        return "generator", _generator_state(value)
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return "array", torch.tensor(value)
     if isinstance(value, deque):
         return "deque", (encode(list(value)), value.maxlen)
-    if not isinstance(value, Tensor | nn.Module | dict) and _is_record(value):
-        return "record", {name: encode(field) for name, field in vars(value).items()}
-    kind = "on host" if all(tensor.is_cpu for tensor in tensors_in(value)) else "on device"
+    if isinstance(value, torch.device) and value.type != "cpu":
+        return "device", None  # Each worker has its own.
+    if is_helper(value):
+        if not isinstance(built, _Helper) or built.kind is not type(value):
+            raise CheckpointError(f"a {type(value).__name__} is made only after the model is built")
+        fields = {name: field for name, field in vars(value).items() if _is_data(field) or is_helper(field)}
+        return "record", {name: encode(field, built.fields.get(name)) for name, field in fields.items()}
+    tensors = tensors_in(value)
+    if not all(has_memory(tensor) for tensor in tensors if tensor.numel() and tensor.layout == torch.strided):
+        raise CheckpointError("they refer to parameters")
+    kind = "on host" if all(tensor.is_cpu for tensor in tensors) else "on device"
     return kind, map_tensors(value, lambda tensor: tensor.detach().to("cpu", copy=True))
 
 
@@ -79,20 +149,14 @@ def decode(encoded: tuple[str, Any], built: Any, device: torch.device) -> Any:
         return data.numpy()
     if kind == "deque":
         return deque(decode(data[0], None, device), data[1])
+    if kind == "device":
+        return device
     if kind == "record":
         if built is not None:
             vars(built).update({name: decode(field, vars(built).get(name), device) for name, field in data.items()})
         return built
     if kind == "generator":
-        if isinstance(data, Tensor):
-            return (built or torch.Generator(device)).set_state(data)
-        if isinstance(data, dict):
-            built = built or np.random.default_rng()
-            built.bit_generator.state = data
-        else:
-            built = built or random.Random()
-            built.setstate(data)
-        return built
+        return _set_generator(built, data, device)
     value = map_tensors(data, lambda tensor: tensor.to(device)) if kind == "on device" else data
     if isinstance(built, list) and isinstance(value, list):
         built[:] = value
@@ -101,4 +165,22 @@ def decode(encoded: tuple[str, Any], built: Any, device: torch.device) -> Any:
         built.update(value)
     else:
         return value
+    return built
+
+
+def _set_generator(built: Any, state: Any, device: torch.device) -> Any:
+    if isinstance(state, Tensor):
+        on_host = state.numel() == torch.Generator().get_state().numel()
+        return (built or torch.Generator("cpu" if on_host else device)).set_state(state)
+    if isinstance(state, dict):
+        built = built or np.random.default_rng()
+        built.bit_generator.state = state
+    elif isinstance(state, list):
+        built = built or np.random.RandomState()
+        built.set_state(tuple(state))
+    elif state is None:
+        return random.SystemRandom()
+    else:
+        built = built or random.Random()
+        built.setstate(state)
     return built

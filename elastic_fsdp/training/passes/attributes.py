@@ -1,9 +1,8 @@
 """State that modules keep in plain attributes: it is saved, and named where it differs from rank to rank."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import xxhash
@@ -16,11 +15,10 @@ from elastic_fsdp.errors import CheckpointError
 from elastic_fsdp.text import listing, size
 from elastic_fsdp.training.batches import tensors_in
 from elastic_fsdp.training.model.recompute import MODULE_INTERNALS
+from elastic_fsdp.training.passes.attribute_use import Accesses, Slot, unused_among
 from elastic_fsdp.training.passes.attribute_values import PLAIN, decode, encode, fingerprint
 from elastic_fsdp.training.passes.compiler import compiled_graphs
 from elastic_fsdp.training.passes.findings import Findings
-
-Slot = tuple[str, str]  # A module's path, and a name. A module is no key, since the hash of a metric changes.
 
 MAX_SAVED_BYTES = 64 * 2**20  # Of the tensors in one module's attributes.
 MAX_CACHE_BYTES = 2**18  # The same, where a pass has set them just once. More are left for a pass to compute again.
@@ -30,55 +28,103 @@ _MISSING = object()
 class Attributes:
     """Compares the modules' attributes before and after each step's passes.
 
-    One that the passes write without reading it, such as a block's last output, is scratch. One that they change in
-    two steps, and read before they change it, is carried from pass to pass. Buffers that are not `live` count too.
+    One that the passes write without reading it, such as a block's last output, is scratch. Any other that they change
+    in two steps is carried from pass to pass. Buffers that are not `live` count too.
     """
 
-    def __init__(self, model: nn.Module, live: Collection[Tensor], device: torch.device) -> None:
+    def __init__(
+        self, model: nn.Module, live: Collection[int], hooks: Callable[[], int], device: torch.device, precision: str
+    ) -> None:
+        """`live` has ids, and `hooks` counts those of the model."""
+        self._hooks = hooks
         clean = cleaner(model)
         self._modules = {clean(path): module for path, module in model.named_modules()}
-        self._live = {id(tensor) for tensor in live}
+        self._live = live
         self._device = device
+        self._precision = precision
         self._built: dict[Slot, Any] = {}
-        self._hooks = 0
+        self._latest: dict[Slot, Any] = {}
         self._changed_before: set[Slot] = set()
         self._to_observe: list[Slot] = []
+        self._accesses = Accesses(self._modules)
         self._scratch: set[Slot] = set()
         self._carried: set[Slot] = set()
+        self._no_caches: set[str] = set()  # The modules whose loaded attributes are more than a cache.
+        self._count = 1
 
     def mark_built(self) -> None:
         """Take the present values for the recipe's own. Only what changes from here on is saved."""
-        self._built = self._fingerprints()
-        self._hooks = self._count_hooks()
+        self._built = self._latest = self._fingerprints()
 
     @contextmanager
     def passes(self, count: int, findings: Findings, wrote_parameters: Callable[[], bool]) -> Iterator[None]:
         """Watch the passes of a step of `count` micro-batches."""
-        before = self._fingerprints()
-        observed, self._to_observe = self._to_observe, []
-        with self._reads_of(observed) as read:
+        before, hooks = self._fingerprints(), self._hooks()
+        # Compiled code reads attributes unseen.
+        observed, self._to_observe = [] if compiled_graphs() else self._to_observe, []
+        accesses = self._accesses = Accesses(self._modules)
+        held = {slot: tensors for slot in observed if (tensors := self._own_tensors(slot))}
+        with accesses.watch(observed), unused_among(held) as unused:
             yield
-        changed = [slot for slot in _changed(before, self._fingerprints()) if slot not in self._scratch]
-        if changed and self._count_hooks() > self._hooks:
-            # They record that hooks were installed, which a new process must do again.
-            self._scratch.update(slot for slot in changed if isinstance(self._value(slot), bool))
-            self._hooks = self._count_hooks()
+        self._count = count
+        changed = self._changes(before, hooks)
+        self._scratch.update(accesses.written - accesses.read)
         for slot in changed:
-            if any(tensor.grad_fn for tensor in tensors_in(self._value(slot))) or (
-                slot in observed and slot not in read
-            ):
+            has_graph = any(tensor.grad_fn for tensor in tensors_in(self._value(slot)))
+            if slot in observed:
+                replaced = slot in unused and _replaces(self._value(slot), held[slot])
+                is_scratch = slot not in accesses.read or replaced or (slot in unused and has_graph)
+            else:
+                is_scratch = has_graph and (slot in self._changed_before or compiled_graphs() > 0)
+            if is_scratch and slot not in self._carried:
                 self._scratch.add(slot)
         changed = [slot for slot in changed if slot not in self._scratch]
         # A flag that goes with a write to parameters is that of an initialisation from the first data.
-        carried = [slot for slot in changed if slot in self._changed_before or wrote_parameters()]
-        if not compiled_graphs():  # Compiled code reads attributes unseen.
-            self._to_observe = [slot for slot in changed if slot not in self._changed_before]
+        flags = [slot for slot in changed if wrote_parameters() and _is_flag(self._value(slot))]
+        carried = [slot for slot in changed if slot in self._changed_before or slot in flags]
+        self._to_observe = [slot for slot in changed if slot not in self._changed_before]
         self._changed_before.update(changed)
         if carried := [slot for slot in carried if slot not in self._carried]:
             self._carried.update(carried)
             self.state(findings)  # Says now what could not be saved.
         if count > 1:  # With one micro-batch, every rank runs the same one.
-            self._report(carried, [slot for slot in read if slot not in changed], findings)
+            self._report(carried, [slot for slot in accesses.read - self._scratch if slot not in changed], findings)
+
+    def next_pass(self) -> None:
+        self._accesses.next_pass()
+
+    @contextmanager
+    def evaluation(self, count: int, findings: Findings) -> Iterator[None]:
+        """Watch an evaluation of `count` micro-batches."""
+        before, hooks = self._fingerprints(), self._hooks()
+        yield
+        carried = [slot for slot in self._changes(before, hooks) if slot in self._carried]
+        if count > 1:
+            self._report(carried, [], findings)
+
+    @contextmanager
+    def extras(self, findings: Findings) -> Iterator[None]:
+        """Watch the extras' `after_step`, to which scratch attributes show the last micro-batch of their rank."""
+        accesses = Accesses(self._modules)
+        hooks = self._hooks()
+        scratch = [slot for slot in self._scratch if not isinstance(self._value(slot), bool)]
+        model = self._modules[""]
+        with (
+            accesses.watch(scratch if self._count > 1 and not compiled_graphs() else []),
+            # The model's own code may look at them, if an extra calls it.
+            model.register_forward_pre_hook(lambda *_: setattr(accesses, "paused", True), prepend=True),
+            model.register_forward_hook(lambda *_: setattr(accesses, "paused", False), always_call=True),
+        ):
+            yield
+        if self._hooks() > hooks:
+            self._changes(self._latest, hooks)
+        if names := listing(map(_name, sorted(accesses.read))):
+            findings.add(
+                f"extras read {names}",
+                f"an extra reads {names}, which each worker has from its own last micro-batch. Unless that is only "
+                "for a log, add to a buffer in the forward pass, and read that",
+                obstacle=True,
+            )
 
     def state(self, findings: Findings) -> dict[str, dict[str, Any]]:
         """The attributes that have changed since the model was built, by their module's path."""
@@ -89,11 +135,16 @@ class Attributes:
         state = {}
         for path, slots in changed.items():
             carried = not self._carried.isdisjoint(slots)
-            is_cache = not carried and self._changed_before.issuperset(slots)
+            is_cache = not carried and self._changed_before.issuperset(slots) and path not in self._no_caches
             # All of a module's changes or none, since a cache's length is of no use without the cache.
             try:
                 limit = MAX_CACHE_BYTES if is_cache else MAX_SAVED_BYTES
-                state[path] = _encode_module(self._modules[path], [name for _, name in slots], limit)
+                built = {name: self._built.get((path, name)) for _, name in slots}
+                state[path] = {
+                    "values": _encode_module(self._modules[path], built, limit),
+                    "by passes": [name for name in built if (path, name) in self._changed_before],
+                    "cache of": self._settings(path) if is_cache else None,
+                }
             except CheckpointError as error:
                 if not is_cache:
                     names = listing(map(_name, slots))
@@ -105,14 +156,46 @@ class Attributes:
                     )
         return state
 
-    def load(self, state: Mapping[str, Mapping[str, Any]]) -> None:
+    def load(self, state: Mapping[str, Mapping[str, Any]], *, edited: bool) -> None:
+        """Leave out the caches that may be out of date, which is all of them if the model has been `edited`."""
         for path, module in self._modules.items():
-            for name, (is_buffer, encoded) in state.get(path, {}).items():
+            if (saved := state.get(path)) is None:
+                continue
+            holds_tensors = bool(tensors_in(saved["values"]))
+            if saved["cache of"] and holds_tensors and (edited or saved["cache of"] != self._settings(path)):
+                continue
+            for name, (is_buffer, encoded) in saved["values"].items():
                 value = decode(encoded, _get(module, name), self._device)
                 if is_buffer:
                     module.register_buffer(name, value, persistent=False)
                 else:
                     setattr(module, name, value)
+            if not saved["cache of"]:
+                self._no_caches.add(path)
+            self._to_observe += [(path, name) for name in saved["by passes"]]
+        self._changed_before.update(self._to_observe)
+        self._latest = self._fingerprints()
+
+    def _changes(self, before: Mapping[Slot, Any], hooks_before: int) -> list[Slot]:
+        """What has changed and is not scratch."""
+        self._latest = self._fingerprints()
+        changed = _changed(before, self._latest)
+        if changed and self._hooks() > hooks_before:
+            # They record that hooks were installed, which a new process must do again.
+            self._scratch.update(slot for slot in changed if _is_flag(self._value(slot)))
+        return [slot for slot in changed if slot not in self._scratch]
+
+    def _settings(self, path: str) -> str:
+        """A digest of what a module may have computed a cache from: the numbers and words that it was built with."""
+        module = self._modules[path]
+        built = {name: self._built.get((path, name)) for name in sorted(vars(module)) if name != "training"}
+        settings = [(name, value) for name, value in built.items() if value is not None and type(value) in PLAIN]
+        return xxhash.xxh3_64_hexdigest(repr((settings, self._precision)).encode())
+
+    def _own_tensors(self, slot: Slot) -> list[Tensor]:
+        """The tensors in an attribute. Buffers have a watch of their own."""
+        tensors = tensors_in(vars(self._modules[slot[0]]).get(slot[1]))
+        return [] if any(id(tensor) in self._live for tensor in tensors) else tensors
 
     def _report(self, carried: list[Slot], set_once: list[Slot], findings: Findings) -> None:
         if names := listing(map(_name, carried)):
@@ -136,42 +219,35 @@ class Attributes:
                     digest=xxhash.xxh3_64_intdigest(tensor.double().cpu().numpy().tobytes()),
                 )
 
-    @contextmanager
-    def _reads_of(self, slots: list[Slot]) -> Iterator[set[Slot]]:
-        """Collect those of the `slots` that are read while they still hold their present value."""
-        watched = {(id(self._modules[slot[0]]), slot[1]): (slot, self._value(slot)) for slot in slots}
-        read: set[Slot] = set()
-
-        def observing(original: Any) -> Callable[[Any, str], Any]:
-            def get(module: Any, name: str) -> Any:
-                if (found := watched.get((id(module), name))) and _get(module, name) is found[1]:
-                    read.add(found[0])
-                return original(module, name)
-
-            return get
-
-        with ExitStack() as stack:
-            for kind in {type(self._modules[path]) for path, _ in slots}:
-                stack.enter_context(patch.object(kind, "__getattribute__", observing(kind.__getattribute__)))
-            yield read
-
-    def _count_hooks(self) -> int:
-        # Nothing public lists a module's hooks.
-        return sum(len(module._forward_hooks) + len(module._forward_pre_hooks) for module in self._modules.values())
-
     def _value(self, slot: Slot) -> Any:
         return _get(self._modules[slot[0]], slot[1])
 
     def _fingerprints(self) -> dict[Slot, Any]:
         found = {}
+        shared: dict[int, Any] = {}  # Many modules may hold one configuration.
         for path, module in self._modules.items():
             attributes = vars(module)
             for name in attributes.keys() - MODULE_INTERNALS:
                 value = attributes[name]
-                found[path, name] = value if type(value) in PLAIN else fingerprint(value, self._live)
+                if type(value) not in PLAIN and id(value) not in shared:
+                    shared[id(value)] = fingerprint(value, self._live)
+                found[path, name] = shared.get(id(value), value)
             for name, buffer in attributes["_buffers"].items():
                 found[path, name] = fingerprint(buffer, self._live)
         return found
+
+
+def _is_flag(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.numel() == 1 and not value.is_floating_point()
+    return isinstance(value, bool) or (isinstance(value, int) and value == 1)
+
+
+def _replaces(value: Any, old: list[Tensor]) -> bool:
+    """Whether `value` is a tensor or a container of tensors, and has none of the `old` ones."""
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+    gone = set(map(id, old))
+    return all(isinstance(item, Tensor) and id(item) not in gone for item in items)
 
 
 def _name(slot: Slot) -> str:
@@ -190,16 +266,16 @@ def _changed(before: Mapping[Slot, Any], after: Mapping[Slot, Any]) -> list[Slot
     return sorted(slot for slot, value in after.items() if [before.get(slot, _MISSING)] != [value])
 
 
-def _encode_module(module: nn.Module, names: list[str], max_bytes: int) -> dict[str, tuple[bool, Any]]:
+def _encode_module(module: nn.Module, built: dict[str, Any], max_bytes: int) -> dict[str, tuple[bool, Any]]:
     """Some of one module's attributes, each with whether it is a buffer. Raises if they cannot be saved."""
     # Nothing public tells which buffers are in the model's own state already.
     buffers, non_persistent = module._buffers, module._non_persistent_buffers_set
-    found = {name: _get(module, name) for name in names if name not in buffers or name in non_persistent}
+    found = {name: _get(module, name) for name in built if name not in buffers or name in non_persistent}
     tensors = tensors_in(found)
     if any(isinstance(tensor, DTensor) for tensor in tensors):
         raise CheckpointError("they hold sharded tensors")
     if sum(tensor.numel() * tensor.itemsize for tensor in tensors) > max_bytes:
         raise CheckpointError(f"they take more than {size(max_bytes)}")
-    encoded = {name: (name in buffers, encode(value)) for name, value in found.items()}
+    encoded = {name: (name in buffers, encode(value, built[name])) for name, value in found.items()}
     values.dump("one of them", encoded)
     return encoded

@@ -2,8 +2,9 @@
 
 Every micro-batch starts from the buffers that its step started with. What the micro-batches only add or append to a
 buffer is joined in their order. Of any other change, such as to BatchNorm's statistics, only the first micro-batch's
-is kept. So fillers, evaluation and skipped steps leave no trace. A buffer that takes another shape in any other way is
-left alone here, and counts as an attribute.
+is kept. So fillers, evaluation and skipped steps leave no trace. A buffer that is replaced by one of another shape is
+left alone here, and counts as an attribute. Numbers and flags that a module changes along with a buffer, such as how
+much of a table is filled, follow that buffer.
 """
 
 import math
@@ -25,6 +26,7 @@ from elastic_fsdp.distributed.fqn import cleaner
 from elastic_fsdp.distributed.mesh import data_parallel_group, data_parallel_size
 from elastic_fsdp.text import listing
 from elastic_fsdp.training.model.sharding import PlacedTensor, find_tensors
+from elastic_fsdp.training.passes.attribute_values import PLAIN
 from elastic_fsdp.training.passes.buffer_use import Use, new_marker
 from elastic_fsdp.training.passes.findings import Findings
 
@@ -38,10 +40,16 @@ class _Buffer:
     persistent: bool
     is_norm: bool
     before: Tensor | None = None  # Its value at the start of the step, if it can be written to.
+    shape: torch.Size | None = None  # The same for its shape, which `resize_` can change.
+
+    @property
+    def is_resized(self) -> bool:
+        return self.placed.tensor.shape != self.shape
 
     @property
     def current(self) -> Tensor | None:
-        return getattr(*self.placed.places[0], None)
+        module, name = self.placed.places[0]
+        return module._buffers.get(name)  # `getattr` would count as the model's own reading of it.
 
     def rebind(self, *, counted: bool) -> None:
         """Take `self.mean = ...` for an update like any other. If the buffer is not persistent, it is a cache's."""
@@ -67,29 +75,34 @@ class Buffers:
         markers: dict[tuple[type, str], Any] = defaultdict(new_marker)
         places = {buffer: buffer.placed.places[0] for buffer in self._all if not buffer.is_norm}
         self._observed = {buffer: markers[_own_class(module), name] for buffer, (module, name) in places.items()}
-        self._writable = [buffer for buffer in self._all if _is_writable(buffer.placed.tensor)]
-        self.live = [buffer.placed.tensor for buffer in self._writable]
-        self._words = [math.ceil(tensor.nbytes / 16) * 16 // _WORD for tensor in self.live]  # Aligned for every dtype.
-        self._flat_before, self._before = self._flat_copy(device)
-        self._flat_first, self._first = self._flat_copy(device)  # After the step's first micro-batch.
-        self._flat_now, self._now = self._flat_copy(device)
-        for buffer, before in zip(self._writable, self._before, strict=True):
-            buffer.before = before
+        self._holders: dict[int, list[_Buffer]] = defaultdict(list)  # By the id of the module.
+        for buffer, (module, _) in places.items():
+            self._holders[id(module)].append(buffer)
+        self._device = device
+        self.live_ids: set[int] = set()
+        self._lay_out()
         self._first_changed = torch.zeros((), dtype=torch.bool, device=device)
-        # The words that were changed under the rule of the first micro-batch, and those that have had no notice yet.
-        self._overwritten = torch.zeros_like(self._flat_now, dtype=torch.bool)
-        self._unreported = torch.ones_like(self._overwritten)
         self._added: dict[_Buffer, dict[int, Tensor]] = defaultdict(dict)  # By the micro-batch's index.
         self._appended: dict[_Buffer, dict[int, Tensor]] = defaultdict(dict)
         self._counters: list[_Buffer] = []
+        # What else the first micro-batch did, by the buffer's name: its resized value, and attributes that follow it.
+        self._first_resized: dict[str, Tensor] = {}
+        self._first_attributes: dict[str, dict[str, Any]] = {}
 
     def begin(self) -> None:
         """Call before a step or an evaluation."""
         self._rebind()
+        if any(buffer.is_resized for buffer in self._all):
+            self._lay_out()
         _copy(self._before, self.live)
         self._first_changed.zero_()
         self._added.clear()
         self._appended.clear()
+        self._first_resized, self._first_attributes = {}, {}
+
+    def built_with(self) -> dict[str, Tensor]:
+        """The buffers that are still the tensors which the model was built with."""
+        return {buffer.name: buffer.placed.tensor for buffer in self._all if buffer.current is buffer.placed.tensor}
 
     @contextmanager
     def micro_batch(self, index: int | None, count: int) -> Iterator[None]:
@@ -99,6 +112,7 @@ class Buffers:
             if (tensor := buffer.current) is not None:
                 uses[buffer] = use = Use(marker)
                 use.observe(tensor)
+        attributes = [dict(vars(held[0].placed.places[0][0])) for held in self._holders.values()]
         try:
             yield
         finally:
@@ -107,6 +121,11 @@ class Buffers:
         with torch.no_grad():
             added = [buffer for buffer, use in uses.items() if self._take_additions(buffer, use, index)]
             self._rebind()
+            for held, before in zip(self._holders.values(), attributes, strict=True):
+                self._put_back_attributes([buffer for buffer in held if buffer not in added], before, index)
+            for buffer in self._all:
+                if buffer.is_resized:
+                    self._put_back_shape(buffer, index)
             if self.live and index == 0:
                 _copy(self._first, self.live)
                 self._first_changed.copy_((self._flat_first != self._flat_before).any())
@@ -118,7 +137,11 @@ class Buffers:
 
     def host_flags(self) -> list[int]:
         """What this rank's micro-batches did. Sum these and `device_flags` over the ranks, for `finish_step`."""
-        return [bool(self._appended), *(buffer in self._added for buffer in self._observed)]
+        return [
+            bool(self._appended),
+            bool(self._first_resized or self._first_attributes),
+            *(buffer in self._added for buffer in self._observed),
+        ]
 
     def device_flags(self) -> Tensor:
         return torch.stack([self._first_changed, (self._overwritten & self._unreported).any()]).double()
@@ -126,7 +149,7 @@ class Buffers:
     @torch.no_grad()
     def finish_step(self, host: list[float], device: list[float], count: int, findings: Findings) -> None:
         """Give every rank the changes of a step of `count` micro-batches."""
-        appended, *added = host
+        appended, first_has_more, *added = host
         first_changed, overwritten = device
         if first_changed:
             dist.broadcast(self._flat_first, group=data_parallel_group(), group_src=0)
@@ -139,6 +162,8 @@ class Buffers:
             self._join_appended()
         if overwritten:
             self._report_overwritten(findings)
+        if first_has_more:
+            self._share_first()
 
     def counter_at(self, tensor: Tensor) -> str | None:
         """The name of the buffer whose memory `tensor` shares, if it is one that has been summed over the ranks."""
@@ -161,13 +186,52 @@ class Buffers:
             buffer.placed.replace(start)
         own = buffer.placed.tensor
         same_layout = (current.shape, current.dtype) == (own.shape, own.dtype) and own.dtype != torch.bool
-        if use.kind != "adds" or buffer.before is None or start is not own or not same_layout:
+        if use.kind != "adds" or buffer.before is None or buffer.is_resized or start is not own or not same_layout:
             return False
         buffer.rebind(counted=True)
         if index is not None:
             # The first micro-batch's own result is kept, and so is not rounded twice.
             self._added[buffer][index] = own - buffer.before if index else torch.zeros_like(own)
         return True
+
+    def _put_back_attributes(self, held: list[_Buffer], before: dict[str, Any], index: int | None) -> None:
+        """If a micro-batch has changed one of the buffers that a module holds, undo its changes to plain attributes."""
+        now = vars(held[0].placed.places[0][0]) if held else {}
+        changed = {
+            name: value
+            for name, value in now.items()
+            if value is not before.get(name) and type(value) in PLAIN and type(before.get(name)) in PLAIN
+        }
+        changed = {name: value for name, value in changed.items() if value != before.get(name)}
+        if not changed or not any(
+            buffer.is_resized or (buffer.before is not None and not torch.equal(buffer.placed.tensor, buffer.before))
+            for buffer in held
+        ):
+            return
+        if index == 0:
+            self._first_attributes[held[0].name] = changed
+        for name in changed:
+            if name in before:
+                now[name] = before[name]
+            else:
+                del now[name]
+
+    def _put_back_shape(self, buffer: _Buffer, index: int | None) -> None:
+        tensor = buffer.placed.tensor
+        if index == 0:
+            self._first_resized[buffer.name] = tensor.to("cpu", copy=True)
+        tensor.data = tensor.new_zeros(buffer.shape or ()) if buffer.before is None else buffer.before.clone()
+
+    def _share_first(self) -> None:
+        first = [(self._first_resized, self._first_attributes)]
+        dist.broadcast_object_list(first, group=data_parallel_group(), group_src=0)
+        [(resized, attributes)] = first
+        for buffer in self._all:
+            vars(buffer.placed.places[0][0]).update(attributes.get(buffer.name, {}))
+            if buffer.name in resized:
+                buffer.placed.tensor.data = resized[buffer.name].to(self._device)
+        if resized:
+            self._lay_out()
 
     def _sum_additions(self, buffers: list[_Buffer], count: int) -> None:
         world = data_parallel_size()
@@ -220,9 +284,27 @@ class Buffers:
         for buffer in self._all:
             buffer.rebind(counted=False)
 
-    def _flat_copy(self, device: torch.device) -> tuple[Tensor, list[Tensor]]:
+    def _lay_out(self) -> None:
+        """Make room for copies of the buffers, in their present shapes."""
+        self._writable = [buffer for buffer in self._all if _is_writable(buffer.placed.tensor)]
+        self.live = [buffer.placed.tensor for buffer in self._writable]
+        self.live_ids.clear()
+        self.live_ids.update(map(id, self.live))
+        self._words = [math.ceil(tensor.nbytes / 16) * 16 // _WORD for tensor in self.live]  # Aligned for every dtype.
+        self._flat_before, self._before = self._flat_copy()
+        self._flat_first, self._first = self._flat_copy()  # After the step's first micro-batch.
+        self._flat_now, self._now = self._flat_copy()
+        for buffer in self._all:
+            buffer.before, buffer.shape = None, buffer.placed.tensor.shape
+        for buffer, before in zip(self._writable, self._before, strict=True):
+            buffer.before = before
+        # The words that were changed under the rule of the first micro-batch, and those that have had no notice yet.
+        self._overwritten = torch.zeros_like(self._flat_now, dtype=torch.bool)
+        self._unreported = torch.ones_like(self._overwritten)
+
+    def _flat_copy(self) -> tuple[Tensor, list[Tensor]]:
         """One block of words, and a view of it in the shape of each live buffer."""
-        flat = torch.zeros(sum(self._words), dtype=torch.int64, device=device)
+        flat = torch.zeros(sum(self._words), dtype=torch.int64, device=self._device)
         pieces = zip(flat.split(self._words), self.live, strict=True)
         return flat, [piece.view(torch.uint8)[: t.nbytes].view(t.dtype).view(t.shape) for piece, t in pieces]
 

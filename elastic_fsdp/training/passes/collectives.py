@@ -24,6 +24,7 @@ _METHODS = (
 _FUNCTIONS = ("all_reduce", "all_gather_tensor", "all_gather_single", "reduce_scatter_tensor", "reduce_scatter_single")
 _DTENSOR = os.path.join(TORCH, "distributed", "tensor", "")
 _OWN = (os.path.join(TORCH, "distributed", "fsdp", ""), os.path.join(PACKAGE, "training", ""))
+_SHARDS = os.path.join(PACKAGE, "training", "passes", "shards.py")  # It acts for the user's code.
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,7 @@ def watch_collectives(listener: Callable[[Collective], None]) -> Iterator[None]:
 def _user_caller(frame: FrameType | None) -> tuple[str, bool] | None:
     """The user's line and whether DTensor lies in between, or None for a collective of FSDP's or of the engine's."""
     by_dtensor = False
-    while frame and not frame.f_code.co_filename.startswith(_OWN):
-        file = frame.f_code.co_filename
+    while frame and (not (file := frame.f_code.co_filename).startswith(_OWN) or file == _SHARDS):
         if not file.startswith((TORCH, PACKAGE)):
             return f"{file}:{frame.f_lineno}", by_dtensor
         by_dtensor = by_dtensor or file.startswith(_DTENSOR)

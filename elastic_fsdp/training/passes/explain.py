@@ -25,6 +25,10 @@ _CAUSES = {
         f"pass, or by a result that the block does not return. Clone the view, return the result, {_FEWER_BLOCKS}"
     ),
 }
+_CAUSES["not supported with DTensor",] = _CAUSES["does not have a sharding strategy",] = (
+    "this operation does not work on a sharded tensor. Do it on p.full_tensor(), on every worker, and write the result "
+    "back with p.copy_(distribute_tensor(whole, p.device_mesh, p.placements))"
+)
 _CAUSES["data is not allocated",] = _CAUSES["storage of size 0",]
 
 

@@ -1,41 +1,52 @@
 """The user's hooks on parameters, run on the whole parameters that get each micro-batch's gradient."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.text import listing
 from elastic_fsdp.training.passes.findings import Findings
 
-# Nothing public lists a tensor's hooks.
+# Nothing public lists the hooks of a tensor or a module.
 _ON_GRADIENT = "_backward_hooks"
 _AFTER_ACCUMULATION = "_post_accumulate_grad_hooks"
+_ON_MODULES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+HOOK_METHODS = ("register_hook", "register_post_accumulate_grad_hook")
 
 
 class ParameterHooks:
-    def __init__(self, parameters: Mapping[str, Tensor]) -> None:
+    def __init__(self, model: nn.Module, parameters: Mapping[str, Tensor]) -> None:
         # The hooks see gradients that are divided by this, as they are in a plain loop. With None they do not run.
         self.divisor: float | None = None
         self._parameters = parameters
+        self._on_modules = [vars(module)[kind] for module in model.modules() for kind in _ON_MODULES]
         # By parameter and kind, torch's own dictionaries, from which a handle can still remove its hook.
         self._hooks: dict[str, dict[str, list[Mapping[int, Callable[..., Any]]]]] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._hooks
 
-    def collect(self) -> None:
+    def count(self) -> int:
+        """The number of hooks on the model's modules, and of those that have been collected."""
+        on_parameters = (hooks for kinds in self._hooks.values() for each in kinds.values() for hooks in each)
+        return sum(map(len, self._on_modules)) + sum(map(len, on_parameters))
+
+    def collect(self, names: Iterable[str] | None = None) -> None:
         """Take the hooks off the sharded parameters, where they would never run, or run on partial sums."""
-        for name, parameter in self._parameters.items():
+        for name in self._parameters if names is None else names:
+            parameter = self._parameters[name]
             for kind in (_ON_GRADIENT, _AFTER_ACCUMULATION):
                 if hooks := getattr(parameter, kind):
-                    self._hooks.setdefault(name, {_ON_GRADIENT: [], _AFTER_ACCUMULATION: []})[kind].append(hooks)
+                    kinds = self._hooks.setdefault(name, {_ON_GRADIENT: [], _AFTER_ACCUMULATION: []})
+                    kinds[kind] = [*filter(None, kinds[kind]), hooks]
                     setattr(parameter, kind, None)
 
     def attach(self, name: str, whole: Tensor) -> None:
-        whole.register_hook(lambda gradient: self._on_gradient(name, gradient))
-        whole.register_post_accumulate_grad_hook(lambda _: self._after_accumulation(name, whole))
+        # The tensor's own methods would take these for the user's.
+        Tensor.register_hook(whole, lambda gradient: self._on_gradient(name, gradient))
+        Tensor.register_post_accumulate_grad_hook(whole, lambda _: self._after_accumulation(name, whole))
 
     def report(self, findings: Findings, *, count: int, loss_is_mean: bool) -> None:
         """Say where the hooks of a step of `count` micro-batches see other gradients than in a plain loop."""

@@ -25,10 +25,10 @@ from elastic_fsdp.text import listing
 from elastic_fsdp.training.batches import map_tensors
 from elastic_fsdp.training.model.blocks import has_rows
 from elastic_fsdp.training.model.proxy import Need, make_proxy
-from elastic_fsdp.training.model.sharding import Place, ShardedModel, find_tensors
+from elastic_fsdp.training.model.sharding import Place, ShardedModel, find_tensors, hook_beside_fsdp
 from elastic_fsdp.training.passes.explain import user_line
 from elastic_fsdp.training.passes.findings import Findings
-from elastic_fsdp.training.passes.hooks import ParameterHooks
+from elastic_fsdp.training.passes.hooks import HOOK_METHODS, ParameterHooks
 from elastic_fsdp.training.passes.order_check import OrderCheck, Stop
 from elastic_fsdp.training.passes.writes import WriteWatch
 
@@ -41,6 +41,7 @@ class _Parameter:
     proxy: nn.Parameter | None = None
     whole: WriteWatch | None = None  # FSDP's, from the first time that its unit ran.
     hooked: bool = False
+    copy_hooked: bool = False
 
     @property
     def current(self) -> Any:
@@ -80,8 +81,10 @@ class _BlockOutput(torch.autograd.Function):
 
 
 class Parameters:
-    def __init__(self, sharded: ShardedModel, config: Config, order: OrderCheck, findings: Findings) -> None:
-        self.hooks = ParameterHooks(sharded.parameters)
+    def __init__(
+        self, sharded: ShardedModel, config: Config, order: OrderCheck, hooks: ParameterHooks, findings: Findings
+    ) -> None:
+        self.hooks = hooks
         self._sharded = sharded
         self._config = config
         self._order = order
@@ -205,6 +208,22 @@ class Parameters:
     def _hook_block(self, block: nn.Module, members: list[_Parameter]) -> None:
         entered_with: dict[_Parameter, Tensor] = {}
 
+        substitutes: dict[_Parameter, Tensor] = {}  # What `torch.func.functional_call` has put in their place.
+
+        def before_gathering(*_: Any) -> None:
+            substitutes.clear()
+            for each in members if self._in_forward else ():
+                current, whole = each.current, each.whole and each.whole.tensor
+                if current is not each.proxy and current is not each.sharded and current is not whole:
+                    substitutes[each] = current
+                if whole is not None and (self._resident or each in substitutes):
+                    each.install(whole)  # FSDP does so only if the block is not whole already.
+            if substitutes and self._config.activation_checkpointing and torch.is_grad_enabled():
+                raise RecipeError(
+                    f"{user_line()} runs a block with other tensors in the place of its parameters, which are gone "
+                    "when the block is recomputed. Turn off activation_checkpointing"
+                )
+
         def before(*_: Any) -> None:
             nonlocal entered_with
             if self._in_forward:
@@ -212,6 +231,8 @@ class Parameters:
                 self._note_writes_to_copies(members)
                 self._enter(members)
                 entered_with = {each: self._written[each] for each in members if each in self._written}
+                for parameter, substitute in substitutes.items():
+                    parameter.install(substitute)
 
         def before_resharding(_: Any, __: Any, output: Any) -> Any:
             if not self._in_forward:
@@ -226,12 +247,13 @@ class Parameters:
         def after(*_: Any) -> None:
             if self._in_forward:
                 self._hide(members)
+                for parameter in list(substitutes):
+                    parameter.install(substitutes.pop(parameter))
 
-        # The user's own hooks count as part of the block. Nothing public puts a hook between two others.
-        handle = block.register_forward_pre_hook(torch.compiler.disable(before))
-        _move_beside_fsdp(block._forward_pre_hooks, handle.id, after=True)
-        handle = block.register_forward_hook(torch.compiler.disable(before_resharding))
-        _move_beside_fsdp(block._forward_hooks, handle.id, after=False)
+        # The user's own hooks count as part of the block.
+        hook_beside_fsdp(block, "before gathering", before_gathering)
+        hook_beside_fsdp(block, "after gathering", before)
+        hook_beside_fsdp(block, "before freeing", before_resharding)
         block.register_forward_hook(torch.compiler.disable(after))
 
     def _enter(self, members: list[_Parameter]) -> None:
@@ -241,13 +263,32 @@ class Parameters:
             if parameter.whole is None or parameter.whole.tensor is not tensor:
                 vars(tensor).update(vars(parameter.sharded))
                 parameter.whole = WriteWatch(tensor)
+                self._take_hooks_of(tensor, parameter)
                 parameter.hooked = False
-            if not parameter.hooked and parameter.name in self.hooks and tensor.requires_grad:
-                self.hooks.attach(parameter.name, tensor)
-                parameter.hooked = True
+            if parameter.name in self.hooks:
+                self._attach_hooks(parameter)
             if parameter in self._written:
                 parameter.whole.set(self._written[parameter])
             parameter.whole.reset()
+
+    def _take_hooks_of(self, tensor: Tensor, parameter: _Parameter) -> None:
+        """Have the hooks that a pass registers on `tensor` join the others, and so outlive it."""
+
+        def register(method: str, hook: Any) -> Any:
+            handle = getattr(parameter.sharded, method)(hook)
+            self.hooks.collect([parameter.name])
+            self._attach_hooks(parameter)
+            return handle
+
+        vars(tensor).update({method: functools.partial(register, method) for method in HOOK_METHODS})
+
+    def _attach_hooks(self, parameter: _Parameter) -> None:
+        if parameter.whole and not parameter.hooked and parameter.whole.tensor.requires_grad:
+            self.hooks.attach(parameter.name, parameter.whole.tensor)
+            parameter.hooked = True
+        if (copy := self._copies.get(parameter)) and not parameter.copy_hooked and copy.tensor.requires_grad:
+            self.hooks.attach(parameter.name, copy.tensor)
+            parameter.copy_hooked = True
 
     def _hide(self, members: list[_Parameter]) -> None:
         """Put proxies in the place of shards."""
@@ -259,6 +300,7 @@ class Parameters:
                     resolve = functools.partial(self._resolve, parameter)
                     trainable = like.is_floating_point()
                     parameter.proxy = make_proxy(nn.Parameter(stand_in, trainable), parameter.name, resolve)
+                    self._take_hooks_of(parameter.proxy, parameter)
                 parameter.install(parameter.proxy)
 
     def _resolve(self, parameter: _Parameter, need: Need) -> Tensor:
@@ -295,9 +337,11 @@ class Parameters:
     def _copy(self, parameter: _Parameter, value: Tensor) -> nn.Parameter:
         copy = nn.Parameter(value.detach().to(self._sharded.device), parameter.sharded.requires_grad)
         vars(copy).update(vars(parameter.sharded))
-        if copy.requires_grad and parameter.name in self.hooks:
-            self.hooks.attach(parameter.name, copy)
         self._copies[parameter] = WriteWatch(copy)
+        self._take_hooks_of(copy, parameter)
+        parameter.copy_hooked = False
+        if parameter.name in self.hooks:
+            self._attach_hooks(parameter)
         return copy
 
     def _note_writes(self, members: list[_Parameter]) -> None:
@@ -347,12 +391,3 @@ class Parameters:
                 f"the forward pass writes to the parameters {names} while they are in bf16, which rounds small "
                 f"updates away. {advice}",
             )
-
-
-def _move_beside_fsdp(hooks: Any, key: int, *, after: bool) -> None:
-    """Make the newest of a module's hooks, which has this `key`, run right before or after FSDP's."""
-    keys = list(hooks)
-    fsdp = next(each for each in keys if "fsdp._fully_shard" in (getattr(hooks[each], "__module__", None) or ""))
-    for later in keys[keys.index(fsdp) + after :]:
-        if later != key:
-            hooks.move_to_end(later)

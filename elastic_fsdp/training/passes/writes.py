@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_DATA: Any = torch._C.TensorBase.data  # Tensor's own property, which the class below hides.
+DATA: Any = torch._C.TensorBase.data  # Tensor's own property, which the class below hides.
 
 
 class _WatchedParameter(nn.Parameter):
@@ -13,15 +13,21 @@ class _WatchedParameter(nn.Parameter):
 
     aliases: list[Tensor]
 
+    def __new__(cls, data: Any = None, requires_grad: bool = True) -> Any:
+        return nn.Parameter(data, requires_grad)  # A copy is an ordinary parameter.
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return nn.Parameter(self.detach(), self.requires_grad).__reduce_ex__(protocol)
+
     @property
     def data(self) -> Tensor:
-        alias = _DATA.__get__(self)
+        alias = DATA.__get__(self)
         self.aliases.append(alias)
         return alias
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        _DATA.__set__(self, value)
+        DATA.__set__(self, value)
 
 
 class WriteWatch:
@@ -42,16 +48,18 @@ class WriteWatch:
         self._aliases.clear()
 
     def written(self) -> bool:
+        if self.tensor.numel() and not self.tensor.untyped_storage().nbytes():
+            return False  # FSDP has freed it, as it does for `state_dict()`.
         if self.tensor._version != self._version or self.tensor.data_ptr() != self._address:
             return True
         return bool(self._aliases) and any(alias._version for alias in self._aliases)
 
     def set(self, value: Tensor) -> None:
         """Give it values, which neither autograd nor this watch takes for a write."""
-        _DATA.__get__(self.tensor).copy_(value)
+        DATA.__get__(self.tensor).copy_(value)
 
     def move_back(self) -> None:
         """After `p.data = ...`, return the parameter and its new values to its own memory."""
         if self.tensor.data_ptr() != self._home.data_ptr():
             self._home.copy_(self.tensor.detach())
-            _DATA.__set__(self.tensor, self._home)
+            DATA.__set__(self.tensor, self._home)

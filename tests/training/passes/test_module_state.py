@@ -1,7 +1,11 @@
 """State that a model keeps in buffers and attributes, and changes as it runs."""
 
 import itertools
+import os
+from dataclasses import replace
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,8 +14,9 @@ import torchmetrics
 from torch import nn
 
 from elastic_fsdp.errors import ResumeMismatch
+from elastic_fsdp.training.engine import Engine
 from elastic_fsdp.training.restore import check_resume
-from tests.support.engines import Block, Leg, Net, assert_matches_plain, config, plain, recipe, samples
+from tests.support.engines import Block, Leg, Net, assert_matches_plain, config, plain, recipe, resumed, samples
 from tests.support.oracle import (
     ONE_MICRO_BATCH,
     Case,
@@ -139,12 +144,89 @@ def hook_lazily(self, x):
         self.hooked = True
 
 
+def recur(self, x):
+    self.hidden = x.mean(0) + (0 if self.hidden is None else 0.5 * self.hidden.detach())
+    return x + self.hidden
+
+
+def centre_through_data(self, x):
+    self.centre.data.lerp_(x.detach().mean(0), 0.3)
+    return x - self.centre
+
+
+class Statistics:
+    def __init__(self):
+        self.mean, self.generator, self.decay = np.zeros(7, "float32"), np.random.RandomState(0), lambda: 0.5
+
+    def __call__(self, x):
+        self.mean *= self.decay() * self.generator.rand()
+        self.mean += x.detach().mean(0).numpy()
+        return x - torch.tensor(self.mean)
+
+
+def ramp_lazily(self, x):
+    self.ramp = self.ramp or Ramp()
+    return self.ramp(x)
+
+
+def collect(self, x):
+    self.sign = int(x[0, 0] > -0.6)
+    self.features["input"] = x.detach()
+    self.penalties.clear()
+    self.penalties.append(x.tanh().mean())
+    return x * (1 - 0.1 * self.sign) + self.penalties[0]
+
+
+def sampling(model):
+    return {"sampling": SimpleNamespace(after_step=torch.no_grad()(lambda step: model(torch.ones(1, 5))))}
+
+
+def with_room(self):
+    buffers(False, table=torch.zeros(7))(self)
+    self.filled = 0
+
+
+def fill_table(self, x):
+    if self.filled < 7:
+        self.table[:], self.filled = torch.arange(7).cos(), 7
+    return x * self.table
+
+
+def with_workspace(self):
+    torch.full((700,), float(os.getpid()))  # What the next allocation finds.
+    self.register_buffer("workspace", torch.empty(700), persistent=False)
+
+
+def mask_lazily(self, x):
+    if not self.hooked:
+        self.linear.weight.register_hook(lambda gradient: gradient.tril())
+        self.hooked = True
+
+
+def hook_at_step_two(block, step):
+    if step == 2:
+        block.linear.weight.register_hook(torch.zeros_like)
+
+
+def cached_rates(base):
+    def update(self, x):
+        if self.rates is None:
+            self.rates = self.base ** -(torch.arange(7) / 7)
+        return x * self.rates
+
+    return stateful(attributes(base=lambda: base, rates=lambda: None), update)
+
+
 def with_norm(self):
     self.norm = nn.BatchNorm1d(7)
 
 
 def with_spectral_norm(self):
     self.extra = nn.utils.parametrizations.spectral_norm(nn.Linear(7, 7))
+
+
+def with_observer(self):
+    self.observer = torch.ao.quantization.default_fused_per_channel_wt_fake_quant()
 
 
 def with_metric():
@@ -188,6 +270,9 @@ RECENT = stateful(buffers(memory=torch.empty(0, 7)), recent)
 CENTRED = stateful(buffers(centre=torch.zeros(7)), centre)
 WARMING = stateful(attributes(calls=int), warm_up)
 NORMED = stateful(with_norm, lambda self, x: self.norm(x))
+RECURRENT = stateful(attributes(hidden=lambda: None), recur)
+OBSERVED = stateful(with_observer, lambda self, x: self.observer(x.T).T)
+HELPED = stateful(attributes(helper=Statistics), lambda self, x: self.helper(x))
 AS_PLAIN = {
     "counts that an extra all-reduces": Case(balance(all_reduced)),
     "counts that an extra takes as they are": Case(balance(lambda load: load)),
@@ -195,8 +280,9 @@ AS_PLAIN = {
     "counts by assignment and through data": Case(stateful(COUNTS, count_rows)),
     "a buffer that grows": Case(GROWING),
     "a buffer that changes shape": Case(RECENT, ONE_MICRO_BATCH),
+    "buffers that are resized in place": Case(OBSERVED, ONE_MICRO_BATCH),
     "an attribute that counts": Case(WARMING, ONE_MICRO_BATCH),
-    "a generator": Case(stateful(attributes(generator=torch.Generator), jitter), ONE_MICRO_BATCH),
+    "a generator, recomputed": Case(stateful(attributes(generator=torch.Generator), jitter), RECOMPUTED),
     "a helper object": Case(stateful(attributes(ramp=Ramp), lambda self, x: self.ramp(x)), ONE_MICRO_BATCH),
     "an attribute that an extra sets": Case(
         stateful(
@@ -208,16 +294,33 @@ AS_PLAIN = {
     "scratch attributes": Case(stateful(attributes(), stash)),
     "a cache": Case(stateful(attributes(table=lambda: None), cache)),
     "hooks that are installed lazily": Case(stateful(attributes(hooked=bool), hook_lazily)),
+    "a hook on a parameter, installed lazily": Case(stateful(attributes(hooked=bool), mask_lazily)),
+    "a hidden state": Case(RECURRENT, ONE_MICRO_BATCH),
+    "an attribute that is changed through data": Case(
+        stateful(attributes(centre=lambda: torch.zeros(7)), centre_through_data), ONE_MICRO_BATCH
+    ),
+    "a helper with arrays and functions, recomputed": Case(HELPED, RECOMPUTED),
+    "scratch numbers and containers": Case(
+        stateful(attributes(features=dict, penalties=list), collect, extras=sampling)
+    ),
+    "a table with a length": Case(stateful(with_room, fill_table), {}, ("blocks.0.table", "first one is kept")),
+    "a buffer with no values": Case(stateful(with_workspace, lambda self, x: x)),
     "batch norm, recomputed": Case(NORMED, RECOMPUTED),
     "spectral norm, recomputed": Case(stateful(with_spectral_norm, lambda self, x: self.extra(x)), RECOMPUTED),
     "an attribute that counts, recomputed": Case(WARMING, RECOMPUTED),
 }
 FIRST_MICRO_BATCH = {
     "batch norm": Case(NORMED, {"global_batch": 8}, ("once a step", "blocks.0.norm.running_mean")),
+    "a quantization observer": Case(OBSERVED, {}, ("blocks.0.observer", "first one is kept")),
     "a moving average": Case(CENTRED, {}, ("blocks.0.centre", "first one is kept")),
 }
 NOT_EXACT = {
     "a carried number": (WARMING, "carries blocks.0.calls"),
+    "a hidden state in several micro-batches": (RECURRENT, "carries blocks.0.hidden"),
+    "scratch that an extra acts on": (
+        stateful(attributes(), stash, extras=after_step(lambda block, step: block.last_size)),
+        "extra reads blocks.0.last_size",
+    ),
     "a carried buffer of changing shape": (RECENT, "carries blocks.0.memory"),
     "a scale from the first data": (stateful(attributes(scale=lambda: None), scale_from_data), "set blocks.0.scale"),
     "a copy of counts, all-reduced": (balance(lambda load: all_reduced(load.clone())), "blocks.0.load"),
@@ -232,6 +335,11 @@ def runs(tmp_path_factory):
     others |= {
         "metric": [None, None, Leg(recipe(model=with_metric, loss=measured), 3, ONE_MICRO_BATCH, reset_metrics)],
         "evaluated": [Leg(GROWING, 1, after=lambda engine: engine.evaluate())],
+        "lazy helper": [Leg(stateful(attributes(ramp=lambda: None), ramp_lazily), 3, ONE_MICRO_BATCH)],
+        "carried in evaluation": [Leg(replace(WARMING, eval_data=samples), 2, ONE_MICRO_BATCH, Engine.evaluate)],
+        "late hook": resumed(recipe(extras=after_step(hook_at_step_two)), (2, 3)),
+        "late module": resumed(recipe(extras=after_step(lambda block, _: block.add_module("a", nn.ReLU()))), (1, 2)),
+        "cached": [Leg(cached_rates(1e4), 2), None, Leg(cached_rates(2e4), 3, after=rates)],
         "unsaveable": [Leg(UNSAVEABLE, 3, ONE_MICRO_BATCH)],
     }
     for device in ("cpu", "meta"):
@@ -278,6 +386,17 @@ def test_state_that_differs_by_worker_is_named_and_the_run_is_never_exact_again(
 
 def test_carried_state_that_cannot_be_saved_is_named(runs):
     assert_told(runs["unsaveable"][0], ("exact cannot hold", "blocks.0.seen", "resume does not bring back"))
+
+
+def test_state_that_a_resume_or_an_evaluation_disturbs_is_named(runs):
+    assert_told(runs["lazy helper"][0], ("exact cannot hold", "blocks.0.ramp", "only after the model is built"))
+    assert_told(runs["carried in evaluation"][0], ("exact cannot hold", "carries blocks.0.calls"))
+    for name in ("late hook", "late module"):
+        assert [leg.said("exact cannot hold", "hooks or modules") for leg in runs[name]] == [False, True]
+
+
+def test_a_cache_is_filled_again_after_an_edit(runs):
+    assert runs["cached"][-1].observed == pytest.approx([2e4 ** (-6 / 7)])
 
 
 def test_a_metric_in_the_model_keeps_its_defaults(runs):

@@ -203,6 +203,67 @@ def near_anchor(model, batch):
     return mse(model, batch) + (model.head.weight - model.anchor).square().sum()
 
 
+def shrunk(model, batch):
+    weights = {name: 0.9 * parameter for name, parameter in model.named_parameters()}
+    return F.mse_loss(torch.func.functional_call(model, weights, batch["x"]), batch["y"]) + mse(model, batch)
+
+
+def adapted(model, batch):
+    named = dict(model.named_parameters())
+    gradients = torch.autograd.grad(mse(model, batch), list(named.values()), create_graph=True)
+    weights = {name: named[name] - 0.1 * gradient for name, gradient in zip(named, gradients, strict=True)}
+    return F.mse_loss(torch.func.functional_call(model, weights, batch["x"]), batch["y"]) + mse(model, batch)
+
+
+def with_a_copy(model, batch):
+    head = copy.deepcopy(model.head)
+    head.weight.data.mul_(2)
+    loss = mse(model, batch) + head(model.stem(batch["x"])).square().mean()
+    return loss, 1, {"tensors": len(model.state_dict())}
+
+
+class Swapping:
+    def __init__(self, model):
+        self.model = model
+
+    def after_step(self, step):
+        for parameter in self.model.parameters():
+            backup = parameter.data
+            parameter.data = torch.zeros_like(backup)
+            parameter.data = 0.9 * backup
+
+
+class Perturbing:
+    def __init__(self, model):
+        self.model = model
+
+    @torch.no_grad()
+    def after_step(self, step):
+        for parameter in self.model.parameters():
+            parameter.add_(0.1 * torch.randn_like(parameter))
+        self.model.stem.reset_parameters()
+        weight = self.model.blocks[0].linear.weight
+        weight[0] = 0
+        weight.data[5:].mul_(0.5)
+        weight[:, 1].zero_()
+        self.norm = weight.norm()
+
+
+def clip_in_a_hook(model):
+    def clip(*_):
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+
+    optimizer = sgd(model)
+    optimizer.register_step_pre_hook(clip)
+    return optimizer
+
+
+def clamp_after_step(model):
+    optimizer, weight = sgd(model), model.stem.weight
+    optimizer.register_step_post_hook(lambda *_: setattr(weight, "data", weight.data.clamp(-0.2, 0.2)))
+    return optimizer
+
+
 OUTSIDE = ("test_parameters.py:", "outside its block")
 RESIDENT = ("differentiates through the model",)
 CLIP = {"max_grad_norm": 0.1}
@@ -221,6 +282,11 @@ AS_PLAIN = {
     "a gradient penalty": case({}, RESIDENT, loss=lambda m, b: mse(m, b) + slope(m, b).square().mean()),
     "an adversarial input": case({}, RESIDENT, loss=adversarial),
     "a penalty on the parameters' gradients": case({}, RESIDENT, loss=gradient_norm),
+    "other tensors for parameters": case({}, OUTSIDE, loss=shrunk),
+    "a step of meta-learning": case({}, RESIDENT, loss=adapted),
+    "a copy of a layer, and the state dict": case({}, OUTSIDE, loss=with_a_copy),
+    "assignments in an extra and a step hook": case(optimizer=clamp_after_step, extras=lambda m: {"x": Swapping(m)}),
+    "noise and rows in an extra": case(extras=lambda model: {"x": Perturbing(model)}),
     "a loss that reads the blocks": case(CLIP, OUTSIDE, loss=l2, eval_data=samples),
     "a weight that is tied by hand": case({}, OUTSIDE, loss=tied_by_hand),
     "a list of parameters": case({}, OUTSIDE, model=edited(keep_a_list), loss=l1),
@@ -258,6 +324,7 @@ BOTH = recipe(model=lambda: Net(Gated), loss=l2, optimizer=sgd)
 def runs(tmp_path_factory):
     others = {name: [None, None, Leg(refused, 1)] for name, (refused, *_) in REFUSED.items()}
     others["hook on a sum"] = [Leg(SUMMED, 2)]
+    others["clipped by a hook"] = [Leg(recipe(optimizer=clip_in_a_hook), 2)]
     others["not exact"] = [Leg(BOTH, 2, {"shard_size": 1}), Leg(BOTH, 4, {"exact": False, "cpu_offload": True})]
     return run_cases(tmp_path_factory.mktemp("runs"), AS_PLAIN | EXACT, others)
 
@@ -281,6 +348,10 @@ def test_masked_rows_keep_their_values(runs):
 def test_a_hook_on_a_summed_loss_is_told_of_its_scale(runs):
     assert_told(runs["hook on a sum"][0], ("blocks.0.linear.weight", "before it is divided"))
     assert_matches_plain(runs["hook on a sum"][0], plain(SUMMED, 2))
+
+
+def test_a_sum_over_shards_that_reaches_the_weights_ends_exactness(runs):
+    assert_told(runs["clipped by a hook"][0], ("exact cannot hold", "test_parameters.py:", "sums over a sharded"))
 
 
 def test_gradients_past_fsdp_are_summed_with_replicas_and_offloading_too(runs):
