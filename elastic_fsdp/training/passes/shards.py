@@ -99,7 +99,8 @@ class _AsWhole(TorchDispatchMode):
 
     def _write_through(self, func: Any, args: Any, kwargs: Any, view: DTensor) -> Any:
         sharded = self._gathered[_storage(view)]
-        whole = local(view).new_empty(0, dtype=sharded.dtype).set_(_storage(view), 0, sharded.shape)
+        storage = local(view).untyped_storage()
+        whole = local(view).new_empty(0, dtype=sharded.dtype).set_(storage).view(sharded.shape)
         whole.copy_(_whole(sharded))  # The shards may have changed since the view was made.
         args, kwargs = map_tensors((args, kwargs), lambda tensor: local(view) if tensor is view else _whole(tensor))
         func(*args, **kwargs)
