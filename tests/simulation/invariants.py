@@ -24,6 +24,7 @@ class Invariants:
         self._running = None
         self._stepped = set()
         self._progress = 0
+        self._ending = False  # A job that has given up may yet take a step before it halts.
         self.faults_since_progress = 0
 
     def check(self, driver):
@@ -99,6 +100,7 @@ class Invariants:
         self.check_commits()
         self._in_memory = self._last_snapshot = self.faults_since_progress = 0
         self._announced = self._progress = self.committed
+        self._ending = False
 
     def hear(self, driver, event):
         data = event.data
@@ -113,7 +115,7 @@ class Invariants:
             assert data["step"] == self._last_step + 1, f"a step is skipped before {data['step']}"
             self._last_step = data["step"]
             self._stepped.add(self._running)
-            if data["step"] > self._progress:
+            if data["step"] > self._progress and not self._ending:
                 self._progress = data["step"]
                 self.faults_since_progress = self._faults_to_come(driver)
         elif event.kind == "snapshot":
@@ -125,6 +127,7 @@ class Invariants:
             assert self._saved.get(data["directory"]) == data["step"], "a commit is announced, and is not in the log"
             self._announced = data["step"]
         elif event.kind == "decision":
+            self._ending |= data["reason"] == "the job is ending"
             assert data["reason"], f"{data['action']} has no reason"
             if data["action"] == "give_back":
                 self._giving_back(driver, data["slots"])

@@ -13,7 +13,7 @@ from elastic_fsdp.checkpoint.outline import KIND, as_data
 from elastic_fsdp.checkpoint.state import Group, hyperparameters, match_groups
 from elastic_fsdp.errors import ResumeMismatch
 from elastic_fsdp.text import listing
-from elastic_fsdp.training.optim.schedule import Schedule
+from elastic_fsdp.training.optim.schedule import Schedule, keeps_state
 from elastic_fsdp.training.optim.state import OptimizerState
 
 FLAG = "--allow-changes hyperparameters"
@@ -168,7 +168,9 @@ def _curve(scheduler: Any, group: int) -> Iterator[float | None]:
     """The values of a group's `lr_lambda`, if it has one, at the sampled steps."""
     for function in getattr(scheduler, "lr_lambdas", [])[group : group + 1]:
         # The attributes of a callable object are part of the scheduler's state.
-        if isinstance(function, FunctionType) or not getattr(function, "__dict__", None):
+        if not keeps_state(function) and (
+            isinstance(function, FunctionType) or not getattr(function, "__dict__", None)
+        ):
             for step in _SAMPLED_STEPS:
                 try:
                     yield float(function(step))

@@ -1,7 +1,10 @@
 """One scheduler, whatever its protocol: stepping it, and its state as plain data."""
 
+import dis
 import inspect
 import warnings
+from collections.abc import Iterator
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -59,7 +62,8 @@ class Schedule:
 
     def holds_code(self) -> bool:
         """Whether it has what cannot be saved. An iterator, say, must be brought to its place by stepping."""
-        return CODE in nodes(self.state())
+        functions = (f for part in self._parts.by_path.values() for f in getattr(part, "lr_lambdas", ()))
+        return CODE in nodes(self.state()) or any(map(keeps_state, functions))
 
     def load(self, state: dict[str, Any], steps: int) -> None:
         self.steps = steps
@@ -84,3 +88,16 @@ class Schedule:
                 "are stepped once a step with none; use a schedule that depends on the step"
             )
         return counts
+
+
+def keeps_state(function: Any) -> bool:
+    """Whether a call may change what the next one returns, as with a function that counts its calls."""
+    if not isinstance(function, FunctionType):
+        return False
+    if any(isinstance(value, Iterator) for value in inspect.getclosurevars(function).nonlocals.values()):
+        return True
+    return any(
+        each.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR")
+        or (each.opname == "STORE_DEREF" and each.argval in function.__code__.co_freevars)
+        for each in dis.get_instructions(function)
+    )

@@ -355,6 +355,13 @@ class Parameters:
     def _note_writes_to_copies(self, members: list[_Parameter]) -> None:
         for parameter in members if self._copies else ():
             if (copy := self._copies.get(parameter)) and copy.written():
+                if parameter in self._ran and copy.replaced() and copy.tensor.requires_grad and torch.is_grad_enabled():
+                    self._findings.add(
+                        "replaced data",
+                        f"the pass assigns to the .data of {parameter.name} after its block has run. The backward "
+                        "pass uses the new values, where a plain loop may use the old ones. To run a block with "
+                        "other weights, use torch.func.functional_call",
+                    )
                 self._written[parameter] = copy.tensor.detach()
                 copy.reset()
 

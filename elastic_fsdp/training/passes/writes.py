@@ -50,9 +50,13 @@ class WriteWatch:
     def written(self) -> bool:
         if self.tensor.numel() and not self.tensor.untyped_storage().nbytes():
             return False  # FSDP has freed it, as it does for `state_dict()`.
-        if self.tensor._version != self._version or self.tensor.data_ptr() != self._address:
+        if self.tensor._version != self._version or self.replaced():
             return True
         return bool(self._aliases) and any(alias._version for alias in self._aliases)
+
+    def replaced(self) -> bool:
+        """Whether it was given other memory, by `p.data = ...`."""
+        return self.tensor.data_ptr() != self._address
 
     def set(self, value: Tensor) -> None:
         """Give it values, which neither autograd nor this watch takes for a write."""

@@ -290,6 +290,17 @@ class ByUpdate:
         self.groups[0]["lr"] = 0.02 / num_updates
 
 
+def counting_calls(optimizer):
+    calls = 0
+
+    def factor(_):
+        nonlocal calls
+        calls += 1
+        return 1 / calls
+
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+
+
 class Curved(LRScheduler):
     """Its `state_dict()` holds a function, and another scheduler with its optimizer."""
 
@@ -319,6 +330,7 @@ ON_SHARDS = {
     "averaging": using(AveragingSimple),
     "step_update": recipe(scheduler=ByUpdate),
     "code in a scheduler's state": recipe(scheduler=Curved),
+    "a function that counts its calls": recipe(scheduler=counting_calls),
 }
 ON_OWNERS = {
     "8 bits": recipe(model=wide, optimizer=eight_bit),

@@ -119,6 +119,14 @@ def tied_by_hand(model, batch):
     return F.mse_loss(model.head(model.blocks[1](x)), batch["y"])
 
 
+def swapped_weights(model, batch):
+    weight = model.blocks[1].linear.weight
+    original, weight.data = weight.data, weight.data.sign()
+    loss = mse(model, batch)
+    weight.data = original
+    return loss
+
+
 def keep_a_list(net):
     net.penalised = [net.stem.weight, net.blocks[0].linear.bias]
 
@@ -324,6 +332,7 @@ BOTH = recipe(model=lambda: Net(Gated), loss=l2, optimizer=sgd)
 def runs(tmp_path_factory):
     others = {name: [None, None, Leg(refused, 1)] for name, (refused, *_) in REFUSED.items()}
     others["hook on a sum"] = [Leg(SUMMED, 2)]
+    others["swapped"] = [None, None, Leg(recipe(loss=swapped_weights), 1)]
     others["clipped by a hook"] = [Leg(recipe(optimizer=clip_in_a_hook), 2)]
     others["not exact"] = [Leg(BOTH, 2, {"shard_size": 1}), Leg(BOTH, 4, {"exact": False, "cpu_offload": True})]
     return run_cases(tmp_path_factory.mktemp("runs"), AS_PLAIN | EXACT, others)
@@ -343,6 +352,10 @@ def test_masked_rows_keep_their_values(runs):
     torch.manual_seed(0)
     start, end = Net().blocks[0].linear.weight, runs["a gradient mask"][-1].full["model"]["blocks.0.linear.weight"]
     assert (start == end).all(1).tolist() == [True] * 4 + [False] * 3
+
+
+def test_weights_that_are_swapped_back_before_the_backward_pass_are_named(runs):
+    assert_told(runs["swapped"][0], (".data of blocks.1.linear.weight", "functional_call"))
 
 
 def test_a_hook_on_a_summed_loss_is_told_of_its_scale(runs):
