@@ -12,6 +12,8 @@ def local(tensor: Tensor) -> Tensor:
     """The part of a tensor that this rank holds, sharing its memory."""
     if not isinstance(tensor, DTensor):
         return tensor
+    if not torch.is_grad_enabled():  # Entering the context takes longer than the rest.
+        return tensor.to_local()
     with torch.no_grad():
         return tensor.to_local()
 

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from elastic_fsdp.training.passes.attribute_values import PLAIN, copy_data, has_memory, is_helper
+from elastic_fsdp.training.passes.attribute_values import MODULE_INTERNALS, PLAIN, copy_data, has_memory, is_helper
 
-MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 _SMALL_BYTES = 2**16  # A larger tensor is copied only if the block's first pass changes it.
 
 State = list[tuple[nn.Module, dict[str, Any]]]  # Each module with its attributes.

@@ -90,6 +90,7 @@ class GradientReducer:
         for reduce_scatter in self._reduce_scatters:
             reduce_scatter.total = None
 
+    @torch.no_grad()
     def scale(self, factor: float) -> None:
         if shards := [local(p.grad) for p in self.parameters if isinstance(p.grad, DTensor)]:
             torch._foreach_mul_(shards, factor)  # Documented, despite the underscore.

@@ -8,8 +8,8 @@ import random
 import sys
 import weakref
 from collections import deque
-from collections.abc import Collection
-from itertools import islice
+from collections.abc import Collection, Mapping
+from itertools import chain, islice
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from elastic_fsdp.training.batches import map_tensors, tensors_in
 
 _MAX_ITEMS = 32  # Of a container, from each end, and of an object's fields, in which changes are looked for.
 _MAX_ELEMENTS = 1024  # Of an array, or a tensor on the host, whose values are compared.
+MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 PLAIN = frozenset({bool, int, float, str, bytes, complex, type(None)})
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _DATA = (Tensor, list, tuple, dict, set, deque, np.generic, np.ndarray, *_GENERATORS)
@@ -33,6 +34,44 @@ class _Helper(NamedTuple):
 
     kind: type
     fields: dict[str, Any]
+
+
+class Fingerprinter:
+    """Takes the fingerprints of all attributes and buffers of some modules, by the module's path and their name."""
+
+    def __init__(self, modules: Mapping[str, nn.Module], live: Collection[int]) -> None:
+        self._attributes = {path: vars(module) for path, module in modules.items()}
+        self._live = live
+        self._sort()
+
+    def take(self) -> dict[tuple[str, str], Any]:
+        # It runs twice a step, and most steps assign to no attribute.
+        if self._identities() != self._sorted:
+            self._sort()
+        found = dict(self._plain)
+        shared: dict[int, Any] = {}  # Many modules may hold one configuration.
+        for slot, table in self._others.items():
+            value = table[slot[1]]
+            if id(value) not in shared:
+                shared[id(value)] = fingerprint(value, self._live)
+            found[slot] = shared[id(value)]
+        return found
+
+    def _identities(self) -> list[int]:
+        return list(map(id, chain(*self._tables, *map(dict.values, self._tables))))
+
+    def _sort(self) -> None:
+        self._tables = [table for each in self._attributes.values() for table in (each, each["_buffers"])]
+        self._sorted = self._identities()
+        self._plain: dict[tuple[str, str], Any] = {}  # Held here, so their ids are not used again.
+        self._others: dict[tuple[str, str], dict[str, Any]] = {}  # Where each is. A tensor must not be kept alive.
+        for path, attributes in self._attributes.items():
+            for table in (attributes, attributes["_buffers"]):
+                for name in table.keys() - MODULE_INTERNALS:
+                    if type(table[name]) in PLAIN:
+                        self._plain[path, name] = table[name]
+                    else:
+                        self._others[path, name] = table
 
 
 def fingerprint(value: Any, live: Collection[int], depth: int = 3) -> Any:

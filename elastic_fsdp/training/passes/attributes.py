@@ -14,9 +14,8 @@ from elastic_fsdp.distributed.fqn import cleaner
 from elastic_fsdp.errors import CheckpointError
 from elastic_fsdp.text import listing, size
 from elastic_fsdp.training.batches import tensors_in
-from elastic_fsdp.training.model.recompute import MODULE_INTERNALS
 from elastic_fsdp.training.passes.attribute_use import Accesses, Slot, unused_among
-from elastic_fsdp.training.passes.attribute_values import PLAIN, decode, encode, fingerprint
+from elastic_fsdp.training.passes.attribute_values import PLAIN, Fingerprinter, decode, encode
 from elastic_fsdp.training.passes.compiler import compiled_graphs
 from elastic_fsdp.training.passes.findings import Findings
 
@@ -40,6 +39,7 @@ class Attributes:
         clean = cleaner(model)
         self._modules = {clean(path): module for path, module in model.named_modules()}
         self._live = live
+        self._fingerprinter = Fingerprinter(self._modules, live)
         self._device = device
         self._precision = precision
         self._built: dict[Slot, Any] = {}
@@ -54,12 +54,12 @@ class Attributes:
 
     def mark_built(self) -> None:
         """Take the present values for the recipe's own. Only what changes from here on is saved."""
-        self._built = self._latest = self._fingerprints()
+        self._built = self._latest = self._fingerprinter.take()
 
     @contextmanager
     def passes(self, count: int, findings: Findings, wrote_parameters: Callable[[], bool]) -> Iterator[None]:
         """Watch the passes of a step of `count` micro-batches."""
-        before, hooks = self._fingerprints(), self._hooks()
+        before, hooks = self._fingerprinter.take(), self._hooks()
         # Compiled code reads attributes unseen.
         observed, self._to_observe = [] if compiled_graphs() else self._to_observe, []
         accesses = self._accesses = Accesses(self._modules)
@@ -96,7 +96,7 @@ class Attributes:
     @contextmanager
     def evaluation(self, count: int, findings: Findings) -> Iterator[None]:
         """Watch an evaluation of `count` micro-batches."""
-        before, hooks = self._fingerprints(), self._hooks()
+        before, hooks = self._fingerprinter.take(), self._hooks()
         yield
         carried = [slot for slot in self._changes(before, hooks) if slot in self._carried]
         if count > 1:
@@ -129,7 +129,7 @@ class Attributes:
     def state(self, findings: Findings) -> dict[str, dict[str, Any]]:
         """The attributes that have changed since the model was built, by their module's path."""
         changed: dict[str, list[Slot]] = {}
-        for slot in _changed(self._built, self._fingerprints()):
+        for slot in _changed(self._built, self._fingerprinter.take()):
             if slot not in self._scratch:
                 changed.setdefault(slot[0], []).append(slot)
         state = {}
@@ -174,11 +174,11 @@ class Attributes:
                 self._no_caches.add(path)
             self._to_observe += [(path, name) for name in saved["by passes"]]
         self._changed_before.update(self._to_observe)
-        self._latest = self._fingerprints()
+        self._latest = self._fingerprinter.take()
 
     def _changes(self, before: Mapping[Slot, Any], hooks_before: int) -> list[Slot]:
         """What has changed and is not scratch."""
-        self._latest = self._fingerprints()
+        self._latest = self._fingerprinter.take()
         changed = _changed(before, self._latest)
         if changed and self._hooks() > hooks_before:
             # They record that hooks were installed, which a new process must do again.
@@ -221,20 +221,6 @@ class Attributes:
 
     def _value(self, slot: Slot) -> Any:
         return _get(self._modules[slot[0]], slot[1])
-
-    def _fingerprints(self) -> dict[Slot, Any]:
-        found = {}
-        shared: dict[int, Any] = {}  # Many modules may hold one configuration.
-        for path, module in self._modules.items():
-            attributes = vars(module)
-            for name in attributes.keys() - MODULE_INTERNALS:
-                value = attributes[name]
-                if type(value) not in PLAIN and id(value) not in shared:
-                    shared[id(value)] = fingerprint(value, self._live)
-                found[path, name] = shared.get(id(value), value)
-            for name, buffer in attributes["_buffers"].items():
-                found[path, name] = fingerprint(buffer, self._live)
-        return found
 
 
 def _is_flag(value: Any) -> bool:

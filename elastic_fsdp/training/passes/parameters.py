@@ -6,6 +6,7 @@ copy. Writes follow the rule for buffers: every micro-batch starts from the step
 """
 
 import functools
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from elastic_fsdp.distributed.fqn import cleaner, reshard
 from elastic_fsdp.distributed.mesh import data_parallel_group, data_parallel_rank
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.text import listing
-from elastic_fsdp.training.batches import map_tensors
+from elastic_fsdp.training.batches import map_tensors, tensors_in
 from elastic_fsdp.training.model.blocks import has_rows
 from elastic_fsdp.training.model.proxy import Need, make_proxy
 from elastic_fsdp.training.model.sharding import Place, ShardedModel, find_tensors, hook_beside_fsdp
@@ -78,6 +79,10 @@ class _BlockOutput(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, _: Any) -> Tensor:
         return tangent
+
+
+# torch asks for the signature in every call, which otherwise takes longer than the call.
+vars(_BlockOutput.forward)["__signature__"] = inspect.signature(_BlockOutput.forward)
 
 
 class Parameters:
@@ -241,8 +246,9 @@ class Parameters:
             # A block that is recomputed makes its own writes again.
             written = entered_with if self._config.activation_checkpointing else self._written
             before_backward = functools.partial(self._before_backward, members, written)
-            mark = functools.cache(lambda tensor: _BlockOutput.apply(tensor, before_backward))
-            return map_tensors(output, lambda tensor: mark(tensor) if tensor.grad_fn else tensor)
+            results = {id(tensor): tensor for tensor in tensors_in(output) if tensor.grad_fn}
+            marked = {key: _BlockOutput.apply(tensor, before_backward) for key, tensor in results.items()}
+            return map_tensors(output, lambda tensor: marked.get(id(tensor), tensor))
 
         def after(*_: Any) -> None:
             if self._in_forward:
