@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import traceback
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -156,6 +157,23 @@ def process_state():
 
 def listening():
     return {each.laddr for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN}
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_the_models_memory_is_free_when_fit_returns(run, hooked):
+    built = []
+
+    def model():
+        model = workload.Model(16, 1)
+        if hooked:
+            model.blocks[0][1].weight.register_hook(lambda gradient: gradient / 2)
+            model.blocks[0][1].bias.register_post_accumulate_grad_hook(lambda parameter: None)
+        built.extend(map(weakref.ref, model.modules()))
+        return model
+
+    fit(run, replace(workload.recipe(), model=model), steps=2)
+    assert built
+    assert [module() for module in built if module() is not None] == []
 
 
 def test_the_process_is_left_as_it_was_found_and_listens_on_loopback_only(run, monkeypatch):

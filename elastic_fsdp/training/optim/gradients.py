@@ -1,6 +1,7 @@
 """Sums the micro-batches' gradients over the ranks: plainly, or in an order that no world size changes."""
 
 import functools
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -158,9 +159,12 @@ class GradientReducer:
             if whole.grad is self._zero_grads.pop(number, None):
                 whole.grad = None
 
+        # The garbage collector cannot see through a post-accumulate hook, so a cycle would hold the model for good.
+        reducer = weakref.proxy(self)
+
         def after_accumulate(parameter: Tensor) -> None:
-            if not self.filler:
-                self.used[number] = 1
+            if not reducer.filler:
+                reducer.used[number] = 1
             elif parameter.grad is not None:
                 # Multiplying the loss by zero would let a NaN through.
                 parameter.grad = torch.zeros_like(parameter.grad)

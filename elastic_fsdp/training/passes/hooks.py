@@ -1,5 +1,6 @@
 """The user's hooks on parameters, run on the whole parameters that get each micro-batch's gradient."""
 
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -46,7 +47,9 @@ class ParameterHooks:
     def attach(self, name: str, whole: Tensor) -> None:
         # The tensor's own methods would take these for the user's.
         Tensor.register_hook(whole, lambda gradient: self._on_gradient(name, gradient))
-        Tensor.register_post_accumulate_grad_hook(whole, lambda _: self._after_accumulation(name, whole))
+        # The garbage collector cannot see through a post-accumulate hook, so a cycle would hold the model for good.
+        hooks = weakref.proxy(self)
+        Tensor.register_post_accumulate_grad_hook(whole, lambda tensor: hooks._after_accumulation(name, tensor))
 
     def report(self, findings: Findings, *, count: int, loss_is_mean: bool) -> None:
         """Say where the hooks of a step of `count` micro-batches see other gradients than in a plain loop."""
