@@ -1,6 +1,5 @@
 """The caller's side of a check: it hands the recipe to a fresh interpreter, and waits for the report."""
 
-import marshal
 import os
 import pickle
 import signal
@@ -9,13 +8,12 @@ import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from types import CodeType
-from typing import Any
 
 import cloudpickle
 
 from elastic_fsdp.check.report import CheckReport, Draft
 from elastic_fsdp.config import Config
+from elastic_fsdp.distributed.pickling import pickle_code
 from elastic_fsdp.distributed.torch_settings import changed_settings
 from elastic_fsdp.recipe import Recipe
 
@@ -51,18 +49,11 @@ def check(recipe: Recipe, config: Config) -> CheckReport:
         return _run_host(directory).finish()
 
 
-class _Pickler(cloudpickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, CodeType):  # cloudpickle would drop the file's name, which tracebacks need.
-            return marshal.loads, (marshal.dumps(obj),)
-        return super().reducer_override(obj)
-
-
 def write_job(directory: Path, recipe: Recipe, config: Config) -> None:
     """No process of the check learns where the run is."""
     with open(directory / RECIPE_FILE, "wb") as file:
         pickle.dump(changed_settings(), file)
-        _Pickler(file).dump(recipe)
+        file.write(pickle_code(recipe, cloudpickle.Pickler))
     (directory / CONFIG_FILE).write_bytes(pickle.dumps(config.model_copy(update={"run": str(directory / "run")})))
 
 

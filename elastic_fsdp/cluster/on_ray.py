@@ -22,6 +22,7 @@ from elastic_fsdp.cluster.driver.supervisor import Supervisor
 from elastic_fsdp.cluster.interfaces import Cluster, Hardware
 from elastic_fsdp.cluster.messages import Setup
 from elastic_fsdp.config import Config
+from elastic_fsdp.distributed.pickling import pickle_code
 from elastic_fsdp.distributed.torch_settings import changed_settings
 from elastic_fsdp.errors import RecipeError, TrainingFailed
 from elastic_fsdp.observe.event_writer import EventWriter
@@ -34,7 +35,7 @@ class OnRay:
     def __init__(self, recipe: Recipe, config: Config) -> None:
         self._config = config
         try:
-            self._job = cloudpickle.dumps((recipe, config))
+            self._job = pickle_code((recipe, config), cloudpickle.Pickler)
         except Exception as error:
             raise RecipeError(
                 f"the recipe cannot be sent to the workers: {error}. Build such objects inside the recipe's "
