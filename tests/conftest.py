@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import suppress
 
@@ -25,6 +26,11 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.get_closest_marker("ray") is None)  # they take longest, so they start first
     for item in items:
         item.add_marker(pytest.mark.xdist_group("ray" if item.get_closest_marker("ray") else item.path.name))
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # Every in-process job collects garbage, and would walk all the libraries each time.
 
 
 @pytest.fixture(scope="session")

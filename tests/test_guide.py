@@ -8,6 +8,7 @@ from tests.support.cluster import ROOT, offline_ray
 
 
 @pytest.mark.ray
+@pytest.mark.long
 def test_the_guides_program_trains_on_a_local_cluster(tmp_path):
     [program] = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "guide.md").read_text(), re.DOTALL)
     (tmp_path / "first.py").write_text(program)

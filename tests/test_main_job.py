@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import textwrap
+import time
 from pydoc_data.topics import topics
 
 import psutil
@@ -52,7 +53,7 @@ def test_the_built_in_recipe_learns_real_text_from_a_bucket(head, bucket):
     Storage(bucket).put("text/python.txt", ["\n".join(topics.values()).encode()])
     flags = ["--run", f"{bucket}/run", "--data", f"{bucket}/text", "--steps", "40", "--workers", "2", "--lr", "0.01"]
     flags += ["--layers", "1", "--width", "32", "--seq-len", "32", "--checkpoint-every", "10", "--keep", "2"]
-    status, output = head("submit", "--", *TRAIN, *flags)
+    status, output = head("submit", "--", *TRAIN, *flags, "--no-standby")
 
     assert status == 0, output
     first, *_, last = (float(loss) for loss in re.findall(r"step \d+/40 \| loss ([\d.]+) \| .* \| 2 workers", output))
@@ -96,6 +97,7 @@ def test_a_users_recipe_is_shipped_with_its_working_directory_and_saved_on_job_s
     head("submit", "--submission-id=mine", "--no-wait", f"--working-dir={project}", "--", *TRAIN, *flags)
 
     def steps_shown():
+        time.sleep(5)  # Each call of `ray job` takes a core from the job for seconds.
         output = head("logs", "mine")[1]
         assert "error:" not in output and "Traceback" not in output, output
         return len(re.findall(r"step \d+/100000", output))

@@ -123,6 +123,7 @@ def test_a_hang_is_named_and_a_newer_driver_takes_over_from_a_frozen_one(nodes, 
     assert workload.differing(run, workload.undisturbed(newest.step + 5)) == []
 
 
+@pytest.mark.long
 def test_a_bug_in_the_recipe_ends_the_job_with_its_traceback_and_the_work_saved(nodes, tmp_path):
     resize(nodes, 1)
     run = str(tmp_path / "run")
@@ -147,6 +148,7 @@ def test_a_first_step_that_fails_ends_the_job_after_one_boot(nodes, tmp_path, wo
         assert "--in-process" in job.output
 
 
+@pytest.mark.long
 def test_steps_without_a_finite_loss_are_rolled_back_and_their_data_left_out(nodes, tmp_path):
     resize(nodes, 1)
     run, batch = str(tmp_path / "run"), workload.SETTINGS["global_batch"]

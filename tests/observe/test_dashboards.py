@@ -60,6 +60,7 @@ def free_port():
 
 
 @pytest.mark.ray
+@pytest.mark.long
 def test_prometheus_scrapes_a_real_run_and_every_query_returns_data(tmp_path, program, cli):
     prometheus, run, ray_port, port = (
         program("prometheus", "prometheus"),

@@ -10,11 +10,9 @@ from multiprocessing.connection import wait
 
 import cloudpickle
 
-# Forking from a server that has imported torch makes a launch take a fraction of a second.
+# Forking from a server that has imported the libraries makes a launch take a fraction of a second.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", "pytest"]
-)
+_CONTEXT.set_forkserver_preload(["tests.support.preloaded"])
 
 
 def run_ranks(world, function, *args, timeout=240, backend="gloo", **kwargs):
