@@ -49,11 +49,12 @@ def head(s3_server):
             node.wait()
 
 
+@pytest.mark.long
 def test_the_built_in_recipe_learns_real_text_from_a_bucket(head, bucket):
     Storage(bucket).put("text/python.txt", ["\n".join(topics.values()).encode()])
     flags = ["--run", f"{bucket}/run", "--data", f"{bucket}/text", "--steps", "40", "--workers", "2", "--lr", "0.01"]
     flags += ["--layers", "1", "--width", "32", "--seq-len", "32", "--checkpoint-every", "10", "--keep", "2"]
-    status, output = head("submit", "--", *TRAIN, *flags, "--no-standby")
+    status, output = head("submit", "--", *TRAIN, *flags)
 
     assert status == 0, output
     first, *_, last = (float(loss) for loss in re.findall(r"step \d+/40 \| loss ([\d.]+) \| .* \| 2 workers", output))

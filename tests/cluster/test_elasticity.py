@@ -92,6 +92,7 @@ def test_a_job_follows_the_cluster_and_ends_with_the_weights_of_an_undisturbed_r
         assert not any(SECRET_KEY.encode() in storage.get(name) for name in storage.list())
 
 
+@pytest.mark.long
 def test_a_hang_is_named_and_a_newer_driver_takes_over_from_a_frozen_one(nodes, tmp_path):
     resize(nodes, 2)
     run, trigger = str(tmp_path / "run"), tmp_path / "hang"
