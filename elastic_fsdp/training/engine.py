@@ -91,7 +91,7 @@ class Engine:
         self._sharded = sharded = shard(prepared, recipe, config, device, self._notify)
         self._modules = ModuleState(sharded, self._checked_model_state(), recipe, config, self._notify)
 
-        self._optimizers = Optimizers(recipe, sharded, config.seed, self._notify)
+        self._optimizers = Optimizers(recipe, sharded, config.seed, self._notify, exact=bool(config.exact))
         self._ordered = exact.decide_exact(config, sharded, self._optimizers.inexact(), self._notify)
         self._runner = StepRunner(sharded, self._modules, self._optimizers, recipe.loss, config, ordered=self._ordered)
         with torch.no_grad():

@@ -56,15 +56,16 @@ class LoadedOptimizer:
 class Optimizers:
     """Saves what the recipe declared beside the live values, to tell a changed recipe from a schedule at work."""
 
-    def __init__(self, recipe: Recipe, sharded: ShardedModel, seed: int, notify: Notify) -> None:
+    def __init__(self, recipe: Recipe, sharded: ShardedModel, seed: int, notify: Notify, *, exact: bool) -> None:
         """Build the optimizers, and choose how each runs. It is collective."""
         self._named = named = sharded.parameters
         self._mesh = sharded.mesh
         self._seed = seed
         self._notify = notify
+        self._exact = exact
         self.optimizers, self._construction = build_optimizers(recipe, sharded, seed)
         model = ModelTensors(sharded.model)
-        self.verdicts = [probe(optimizer, named, model) for optimizer in self.optimizers]
+        self.verdicts = [probe(optimizer, named, model, exact=exact) for optimizer in self.optimizers]
         seed_all(seed, 0, 0, "optimizer")
         schedulers = [(recipe.scheduler(each) if recipe.scheduler else None, each) for each in self.optimizers]
         self._schedules = [None if pair[0] is None else Schedule(*pair) for pair in schedulers]
@@ -84,6 +85,8 @@ class Optimizers:
             if not verdict.exact:
                 cause = "where the parameters are cut" if verdict.placement == "shards" else "where the run resumes"
                 advice = " (try it without fused=True)" if any(g.get("fused") for g in optimizer.param_groups) else ""
+                if verdict.placement == "shards" and not self._exact:
+                    advice += ", unless exact is set"
                 return f"the result of {type(optimizer).__name__} depends on {cause}{advice}"
         return None
 

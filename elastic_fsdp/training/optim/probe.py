@@ -33,9 +33,9 @@ class Verdict:
     classes: dict[str, type] = field(default_factory=dict)  # Those in its state.
 
 
-def probe(optimizer: Any, named: Mapping[str, Tensor], model: ModelTensors) -> Verdict:
-    """It is collective, and all ranks reach the same verdict."""
-    return _Probe(optimizer, named, model).decide()
+def probe(optimizer: Any, named: Mapping[str, Tensor], model: ModelTensors, *, exact: bool) -> Verdict:
+    """The cheapest placement that gives the right result, to the bit if `exact`. All ranks reach the same verdict."""
+    return _Probe(optimizer, named, model).decide(exact=exact)
 
 
 class _Probe:
@@ -46,15 +46,18 @@ class _Probe:
         self._trial = functools.partial(Trial, optimizer, named, model=model)
         self._model = model
 
-    def decide(self) -> Verdict:
+    def decide(self, *, exact: bool) -> Verdict:
         arguments = inspect.signature(self._optimizer.step).parameters.values()
         if needed := [a.name for a in arguments if a.default is a.empty and a.kind is a.POSITIONAL_OR_KEYWORD]:
             raise self._refusal(f"needs a {needed[0]} in step()")
         # Real shapes also fill DTensor's dispatch caches, which would otherwise lengthen the first step.
         real = self._real_shapes()
         warm, problem = _together(lambda: checks.check_sharded(self._trial(real, sharded=True, values=None).run(2)))
+        on_shards = None
         if warm and type(self._optimizer).__module__.startswith("torch.optim.") and not warm.watch.reduces:
-            return self._on_shards(warm, steps=3)  # torch's are written for DTensors, and hide no state.
+            on_shards = self._on_shards(warm, steps=3)  # torch's are written for DTensors, and hide no state.
+            if on_shards.exact or not exact:
+                return on_shards
 
         failures = []
         for tried, resize in self._samples(real):
@@ -71,18 +74,24 @@ class _Probe:
         resumes_exactly, failure = _together(lambda: checks.check_resume(make, plain))
         if failure:
             raise self._refusal(failure)
-        if warm or failures:  # After a failure, the real shapes may have failed only for being too few.
-            on_shards, problem = _together(lambda: checks.compare_sharded(make(sharded=True), plain))
-            if on_shards:
-                on_shards.watch.reduces |= not resumes_exactly or bool(warm and warm.watch.reduces)
-                return self._on_shards(on_shards, steps=checks.STEPS)
+        # After a failure, the real shapes may have failed only for being too few.
+        if not on_shards and (warm or failures):
+            sharded, problem = _together(lambda: checks.compare_sharded(make(sharded=True), plain))
+            if sharded:
+                sharded.watch.reduces |= not resumes_exactly or bool(warm and warm.watch.reduces)
+                on_shards = self._on_shards(sharded, steps=checks.STEPS)
+        if on_shards and (on_shards.exact or not exact):
+            return on_shards
 
         placement: Placement = "owners"
         if _together(lambda: checks.check_owners(make, plain))[1]:
             placement = "everywhere"
             if failure := _together(lambda: checks.compare(checks.run_whole(make, 0, everywhere=True), plain))[1]:
+                if on_shards:
+                    return on_shards
                 raise self._refusal(f"{problem} on shards, and {failure} on whole copies of its trainable parameters")
-        return _describe(plain, placement=placement, reason=problem, exact=bool(resumes_exactly))
+        reason = "would not be exact" if on_shards else problem
+        return _describe(plain, placement=placement, reason=reason, exact=bool(resumes_exactly))
 
     def _on_shards(self, trial: Trial, steps: int) -> Verdict:
         exact = not trial.watch.reduces and not _together(lambda: self._check_elementwise(steps))[1]

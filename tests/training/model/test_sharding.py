@@ -25,8 +25,10 @@ from tests.support.engines import (
     config,
     plain,
     recipe,
+    resumed,
     run_legs,
 )
+from tests.support.plain import one_thread, train_plain
 from tests.support.ranks import run_ranks
 
 
@@ -105,7 +107,15 @@ class Trust(torch.optim.SGD):
             parameter.sub_(0.01 * parameter.grad / parameter.grad.norm())
 
 
+class TrustOnShards(Trust):
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.to_local().sub_(0.01 * parameter.grad.to_local() / parameter.grad.norm().full_tensor())
+
+
 TRUST = recipe(optimizer=lambda model: Trust(model.parameters()))
+EXACT = {"exact": True}
 REFUSED = {
     "other unit": (routed(lambda ids: 2 in ids), "rank 0 ran blocks.0 where rank 1 ran blocks.1"),
     "no unit": (routed(lambda ids: 2 in ids, skip=True), "ran blocks.0 where rank 1 finished the forward pass"),
@@ -139,8 +149,11 @@ def runs(tmp_path_factory):
         "by step": [Leg(BY_STEP, 4, IN_ORDER)],
         "inside": [Leg(INSIDE, 4, IN_ORDER)],
         "trust": [Leg(TRUST, 2), None, Leg(TRUST, 6)],
-        "trust, exact": [Leg(TRUST, 2, {"exact": True})],
+        "trust, exact": resumed(TRUST, settings=EXACT),
+        "trust on shards, exact": [Leg(recipe(optimizer=lambda net: TrustOnShards(net.parameters())), 2, EXACT)],
         "fused": [Leg(FUSED, 2), None, Leg(FUSED, 6)],
+        "fused, exact": resumed(FUSED, settings=EXACT),
+        "fused, exact for a while": [Leg(FUSED, 2), Leg(FUSED, 4, EXACT), Leg(FUSED, 6)],
     }
     return run_legs(tmp_path_factory.mktemp("runs"), (2, 4, 3), cases)
 
@@ -176,13 +189,24 @@ def test_exact_with_hybrid_sharding_is_refused_on_the_driver():
 
 def test_an_optimizer_that_looks_at_whole_tensors_is_not_exact(runs):
     assert_matches_plain(runs["trust"][-1], plain(TRUST))
-    assert not runs["trust"][0].exact and runs["trust"][0].said("only up to rounding", "Trust")
-    assert runs["trust, exact"][0].refused(ConfigError, "exact is set", "Trust")
+    assert not runs["trust"][0].exact and runs["trust"][0].said("only up to rounding", "Trust", "unless exact")
+
+
+@pytest.mark.parametrize(("name", "case"), [("trust, exact", TRUST), ("fused, exact", FUSED)], ids=["norm", "fused"])
+def test_with_exact_set_it_runs_on_whole_tensors_and_has_a_plain_loops_bits(runs, name, case):
+    assert all(leg.exact for leg in runs[name])
+    with one_thread():
+        assert_matches_plain(runs[name][-1], train_plain(case, config(), 6, accumulate=True), tolerance=0)
+
+
+def test_exact_is_refused_for_an_optimizer_that_rounds_by_shards_and_needs_them(runs):
+    assert runs["trust on shards, exact"][0].refused(ConfigError, "exact is set", "TrustOnShards")
 
 
 def test_a_fused_optimizer_trains_and_is_exact_only_if_its_kernel_is(runs):
     assert_matches_plain(runs["fused"][-1], plain(FUSED))
     assert runs["fused"][0].exact != runs["fused"][0].said("fused=True")
+    assert_matches_plain(runs["fused, exact for a while"][-1], plain(FUSED))
 
 
 @pytest.mark.parametrize("name", REFUSED)

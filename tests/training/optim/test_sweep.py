@@ -133,12 +133,16 @@ def uncompiled():
     return torch.compiler.set_stance("force_eager")
 
 
+def train(directory, names, **settings):
+    cases = {name: resumed(CASES[name], STOPS, around=uncompiled, settings=settings) for name in names}
+    with patch("tests.support.engines.run_ranks", functools.partial(run_ranks, timeout=1500)):
+        return run_legs(directory, (2, 3, 1), cases)
+
+
 @pytest.fixture(scope="module")
 def runs(request, tmp_path_factory):
     chosen = [item.callspec.params["name"] for item in request.session.items if item.function is test_it_trains]
-    cases = {name: resumed(CASES[name], STOPS, around=uncompiled) for name in chosen}
-    with patch("tests.support.engines.run_ranks", functools.partial(run_ranks, timeout=1500)):
-        return run_legs(tmp_path_factory.mktemp("runs"), (2, 3, 1), cases)
+    return train(tmp_path_factory.mktemp("runs"), chosen)
 
 
 def test_all_of_torch_is_listed_and_nine_in_ten_train():
@@ -150,7 +154,7 @@ def test_all_of_torch_is_listed_and_nine_in_ten_train():
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_it_trains(runs, name, record_property):
+def test_it_trains(runs, name, record_property, tmp_path):
     if name.startswith("timm.") and not importlib.util.find_spec("timm"):
         pytest.skip("needs timm: pip install --no-deps timm")
     legs = runs[name]
@@ -163,9 +167,12 @@ def test_it_trains(runs, name, record_property):
         start, expected = (
             train_plain(CASES[name], config(), steps, accumulate=True).weights for steps in (0, STOPS[-1])
         )
-    found = legs[-1].full["model"]
-    if all(leg.exact for leg in legs):
-        torch.testing.assert_close(found, expected, atol=0, rtol=0)
-    else:
+    if not all(leg.exact for leg in legs):
+        found = legs[-1].full["model"]
         change, error = (max((other[key] - expected[key]).abs().max() for key in expected) for other in (start, found))
-        assert error <= 1e-3 * change and any(leg.said("only up to rounding") for leg in legs)
+        # Muon works in bfloat16, where another order of the gradient sum moves a plain loop's result by up to 1%.
+        assert error <= (3e-2 if kind == "Muon" else 1e-3) * change
+        assert any(leg.said("only up to rounding") for leg in legs)
+        legs = train(tmp_path, [name], exact=True)[name]
+    assert all(leg.exact for leg in legs)
+    torch.testing.assert_close(legs[-1].full["model"], expected, atol=0, rtol=0)
