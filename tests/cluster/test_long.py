@@ -214,14 +214,18 @@ def test_a_new_node_that_cannot_reach_the_others_is_left_out(tmp_path):
 
 def test_a_silent_node_that_holds_up_rays_placement_is_waited_out(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "3")
+    monkeypatch.setenv("RAY_health_check_failure_threshold", "1000")  # Or Ray may drop the node too soon.
     with cluster() as nodes:
         nodes.add_node()
-        silent = nodes.add_node(cpus=0, resources={"silent": 1})
+        silent = nodes.add_node(cpus=0, resources={"silent": 2})
         with ray.init(nodes.address, log_to_driver=False):
+            # A request waits only on an open connection. An attempt to open one ends after 20 s.
+            assert ray.util.placement_group([{"silent": 1}]).wait(60)
             for process in nodes.processes(silent):
                 process.suspend()
             ray.util.placement_group([{"silent": 1}])
             with Job(tmp_path, nodes.address, run=str(tmp_path / "run"), steps=3) as job:
                 job.until(lambda: len(job.events("fault")) > 4, "more failed starts than it takes to give up")
-                nodes.kill_node(silent)
+                for process in nodes.processes(silent):
+                    process.resume()
                 assert job.finish() == 0, job.output
