@@ -19,11 +19,11 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def gathered(tensor: Tensor) -> Tensor:
-    """The whole of a tensor. For a DTensor it is collective."""
+    """The whole of a tensor. For a DTensor it is collective, and passes no gradient back."""
     if not isinstance(tensor, DTensor):
         return tensor
     # Offloaded shards are gathered on the device, since the process group may have no backend for the CPU.
-    return cast(DTensor, tensor.to(tensor.device_mesh.device_type)).full_tensor()
+    return cast(DTensor, tensor.detach().to(tensor.device_mesh.device_type)).full_tensor()
 
 
 def chunk(whole: Tensor, count: int, index: int, dim: int = 0) -> Tensor:

@@ -57,7 +57,7 @@ def samples(count=50):
 
 
 def mse(model, batch):
-    return F.mse_loss(model(batch["x"]), batch["y"])
+    return F.mse_loss(model(batch["x"]).to(batch["y"].dtype), batch["y"])
 
 
 def adamw(model, **options):

@@ -133,8 +133,7 @@ class WholeTensors:
 def _whole(value: Any, parameters: set[int]) -> Any:
     if not isinstance(value, DTensor) or id(value) in parameters:
         return value
-    with torch.no_grad():
-        return gathered(value).to(value.device, copy=True)
+    return gathered(value).to(value.device, copy=True)
 
 
 def _is_empty(value: Any) -> bool:

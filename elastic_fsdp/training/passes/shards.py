@@ -128,7 +128,7 @@ def _draw(func: Any, args: Any, kwargs: Any, like: Any, written: list[Tensor]) -
 
 
 def _whole(tensor: Tensor) -> Tensor:
-    return gathered(tensor.detach()).to(tensor.device) if isinstance(tensor, DTensor) else tensor
+    return gathered(tensor).to(tensor.device) if isinstance(tensor, DTensor) else tensor
 
 
 def _storage(tensor: Tensor) -> torch.UntypedStorage | None:

@@ -94,11 +94,16 @@ def test_a_rank_fetches_only_its_rows_and_a_block_at_a_time(tmp_path):
     run_ranks(2, measure_reads, sorted(tmp_path.iterdir()))
 
 
+def saved_metadata(state, path):
+    dcp.save(state, checkpoint_id=path, no_dist=True)
+    return dcp.FileSystemReader(path).read_metadata()
+
+
 @pytest.mark.parametrize("form", ["zip", "legacy", "dcp"])
 def test_a_pickle_that_calls_a_function_runs_only_when_trusted(tmp_path, form):
     marker, path, state = tmp_path / "ran", tmp_path / "source", {"model": {"w": torch.ones(2)}}
     if form == "dcp":
-        metadata = dcp.save(state, checkpoint_id=path, no_dist=True)
+        metadata = saved_metadata(state, path)
         metadata.storage_meta = MakesDirectory(marker)
         (path / ".metadata").write_bytes(pickle.dumps(metadata))
     else:
@@ -182,7 +187,7 @@ def test_a_stand_in_never_reaches_the_model(tmp_path):
 
 
 def test_dcp_metadata_cannot_point_outside_its_directory(tmp_path):
-    metadata = dcp.save({"w": torch.ones(2)}, checkpoint_id=tmp_path / "a", no_dist=True)
+    metadata = saved_metadata({"w": torch.ones(2)}, tmp_path / "a")
     (tmp_path / "a/__0_0.distcp").rename(tmp_path / "outside.distcp")
     for place in metadata.storage_data.values():
         place.relative_path = "../outside.distcp"
@@ -192,7 +197,7 @@ def test_dcp_metadata_cannot_point_outside_its_directory(tmp_path):
 
 
 def test_a_dcp_tensor_with_a_chunk_missing_is_not_half_loaded(tmp_path):
-    metadata = dcp.save({"w": torch.ones(2)}, checkpoint_id=tmp_path, no_dist=True)
+    metadata = saved_metadata({"w": torch.ones(2)}, tmp_path)
     metadata.state_dict_metadata["w"].size = torch.Size([4])
     (tmp_path / ".metadata").write_bytes(pickle.dumps(metadata))
     with pytest.raises(CheckpointError, match="chunks of w do not cover it"):
@@ -200,7 +205,7 @@ def test_a_dcp_tensor_with_a_chunk_missing_is_not_half_loaded(tmp_path):
 
 
 def test_dcp_chunks_whose_overlap_makes_up_for_a_gap_are_refused(tmp_path):
-    metadata = dcp.save({"w": torch.ones(2)}, checkpoint_id=tmp_path, no_dist=True)
+    metadata = saved_metadata({"w": torch.ones(2)}, tmp_path)
     [(index, place)] = metadata.storage_data.items()
     metadata.storage_data[dataclasses.replace(index, offset=torch.Size([1]))] = place
     metadata.state_dict_metadata["w"].chunks.append(dcp.ChunkStorageMetadata(torch.Size([1]), torch.Size([2])))
