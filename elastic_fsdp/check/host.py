@@ -17,11 +17,11 @@ def main(name: str) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # The recipe must not wait for input.
 
     import torch
-    import torch._dynamo  # Every optimizer imports it. Here that is paid once for all forks.
 
     from elastic_fsdp.check.procedure import run_check
 
     torch.set_num_threads(1)  # A fork cannot use its parent's thread pool.
+    torch.optim.SGD([torch.empty(0)])  # The first optimizer imports the compiler. Here that is paid once for all forks.
     fresh = multiprocessing.get_context("spawn")
     # Importing a library may start CUDA, which a fork could then not use.
     quick = fresh if torch.cuda.device_count() else multiprocessing.get_context("fork")

@@ -34,7 +34,10 @@ class Verdict:
 
 
 def probe(optimizer: Any, named: Mapping[str, Tensor], model: ModelTensors, *, exact: bool) -> Verdict:
-    """The cheapest placement that gives the right result, to the bit if `exact`. All ranks reach the same verdict."""
+    """The cheapest placement that gives the right result, to the bit if `exact`.
+
+    It is collective, and all ranks reach the same verdict.
+    """
     return _Probe(optimizer, named, model).decide(exact=exact)
 
 

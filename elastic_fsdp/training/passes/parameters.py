@@ -335,7 +335,7 @@ class Parameters:
             "and stays whole until the micro-batch ends. If memory is short, do that work inside the block, in the "
             "optimizer, or on the shards in an extra's after_step",
         )
-        value = self._written.get(parameter, gathered(parameter.sharded.detach()))
+        value = self._written.get(parameter, gathered(parameter.sharded))
         in_bf16 = self._config.precision == "bf16" and not hasattr(parameter.places[0][0], "running_mean")
         dtype = torch.bfloat16 if in_bf16 and value.is_floating_point() else value.dtype
         self._copy(parameter, value.to(dtype, copy=True))
