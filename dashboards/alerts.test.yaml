@@ -58,6 +58,7 @@ tests:
       - {series: 'ray_elastic_fsdp_restarts{run="bad", cause="crash", WorkerId="2"}', values: _ _ _ _ 2 3 4x30}
       - {series: 'ray_elastic_fsdp_restarts{run="bad", cause="new driver", WorkerId="2"}', values: _ _ _ _ 1x32}
       - {series: 'ray_elastic_fsdp_restarts{run="growing", cause="growth"}', values: 0+1x36}
+      - {series: 'ray_elastic_fsdp_restarts{run="scaled", cause="scale"}', values: 0+1x36}
       - {series: 'ray_elastic_fsdp_restarts{run="old", cause="node lost"}', values: _ _ 90x34}
     alert_rule_test:
       - {eval_time: 5m, alertname: ElasticFsdpRestartLoop}
@@ -82,6 +83,20 @@ tests:
         exp_alerts:
           - exp_labels: {run: bad, severity: warning}
             exp_annotations: {summary: "bad is waiting: the cluster has no room for its minimum of 4 workers"}
+
+  - name: slow node
+    interval: 1m
+    input_series:
+      - {series: 'ray_elastic_fsdp_slow_nodes{run="bad"}', values: 0 2x14 0x5}
+      - {series: 'ray_elastic_fsdp_slow_nodes{run="left it out"}', values: 0 1 0x19}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: ElasticFsdpSlowNode}
+      - eval_time: 12m
+        alertname: ElasticFsdpSlowNode
+        exp_alerts:
+          - exp_labels: {run: bad, severity: warning}
+            exp_annotations: {summary: bad is held up by slow nodes (2); elastic-fsdp status names them}
+      - {eval_time: 18m, alertname: ElasticFsdpSlowNode}
 
   - name: driver gone
     interval: 1m

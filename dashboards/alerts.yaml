@@ -23,7 +23,7 @@ groups:
           summary: "{{ $labels.run }} has {{ $value | humanizeDuration }} of training that is in no checkpoint"
 
       - record: run:elastic_fsdp_setbacks:sum
-        expr: sum by (run) (max by (run, cause) (ray_elastic_fsdp_restarts{cause!="growth"}))
+        expr: sum by (run) (max by (run, cause) (ray_elastic_fsdp_restarts{cause!~"growth|scale"}))
 
       - alert: ElasticFsdpRestartLoop
         expr: run:elastic_fsdp_setbacks:sum - min_over_time(run:elastic_fsdp_setbacks:sum[15m]) >= 5
@@ -37,6 +37,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.run }} is waiting: the cluster has no room for its minimum of {{ $value }} workers"
+
+      # The job leaves a slow node at once where that pays, so this is one that it is better off keeping.
+      - alert: ElasticFsdpSlowNode
+        expr: max by (run) (ray_elastic_fsdp_slow_nodes) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.run }} is held up by slow nodes ({{ $value }}); elastic-fsdp status names them"
 
       # A dead driver's series simply end, which silences all of the above.
       - alert: ElasticFsdpDriverGone

@@ -33,6 +33,7 @@ _REQUIRED_DATA: dict[str, dict[str, type | tuple[type, ...]]] = {
     "checkpoint": {"step": int, "workers": int, "bytes": int, "seconds": _NUMBER, "blocked": _NUMBER},
     "rollback": {"step": int},
     "retire": {"generation": int},
+    "straggler": {"node": str, "host": (str, type(None)), "ratio": _NUMBER, "slow": bool},
     "end": {"outcome": str},
 }
 FILES_IN_FULL = 16  # Up to this many files, a run is read step by step instead of from outlines.

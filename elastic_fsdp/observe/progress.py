@@ -13,7 +13,7 @@ from elastic_fsdp.observe.throughput import RECENT_STEPS, pace_of
 from elastic_fsdp.text import count, duration
 
 LINE_SECONDS = 10.0  # Between two lines of progress in a log.
-_STYLES = {"warning": "yellow", "fault": "yellow", "waiting": "yellow", "output": "dim"}
+_STYLES = {"warning": "yellow", "fault": "yellow", "waiting": "yellow", "straggler": "yellow", "output": "dim"}
 
 
 class ProgressDisplay:

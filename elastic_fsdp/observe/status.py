@@ -37,6 +37,8 @@ class Status:
         self.step = live.step if live else saved
         self.loss = live.loss if live and live.pace else saved_loss
         self.workers = live.workers if live else 0
+        self.slow_nodes = live.slow_nodes if live else 0
+        self.slowest = live.slowest if live else []
         self.pace = live.pace if live and live.activity == "training" else None
         self.goodput = account(list(summaries.values()), self.step)
 
@@ -52,6 +54,7 @@ class Status:
             "last_step_time": self.stepped_at,
             "seconds_left": self.seconds_left,
             "pace": asdict(self.pace) if self.pace else None,
+            "slow_nodes": {"count": self.slow_nodes, "slowest": [slow.model_dump() for slow in self.slowest]},
             "driver": {"id": driver.id, "host": driver.host, "last_heard": self.heard_at} if driver else None,
             "checkpoint": {"step": self.checkpoint.step, "time": self.checkpoint.time} if self.checkpoint else None,
             "goodput": {"ratio": self.goodput.ratio, "wall": self.goodput.wall, **asdict(self.goodput)},
@@ -73,6 +76,7 @@ class Status:
             "state": f"{self.state}: {self.detail}" if self.detail else self.state,
             "progress": ", ".join(progress),
             "workers": f"{self.workers}{stepped}" if self.state in ("running", "waiting") else "",
+            "slow nodes": self._describe_slow_nodes(),
             "checkpoint": f"step {saved.step:,}, {self.ago(saved.time)}" if saved else "none",
             "driver": f"on {self.driver.host}, last heard {self.ago(self.heard_at)}" if self.driver else "",
             "restarts": _describe_restarts(goodput),
@@ -88,6 +92,11 @@ class Status:
 
     def ago(self, moment: float) -> str:
         return f"{duration(max(0.0, self.now - moment))} ago"
+
+    def _describe_slow_nodes(self) -> str:
+        named = [f"{slow.node[:8]} ({slow.host}) takes {slow.ratio:.1f} times as long" for slow in self.slowest[:3]]
+        others = self.slow_nodes - len(named)
+        return ", ".join(named) + (f", and {others:,} more" if others > 0 else "")
 
 
 def _describe_restarts(goodput: Goodput) -> str:

@@ -1,5 +1,6 @@
 """Adding one driver's events up to a summary whose size does not grow with the run."""
 
+import heapq
 import math
 import threading
 from array import array
@@ -14,12 +15,21 @@ from elastic_fsdp.observe.throughput import RECENT_STEPS, Pace, pace_of
 
 SPENT_ON = ("steps", "evaluation", "saves", "restarts", "waiting")
 MAX_TIME = 2**37  # Seconds since 1970. A later time is damage, and may be beyond what datetime takes.
+MAX_SLOW_NODES = 16  # Entries in Summary.slowest.
 _MAX_TOTALS = 24  # Entries in Summary.spent,
 _TOTALS_SECONDS = 5.0  # and the least time between two.
 _MAX_RESUME_POINTS = 128  # Entries in Summary.trained.
 _MAX_STEP_GAP = 2**22  # After a jump of more steps, the table of times to each step starts anew.
 
 Time = Annotated[float, Field(ge=0, lt=MAX_TIME)]
+
+
+class SlowNode(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    node: str
+    host: str
+    ratio: float  # Of its own work in a step to the typical node's.
 
 
 class Summary(BaseModel):
@@ -44,6 +54,8 @@ class Summary(BaseModel):
     """The seconds that had gone to each of SPENT_ON at a few moments, the latest last. Each adds up to its moment."""
     trained: list[tuple[int, float]]
     """Rising steps, each with the seconds that it took to get there from the first, repeats left out."""
+    slow_nodes: int = 0
+    slowest: list[SlowNode] = []  # The slowest of those, in that order.
 
 
 class SummaryBuilder:
@@ -68,6 +80,7 @@ class SummaryBuilder:
         self._recent: deque[Mapping[str, Any]] = deque(maxlen=RECENT_STEPS)
         self._stepped_at: float | None = None
         self._restarts = Counter[str]()
+        self._slow: dict[str, SlowNode] = {}
         # _reached[i] is the time from step _base to step _base + i.
         self._base = 0
         self._reached = array("d")
@@ -111,6 +124,8 @@ class SummaryBuilder:
                 steps_taken=self._taken,
                 spent=[past for past in self._past_totals if sum(past) < sum(totals)] + [totals],
                 trained=[(step, self._reached[step - self._base]) for step in points if self._base <= step <= top],
+                slow_nodes=len(self._slow),
+                slowest=heapq.nlargest(MAX_SLOW_NODES, self._slow.values(), key=lambda slow: slow.ratio),
             )
 
     def _add(self, kind: str, message: str, data: Mapping[str, Any]) -> None:
@@ -141,13 +156,18 @@ class SummaryBuilder:
             if self._booted:
                 self._pause()
             self._waiting_for = message
-        elif kind in ("boot", "stopping"):
+        elif kind in ("launch", "boot", "stopping"):
             if self._generation is None:
                 self._pause()
             self._waiting_for = None
             self._booted = True
             self._stopping = self._stopping or kind == "stopping"
+        elif kind == "straggler" and data["slow"] and math.isfinite(data["ratio"]):
+            self._slow[data["node"]] = SlowNode(node=data["node"], host=str(data["host"]), ratio=data["ratio"])
+        elif kind == "straggler" or (kind == "node" and data.get("change") in ("lost", "left out")):
+            self._slow.pop(str(data.get("node")), None)
         elif kind == "end":
+            self._slow.clear()
             self._pause()
             self._outcome = data["outcome"]
             self._error = data.get("error", "")

@@ -36,3 +36,19 @@ def test_a_checkpoint_that_the_run_has_fallen_back_from_no_longer_counts(closing
 
     values = closing_values(script)
     assert (values["step"], values["checkpoint_step"]) == (17, 10)
+
+
+def test_the_bounds_follow_a_scale(closing_values):
+    values = closing_values(lambda driver: driver.emit("scale", min_workers=3, max_workers=5).fall_silent())
+    assert (values["min_workers"], values["max_workers"]) == (3, 5)
+
+
+def test_a_slow_node_shows_its_ratio_and_then_1(closing_values):
+    def script(driver):
+        driver.resume(5).train(3).emit("straggler", node="a" * 56, host="h", ratio=1.8, slow=True)
+        samples = list(driver.listeners[-1]._samples(driver.summary))
+        assert ("slow_nodes", "", 1) in samples and ("slow_node_ratio", "a" * 8, 1.8) in samples
+        driver.emit("straggler", node="a" * 56, host="h", ratio=1.8, slow=False).fall_silent()
+
+    values = closing_values(script)
+    assert (values["slow_nodes"], values["slow_node_ratio"]) == (0, 1)

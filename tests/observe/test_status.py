@@ -6,6 +6,8 @@ import sys
 import pytest
 
 from elastic_fsdp.checkpoint.run.log import RunLog
+from elastic_fsdp.observe.event_reader import read_history
+from elastic_fsdp.observe.report.timeline import lay_out
 from elastic_fsdp.storage import Storage
 from tests.support import runs
 from tests.support.scripts import Driver
@@ -42,6 +44,37 @@ def test_a_long_step_or_a_long_wait_is_not_death(tmp_path, status):
     assert status(tmp_path / "a")["state"] == "running"
     waiting = status(tmp_path / "b")
     assert (waiting["state"], waiting["workers"]) == ("waiting", 0) and "room for 1 of 2" in waiting["detail"]
+
+
+def test_the_slow_nodes_are_named_until_they_recover_or_leave(tmp_path, cli, status):
+    driver = Driver(tmp_path, ago=10).resume(5).train(5)
+    for number in range(20):
+        driver.emit("straggler", f"n{number} is slow", node=f"n{number}", host="gpu", ratio=2 + number / 10, slow=True)
+    driver.emit("straggler", "n19 has recovered", node="n19", host="gpu", ratio=1.0, slow=False)
+    driver.emit("node", change="left out", node="n18", host="gpu")
+    driver.emit("scale", "scaled to 3 workers", min_workers=3, max_workers=3)
+    driver.emit("profile", "stored a profile", uri="profiles/a.json.gz", step=4, rank=0).fall_silent()
+    found = status(tmp_path)["slow_nodes"]
+    assert (found["count"], len(found["slowest"])) == (18, 16)
+    assert found["slowest"][0] == {"node": "n17", "host": "gpu", "ratio": 3.7}
+    text = cli("status", tmp_path)
+    assert "slow nodes  n17 (gpu) takes 3.7 times as long, n16" in text and ", and 15 more\n" in text
+
+    shutil.rmtree(tmp_path / "events" / "summaries")
+    assert status(tmp_path)["slow_nodes"] == found
+    cli("report", tmp_path, "--output", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert all(said in page for said in ("n3 is slow", "n19 has recovered", "scaled to 3", "stored a profile"))
+    assert "are damaged" not in page
+
+
+def test_a_wait_ends_when_workers_are_launched(tmp_path, status):
+    driver = Driver(tmp_path, ago=30).resume(1).train(2).crash(1).wait(20)
+    driver.emit("launch", workers=2, nodes=1, standby=False).emit("notice", after=6).fall_silent()
+    found = status(tmp_path)
+    assert (found["detail"], found["goodput"]["seconds"]["waiting"]) == ("restarting", pytest.approx(20))
+    [(began, ended)] = lay_out(read_history(Storage(tmp_path), 10)).waits
+    assert ended - began == pytest.approx(20)
 
 
 def test_a_silent_driver_is_dead_and_its_unsaved_steps_are_lost(tmp_path, status):

@@ -21,7 +21,7 @@ from elastic_fsdp.observe.event_reader import read_summaries
 from elastic_fsdp.observe.event_writer import EventWriter
 from elastic_fsdp.observe.events import Event
 from elastic_fsdp.observe.goodput import NEW_DRIVER, ON_PURPOSE, account
-from elastic_fsdp.observe.summary import Summary
+from elastic_fsdp.observe.summary import MAX_SLOW_NODES, Summary
 from elastic_fsdp.storage import Storage
 
 PREFIX = "elastic_fsdp_"
@@ -42,6 +42,8 @@ METRICS = {
     "workers": "World size; 0 while nothing trains.",
     "min_workers": "The smallest world size that the settings allow.",
     "max_workers": "The largest.",
+    "slow_nodes": "Nodes in use whose own work in a step has stayed well above the others'.",
+    "slow_node_ratio": "A slow node's own work over the typical node's when it was named, by node; 1 afterwards.",
     "waiting": "1 while the cluster has no room for the smallest world size.",
     "ending": "1 once the driver has reached the last step or has been asked to stop.",
     "restarts": "Restarts of the run so far, by cause.",
@@ -54,10 +56,17 @@ METRICS = {
     "wall_seconds": "The run's wall time so far, by part.",
     "goodput_ratio": "The share of it that went to useful steps and evaluation.",
 }
-LABELS = {"metric": "name", "restarts": "cause", "save_stall_seconds": "kind", "wall_seconds": "part"}
-CAUSES = (*get_args(Kind), "node lost", "node leaving", "growth", "rollback", NEW_DRIVER)
+LABELS = {
+    "metric": "name",
+    "restarts": "cause",
+    "save_stall_seconds": "kind",
+    "slow_node_ratio": "node",
+    "wall_seconds": "part",
+}
+CAUSES = (*get_args(Kind), "node lost", "node leaving", "growth", "scale", "straggler", "rollback", NEW_DRIVER)
 PUBLISH_SECONDS = 1.0
 
+_MAX_NODE_SERIES = 4 * MAX_SLOW_NODES
 _STANDARD = {"loss": "loss", "grad_norm": "grad_norm", "lr": "learning_rate"}
 
 Sample = tuple[str, str, float]  # A metric's name, the value of its own label or "", and its value.
@@ -71,6 +80,8 @@ class Metrics:
         self._events = events
         self._commits = [(commit.step, commit.time) for commit in commits]
         self._last: dict[tuple[str, str], float] = {}
+        self._bounds = (config.world_sizes[0], config.world_sizes[-1])
+        self._once_slow: list[str] = []
         self._earlier: list[Summary] | None = None
         self._gauges = {name: _gauge(name, config.run) for name in METRICS}
         self._closing = threading.Event()
@@ -90,6 +101,8 @@ class Metrics:
         if event.kind == "checkpoint":
             self._commits.append((data["step"], event.time))
             last["upload_bytes_per_second", ""] = data["bytes"] / max(data["seconds"], 1e-3)
+        if event.kind == "scale":
+            self._bounds = (data["min_workers"], data["max_workers"])
         if event.kind in ("resume", "rollback"):
             # Damage or a rollback may have taken the run back to before its newest checkpoints.
             self._commits = [commit for commit in self._commits if commit[0] <= data["step"]]
@@ -124,8 +137,9 @@ class Metrics:
             "steps": config.steps,
             "step_age_seconds": now.time - (now.stepped_at or now.began),
             "workers": now.workers,
-            "min_workers": config.world_sizes[0],
-            "max_workers": config.world_sizes[-1],
+            "min_workers": self._bounds[0],
+            "max_workers": self._bounds[1],
+            "slow_nodes": now.slow_nodes,
             "waiting": now.activity == "waiting",
             "ending": now.activity == "saving" or now.outcome in ON_PURPOSE,
             "checkpoint_step": saved_step,
@@ -146,6 +160,13 @@ class Metrics:
             yield from (("restarts", cause, number) for cause, number in restarts.items())
         yield from ((name, "", float(value)) for name, value in values.items() if value is not None)
         yield from ((*key, value) for key, value in self._last.copy().items())
+        yield from self._slow_node_samples(now)
+
+    def _slow_node_samples(self, now: Summary) -> Iterator[Sample]:
+        """Ray cannot remove a series, so a node that is no longer slow is set to 1."""
+        ratios = {slow.node[:8]: slow.ratio for slow in now.slowest}
+        self._once_slow = list(dict.fromkeys([*ratios, *self._once_slow]))[:_MAX_NODE_SERIES]
+        yield from (("slow_node_ratio", node, ratios.get(node, 1.0)) for node in self._once_slow)
 
 
 def _gauge(name: str, run: str) -> Gauge:

@@ -62,7 +62,7 @@ def _waits(events: list[Event], ended: float) -> list[tuple[float, float]]:
     for event in events:
         if event.kind == "waiting" and since is None:
             since = event.time
-        elif event.kind in ("boot", "resume", "stopping") and since is not None:
+        elif event.kind in ("launch", "boot", "resume", "stopping") and since is not None:
             waits.append((since, event.time))
             since = None
     return waits if since is None else [*waits, (since, ended)]
@@ -80,7 +80,7 @@ def _interruptions(
     detail = ""
     number = 0
     for event in events:
-        if event.message and event.kind in ("fault", "node", "rollback") and not event.data.get("spare"):
+        if event.message and event.kind in ("fault", "node", "rollback", "scale") and not event.data.get("spare"):
             detail = event.message.partition("\n")[0]
         if event.kind != "resume":
             continue
