@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -31,6 +32,26 @@ from elastic_fsdp.training.restore import STATE_VERSION, restore
 from elastic_fsdp.training.step import StepResult, StepRunner
 
 
+@dataclass(frozen=True)
+class Datasets:
+    train: Any
+    evaluation: Any  # None if the recipe has none.
+
+
+@dataclass(frozen=True)
+class Supplies:
+    """What an engine gets from a process that outlives it, and would otherwise build itself."""
+
+    datasets: Datasets
+    build_model: Callable[..., PreparedModel]  # It takes `blank`: whether the parameters may come without values.
+    blank: bool  # Whether they may at first. It is the same on all ranks.
+
+
+def build_datasets(recipe: Recipe, config: Config) -> Datasets:
+    train = build_dataset(recipe.data, config.seed, "data")
+    return Datasets(train, recipe.eval_data and build_dataset(recipe.eval_data, config.seed, "eval_data"))
+
+
 class Engine:
     """The constructor does all that can be done before the GPU is free and the checkpoint is known."""
 
@@ -43,18 +64,25 @@ class Engine:
         local_rank: int = 0,
         local_world: int = 1,
         notify: Callable[[str], None],
+        supplies: Supplies | None = None,
     ) -> None:
+        """With `supplies`, the model is left to `activate`."""
         self.step = 0  # Steps completed.
         self._recipe = recipe
         self._config = config
         self._notify = notify
         self._build_model = functools.partial(build_model, recipe, config, local_rank, local_world, notify)
+        self._supplies = supplies
         self._extras: dict[str, Any] | None = None
         self._prepared: PreparedModel | None = None
         self._active = False
         # The loader forks, so it comes while the process is still small.
-        data = build_dataset(recipe.data, config.seed, "data")
+        data = supplies.datasets.train if supplies else build_dataset(recipe.data, config.seed, "data")
         self.loader = Loader(data, recipe.collate, config, rank=data_parallel_rank(), world=data_parallel_size())
+        if supplies:
+            self._eval_data = supplies.datasets.evaluation
+            exact.choose_kernels(config, device_type)
+            return
         try:
             if recipe.eval_data is not None:
                 self._eval_data = build_dataset(recipe.eval_data, config.seed, "eval_data")
@@ -83,15 +111,12 @@ class Engine:
             return
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        recipe, config = self._recipe, self._config
-        prepared = self._prepared or self._build_model()
-        self._prepared = None
-        self.model = prepared.model
-        self._export = describe_export(self.model)
-        self._sharded = sharded = shard(prepared, recipe, config, device, self._notify)
-        self._modules = ModuleState(sharded, self._checked_model_state(), recipe, config, self._notify)
-
-        self._optimizers = Optimizers(recipe, sharded, config.seed, self._notify, exact=bool(config.exact))
+        self._build(device, blank=bool(self._supplies and self._supplies.blank))
+        if self._supplies and self._supplies.blank and self._optimizers.read_weights:
+            # What the recipe has worked out from them must be the same as in any other generation.
+            del self.model, self._sharded, self._modules, self._optimizers
+            self._build(device, blank=False)
+        recipe, config, sharded = self._recipe, self._config, self._sharded
         self._ordered = exact.decide_exact(config, sharded, self._optimizers.inexact(), self._notify)
         self._runner = StepRunner(sharded, self._modules, self._optimizers, recipe.loss, config, ordered=self._ordered)
         with torch.no_grad():
@@ -155,6 +180,26 @@ class Engine:
 
     def close(self) -> None:
         self.loader.close()
+
+    def parts(self) -> dict[str, list[Any]]:
+        """By kind, what has been built that the user's code could keep a reference to."""
+        parts: dict[str, list[Any]] = {"model": [], "extras": list((self._extras or {}).values())}
+        if sharded := getattr(self, "_sharded", None):
+            parts["model"] = [*sharded.root.modules(), *sharded.parameters.values()]
+            parts["device mesh"] = [sharded.mesh]
+        if optimizers := getattr(self, "_optimizers", None):
+            parts["optimizer"] = optimizers.optimizers
+        return parts
+
+    def _build(self, device: torch.device, *, blank: bool) -> None:
+        recipe, config = self._recipe, self._config
+        prepared = self._supplies.build_model(blank=blank) if self._supplies else self._prepared or self._build_model()
+        self._prepared = None
+        self.model = prepared.model
+        self._export = describe_export(self.model)
+        self._sharded = sharded = shard(prepared, recipe, config, device, self._notify)
+        self._modules = ModuleState(sharded, self._checked_model_state(), recipe, config, self._notify)
+        self._optimizers = Optimizers(recipe, sharded, config.seed, self._notify, exact=bool(config.exact))
 
     def _checked_model_state(self) -> dict[str, Any]:
         state = model_state(self.model)

@@ -1,5 +1,6 @@
 """Runs the model's factory without the GPU, and without more copies of the model than a node can hold."""
 
+import functools
 import gc
 import math
 from collections.abc import Callable, Iterator
@@ -64,17 +65,28 @@ def call_factory(recipe: Recipe, seed: int) -> nn.Module:
 
 
 def build_model(
-    recipe: Recipe, config: Config, local_rank: int, local_world: int, notify: Callable[[str], None]
+    recipe: Recipe,
+    config: Config,
+    local_rank: int,
+    local_world: int,
+    notify: Callable[[str], None],
+    *,
+    call: Callable[[], nn.Module] | None = None,
+    ready: PreparedModel | None = None,
 ) -> PreparedModel:
-    """Build the model on every rank and keep only the rank's rows, taking turns if memory is short."""
-    # A factory that loads a file holds the weights twice.
-    share = available_memory() // (2 * local_world) if local_world > 1 else math.inf
-    limit = min(all_gather_object(share))  # One limit stops all ranks at the same line of the factory.
-    prepared = None
+    """Build the model on every rank and keep only the rank's rows, taking turns if memory is short.
+
+    `call` takes the place of `call_factory`. A rank whose model is `ready` only keeps in step with the others.
+    """
+    call = call or functools.partial(call_factory, recipe, config.seed)
+    # One limit stops all ranks at the same line of the factory.
+    limit = min(all_gather_object(memory_share(local_world)))
+    prepared = ready
     with raise_on_all_ranks(), suppress(TooLarge):
-        with parameter_limit(limit):
-            model = call_factory(recipe, config.seed)
-        prepared = prepare(model, config)
+        if prepared is None:
+            with parameter_limit(limit):
+                model = call()
+            prepared = prepare(model, config)
     if all(all_gather_object(prepared is not None)):
         return cast(PreparedModel, prepared)
 
@@ -87,9 +99,15 @@ def build_model(
         with raise_on_all_ranks():
             if turn == local_rank and prepared is None:
                 with _no_collectives():
-                    model = call_factory(recipe, config.seed)
+                    model = call()
                 prepared = prepare(model, config)
     return cast(PreparedModel, prepared)
+
+
+def memory_share(local_world: int) -> float:
+    """The bytes of parameters that each of a node's workers may build at the same time."""
+    # A factory that loads a file holds the weights twice.
+    return available_memory() // (2 * local_world) if local_world > 1 else math.inf
 
 
 def available_memory() -> int:

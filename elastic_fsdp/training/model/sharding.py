@@ -88,23 +88,33 @@ class ShardedModel:
     uninitialized: frozenset[int]  # The ids of the tensors that have memory, but no values from the factory.
 
 
-def prepare(model: nn.Module, config: Config) -> PreparedModel:
-    """Keep only this rank's rows, so that neither the host nor later the GPU holds a whole model for it."""
+def prepare(model: nn.Module, config: Config, *, blank: bool = False) -> PreparedModel:
+    """Keep only this rank's rows, so that neither the host nor later the GPU holds a whole model for it.
+
+    A `blank` model keeps no rows, and so suits any rank.
+    """
     check_model(model)
     if not model.training:
         model.train()
     shards = {}
-    has_units = any(isinstance(module, FSDPModule) for module in model.modules())
-    if not has_units and all(type(p) is nn.Parameter for p in model.parameters()):
+    if _is_plain(model):
         for name, placed in find_tensors(model, nn.Module.named_parameters).items():
             whole = placed.tensor
-            if not whole.is_meta:
+            if not whole.is_meta and not blank:
                 rows = chunk(whole.detach(), *own_shard(config.shard_size)) if has_rows(whole) else whole.detach()
                 shards[name] = rows.to("cpu", copy=True, memory_format=torch.contiguous_format)
             on_meta = nn.Parameter(torch.empty(whole.shape, dtype=whole.dtype, device="meta"), whole.requires_grad)
             placed.replace(on_meta)
             placed.hand_over(name)
     return PreparedModel(model, shards)
+
+
+def can_be_blank(model: nn.Module) -> bool:
+    """Whether a restore gives back all that `prepare` would take from a blank model."""
+    if not _is_plain(model):
+        return False
+    saved = {id(value) for value in model.state_dict(keep_vars=True).values()}
+    return all(id(parameter) in saved for parameter in model.parameters())
 
 
 def shard(
@@ -166,6 +176,11 @@ def hook_beside_fsdp(
     unit.register_forward_hook(hook) if when == "before freeing" else unit.register_forward_pre_hook(hook)
     for later in keys[keys.index(fsdp) + (when == "after gathering") :]:
         hooks.move_to_end(later)
+
+
+def _is_plain(model: nn.Module) -> bool:
+    has_units = any(isinstance(module, FSDPModule) for module in model.modules())
+    return not has_units and all(type(p) is nn.Parameter for p in model.parameters())
 
 
 def _apply_fsdp(root: Root, blocks: list[nn.Module], mesh: DeviceMesh, config: Config) -> list[nn.Module]:

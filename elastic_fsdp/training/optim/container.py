@@ -79,6 +79,11 @@ class Optimizers:
         self.taken: dict[int, LoadedState] = {}  # By optimizer, state from elsewhere for `start` to load.
         self._trained: set[int] = set()  # The ids of the parameters that may have state, which `eval()` may move.
 
+    @property
+    def read_weights(self) -> bool:
+        """Whether the recipe looked at the values of the weights while it built the optimizers."""
+        return self._construction._read_weights
+
     def inexact(self) -> str | None:
         """Why the bits of the updates depend on the world size, if they do."""
         for optimizer, verdict in zip(self.optimizers, self.verdicts, strict=True):

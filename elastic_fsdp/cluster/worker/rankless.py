@@ -1,0 +1,113 @@
+"""Notices when the user's code asks for its rank or its group, or uses the GPU, before the worker has them."""
+
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.distributed import distributed_c10d
+from torch.overrides import TorchFunctionMode
+
+from elastic_fsdp.cluster.worker.process_group import RANK_VARIABLES
+from elastic_fsdp.training.model.factory import NeedsCuda, without_cuda
+
+_PASS_ON = ("os", "collections.abc", "_collections_abc", "torch.distributed", __name__)  # They ask for their callers.
+_ONLY_LOOK = ("torch", "transformers")  # They look for a group, and build the same thing without one.
+_NEED_A_GROUP = ("_get_default_group", "init_process_group")
+
+
+@dataclass(frozen=True)
+class Question:
+    line: str
+    on_import: bool  # A module is being imported, and may keep the answer.
+
+
+class NeedsRank(BaseException):
+    """It passes through the user's code, which must not be able to catch it by accident."""
+
+
+@contextmanager
+def watch_questions(listener: Callable[[Question], None]) -> Iterator[None]:
+    """Tell of each use of the default group, and each read of torchrun's variables, that this thread makes."""
+    thread = threading.get_ident()
+    outside = {frame for frame, _ in traceback.walk_stack(sys._getframe())}
+
+    def notice() -> None:
+        if threading.get_ident() == thread and (question := _question(sys._getframe(1), outside)):
+            listener(question)
+
+    def read_variable(environment: Any, name: Any) -> Any:
+        if name in RANK_VARIABLES:
+            notice()
+        return get_item(environment, name)
+
+    def read_group(world: Any) -> Any:
+        notice()
+        return default_group.__get__(world)
+
+    # Patching the classes also reaches code that has imported the functions by name. torch has no public hook, and
+    # every use of the default group reads this property.
+    get_item, default_group = type(os.environ).__getitem__, vars(distributed_c10d._World)["default_pg"]
+    try:
+        with (
+            patch.object(type(os.environ), "__getitem__", read_variable),
+            patch.object(distributed_c10d._World, "default_pg", property(read_group, default_group.fset)),
+        ):
+            yield
+    finally:
+        outside.clear()
+
+
+@contextmanager
+def rankless() -> Iterator[None]:
+    """Raise `NeedsRank` or `NeedsCuda` where the block needs either, also if it catches them."""
+    asked: list[Question] = []
+
+    def stop(question: Question) -> None:
+        asked.append(question)
+        raise NeedsRank
+
+    with watch_questions(stop), without_cuda(), _NoGpuTensors() if torch.cuda.is_initialized() else nullcontext():
+        try:
+            yield
+        except Exception:
+            if not asked:
+                raise
+    if asked:
+        raise NeedsRank
+
+
+class _NoGpuTensors(TorchFunctionMode):
+    """For a process that has a CUDA context from an earlier generation, where `without_cuda` sees nothing."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and result.is_cuda:
+            raise NeedsCuda
+        return result
+
+
+def _question(innermost: FrameType, outside: set[FrameType]) -> Question | None:
+    frames = [frame for frame, _ in traceback.walk_stack(innermost) if frame not in outside]
+    if not any(frame.f_code.co_name in _NEED_A_GROUP for frame in frames):
+        asker = next((frame for frame in frames if _imports(frame) or not _within(frame, _PASS_ON)), None)
+        if asker is None or _within(asker, _ONLY_LOOK):
+            return None
+    own = next((frame for frame in frames if not _within(frame, (*_PASS_ON, *_ONLY_LOOK))), frames[-1])
+    return Question(f"{os.path.basename(own.f_code.co_filename)}:{own.f_lineno}", any(map(_imports, frames)))
+
+
+def _imports(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "<module>"
+
+
+def _within(frame: FrameType, packages: tuple[str, ...]) -> bool:
+    name = f"{frame.f_globals.get('__name__')}."
+    return any(name.startswith(f"{package}.") for package in packages)
