@@ -17,7 +17,7 @@ from torch.distributed import ProcessGroup, Work
 _STEPS_REMEMBERED = 7
 _FEWEST_STEPS = 3
 _CUDA_INTERVAL = 2.0  # The least seconds between the starts of two measured steps,
-_CUDA_INTERVAL_PER_WAIT = 0.01  # and for each wait in one, whose two events cost the host tens of microseconds.
+_CUDA_INTERVAL_PER_WAIT = 0.02  # and for each wait in one, whose two events cost the host tens of microseconds.
 # NCCL runs a blocking collective on the current stream, with no Work to wait for. No version of torch has all of these.
 _COLLECTIVES = (
     *("allreduce", "broadcast", "barrier", "allgather", "_allgather_base", "all_gather_single"),
