@@ -16,8 +16,10 @@ from typing import TYPE_CHECKING
 
 from elastic_fsdp.check import CheckReport, check
 from elastic_fsdp.checkpoint.run.records import Commit
+from elastic_fsdp.checkpoint.run.requests import Terms
 from elastic_fsdp.cluster.driver.committer import Committer
-from elastic_fsdp.cluster.driver.preflight import Plan, preflight, refuse_bad_settings
+from elastic_fsdp.cluster.driver.preflight import Plan, preflight, refuse_bad_settings, replan
+from elastic_fsdp.cluster.driver.takeover import let_predecessor_save
 from elastic_fsdp.cluster.in_process.runtime import InProcess
 from elastic_fsdp.cluster.interfaces import Hardware
 from elastic_fsdp.config import Config
@@ -28,6 +30,7 @@ from elastic_fsdp.observe.progress import ProgressDisplay
 from elastic_fsdp.observe.tensorboard import TensorBoardWriter
 from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.storage import redact
+from elastic_fsdp.text import printable
 
 if TYPE_CHECKING:
     from elastic_fsdp.cluster.on_ray import OnRay
@@ -91,16 +94,24 @@ class ElasticTrainer:
         config = self.config
         runtime = InProcess(self.recipe, config) if config.in_process else _on_ray(self.recipe, config)
         plan = preflight(self.recipe, config, bus.notice)
-        for commit, reason in plan.damaged:
-            bus.warn(f"the checkpoint of step {commit.step} is damaged, and is kept for inspection: {reason}")
-        if plan.start and plan.start.step >= config.steps:
-            for commit, reason in plan.damaged:
-                plan.log.mark_damaged(commit, reason)
-            bus.notice(f"{config.run} has already reached step {plan.start.step}; raise steps to train further")
-            return plan.start
+        _warn_of_damage(plan.damaged, bus)
+        if last := self._already_finished(plan, bus):
+            return last
 
         with runtime.connect(plan.last_device, bus) as hardware, _stop_on_signals(self._stop):
-            return self._drive(plan, runtime, hardware, bus)
+            let_predecessor_save(plan.log, plan.predecessor, bus.notice, self._stop)
+            known_damage = plan.damaged
+            plan = replan(plan, self.recipe, config, bus.notice)
+            _warn_of_damage([damage for damage in plan.damaged if damage not in known_damage], bus)
+            return self._already_finished(plan, bus) or self._drive(plan, runtime, hardware, bus)
+
+    def _already_finished(self, plan: Plan, bus: EventBus) -> Commit | None:
+        if plan.start is None or plan.start.step < self.config.steps:
+            return None
+        for commit, reason in plan.damaged:
+            plan.log.mark_damaged(commit, reason)
+        bus.notice(f"{self.config.run} has already reached step {plan.start.step}; raise steps to train further")
+        return plan.start
 
     def _drive(self, plan: Plan, runtime: InProcess | OnRay, hardware: Hardware, bus: EventBus) -> Commit:
         """Claim the run, supervise it to its end, and release it."""
@@ -108,7 +119,8 @@ class ElasticTrainer:
         log = plan.log
         log.refresh()
         older = log.state.driver
-        log.claim(config.model_dump(include={"steps", "keep", "keep_every", "keep_best"}))
+        terms = Terms.of(config, room=getattr(runtime, "room", None))
+        log.claim(config.model_dump(include={"steps", "keep", "keep_every", "keep_best"}) | terms.as_settings())
         if older and older.outcome is None:
             runtime.evict(older.id)
         for commit, reason in plan.damaged:
@@ -141,6 +153,12 @@ class ElasticTrainer:
             message = f"finished step {commit.step}: {config.run}/{commit.directory}"
             return commit
         except Stopped:
+            if committer.successor is not None:
+                outcome = "taken over"
+                raise TakenOver(
+                    f"a newer driver on {printable(committer.successor)} takes over {config.run}, so this one has "
+                    f"stopped {committer.what_is_saved}"
+                ) from None
             outcome = "stopped"
             raise Stopped(f"stopped on request {committer.what_is_saved}; the same command resumes the run") from None
         except TakenOver:
@@ -158,6 +176,11 @@ class ElasticTrainer:
             stop_metrics()
             events.close(timeout)
             curves.close(min(timeout, 10.0))
+
+
+def _warn_of_damage(damaged: list[tuple[Commit, str]], bus: EventBus) -> None:
+    for commit, reason in damaged:
+        bus.warn(f"the checkpoint of step {commit.step} is damaged, and is kept for inspection: {reason}")
 
 
 def _on_ray(recipe: Recipe, config: Config) -> OnRay:

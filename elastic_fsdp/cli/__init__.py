@@ -1,6 +1,6 @@
 """`elastic-fsdp`: tools that need only a run's storage.
 
-A command is a function in `commands`, and an entry in `_parser`.
+A command is a function in `commands`, or in `running` if it addresses a running job, and an entry in `_parser`.
 What needs NumPy or torch is imported inside the command, so that the others start quickly.
 """
 
@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from elastic_fsdp.cli import commands
+from elastic_fsdp.cli import commands, running
 from elastic_fsdp.errors import ElasticError
 from elastic_fsdp.storage import redact
 from elastic_fsdp.text import error_text
@@ -54,8 +54,17 @@ def _parser() -> argparse.ArgumentParser:
     add = command(commands.report)
     add("--output", metavar="FILE", required=True, help="the HTML file to write or replace")
     command(commands.ls, has_json=True)
-    add = command(commands.stop)
-    add("--wait", type=float, metavar="SECONDS", help="wait this long at most for the job to end")
+    wait: dict[str, Any] = {"type": float, "metavar": "SECONDS"}
+    add = command(running.stop)
+    add("--wait", **wait, help="wait this long at most for the job to end")
+    add = command(running.save)
+    add("--wait", **wait, help="wait this long at most for a new checkpoint")
+    add = command(running.scale)
+    add("workers", metavar="MIN:MAX", help="the new bounds, or one number")
+    add = command(running.profile)
+    add("--steps", type=int, default=3, metavar="N", help="how many steps to trace; by default 3")
+    add("--rank", type=int, default=0, metavar="R", help="which worker to trace; by default 0")
+    add("--wait", **wait, help="wait this long at most for the trace, and print its location")
     add = command(commands.rewind)
     add("--step", **step, required=True, help=which)
     add("--force", action="store_true", help="go ahead although a job may be running")

@@ -11,30 +11,27 @@ from pathlib import Path
 
 from elastic_fsdp.checkpoint.run.gc import collect, find_garbage
 from elastic_fsdp.checkpoint.run.locate import find_commit, open_run, open_storage
-from elastic_fsdp.checkpoint.run.log import RunLog
 from elastic_fsdp.checkpoint.run.retention import why_kept
-from elastic_fsdp.errors import CheckpointError, ConfigError, ElasticError
-from elastic_fsdp.observe.event_reader import last_claim, read_history, read_summaries
+from elastic_fsdp.cli.common import open_log, read_status, say
+from elastic_fsdp.errors import CheckpointError, ConfigError
+from elastic_fsdp.observe.event_reader import last_claim, read_history
 from elastic_fsdp.observe.event_writer import json_safe
 from elastic_fsdp.observe.report.page import render
 from elastic_fsdp.observe.report.timeline import SPANS
 from elastic_fsdp.observe.status import Status
-from elastic_fsdp.text import duration, printable, size
+from elastic_fsdp.text import duration, size
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 def status(run: str, as_json: bool) -> None:
     """Say whether the run is running, waiting, finished or dead, how far it is, and where its time went."""
-    log = _open_log(run)
-    driver = log.state.driver
-    now = time.time()  # Taken first, so that a slow read cannot make a living driver look dead.
-    found = Status(log, read_summaries(log.storage, driver.id if driver else None), now)
+    found = read_status(open_log(run))
     if as_json:
         print(json.dumps(json_safe(found.as_json()), indent=2))
         return
     for line in found.lines():
-        _say(line)
+        say(line)
 
 
 def report(run: str, output: str) -> None:
@@ -42,7 +39,7 @@ def report(run: str, output: str) -> None:
     path = Path(os.path.expanduser(output))
     if "://" in output or os.path.isdir(path) or not os.path.isdir(path.parent):
         raise ConfigError(f"--output is {output!r}; give a file in an existing directory, such as report.html")
-    log = _open_log(run)
+    log = open_log(run)
     now = time.time()
     history = read_history(log.storage, SPANS)
     page = render(Status(log, history.summaries, now), history)
@@ -51,13 +48,13 @@ def report(run: str, output: str) -> None:
     except OSError as error:
         raise ConfigError(f"cannot write {path}: {error.strerror}; give another --output") from None
     for name in history.damaged:
-        _say(f"note: {name} is damaged; the report has what could be read of it")
-    _say(f"wrote {path}")
+        say(f"note: {name} is damaged; the report has what could be read of it")
+    say(f"wrote {path}")
 
 
 def ls(run: str, as_json: bool) -> None:
     """List the run's checkpoints, and why each is kept."""
-    log = _open_log(run)
+    log = open_log(run)
     reasons = why_kept(log.state)
     rows = [
         {
@@ -76,7 +73,7 @@ def ls(run: str, as_json: bool) -> None:
         print(json.dumps({"run": log.storage.uri, "checkpoints": rows}, indent=2))
         return
     if not rows:
-        _say("no checkpoint yet")
+        say("no checkpoint yet")
         return
     table = [("STEP", "AGE", "SIZE", "WORKERS", "METRICS", "KEPT", "DIRECTORY")]
     for entry in log.state.entries.values():
@@ -87,37 +84,14 @@ def ls(run: str, as_json: bool) -> None:
         table.append((*numbers, " ".join(shown) or "-", ", ".join(reasons[commit.directory]), commit.directory))
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
-        _say("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-
-
-def stop(run: str, wait: float | None) -> None:
-    """Ask the running job to save at its next step and exit. A job that starts later is not affected."""
-    log = _open_log(run)
-    asked = log.request_stop()
-    driver = log.state.driver
-    if not asked or driver is None:
-        _say(f"no job is running in {log.storage.uri}" + (f" (the last one: {driver.outcome})" if driver else ""))
-        return
-    _say(f"asked the job on {driver.host} to save and stop")
-    if wait is None:
-        return
-    deadline = time.monotonic() + wait
-    while log.state.driven and log.state.driver and log.state.driver.id == driver.id:
-        if time.monotonic() > deadline:
-            raise ElasticError(f"the job has not stopped after {wait:g} s; it is still saving, or it is dead")
-        time.sleep(0.5)
-        log.check()
-    if log.state.driver is None or log.state.driver.id != driver.id:
-        raise ElasticError("another job has taken over the run meanwhile; run this command again to stop that one")
-    latest = f"the latest checkpoint is at step {log.latest.step}" if log.latest else "there is no checkpoint"
-    _say(f"the job has ended ({log.state.driver.outcome}); {latest}")
+        say("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
 def rewind(run: str, step: int | str, force: bool) -> None:
     """Make the next start resume from another checkpoint. Later ones are set aside, not deleted."""
     from elastic_fsdp.checkpoint.run.verify import find_damage
 
-    log = _open_log(run)
+    log = open_log(run)
     commit = find_commit(log, step)
     if log.state.driven and not force:
         raise CheckpointError(
@@ -127,10 +101,10 @@ def rewind(run: str, step: int | str, force: bool) -> None:
     if fault := find_damage(log.storage.child(commit.directory), commit.checksum, every_byte=commit in log.damaged):
         raise CheckpointError(f"step {commit.step} is damaged: {fault}; choose another step")
     later = log.rewind(commit)
-    _say(f"the next start resumes from step {commit.step}")
+    say(f"the next start resumes from step {commit.step}")
     if later:
         steps = ", ".join(str(other.step) for other in later)
-        _say(f"set aside, and kept until `gc --remove`: step {steps}; to undo, rewind to --step {later[-1].step}")
+        say(f"set aside, and kept until `gc --remove`: step {steps}; to undo, rewind to --step {later[-1].step}")
 
 
 def verify(run: str, as_json: bool, step: int | str | None) -> int:
@@ -141,7 +115,7 @@ def verify(run: str, as_json: bool, step: int | str | None) -> int:
     for finding in verify_run(open_storage(run), step):
         findings.append(finding)
         if not as_json:
-            _say(f"{finding.name}: " + (f"DAMAGED: {finding.fault}" if finding.fault else "ok"))
+            say(f"{finding.name}: " + (f"DAMAGED: {finding.fault}" if finding.fault else "ok"))
     if as_json:
         print(json.dumps({"findings": [dataclasses.asdict(finding) for finding in findings]}, indent=2))
     return int(any(finding.fault for finding in findings))
@@ -149,7 +123,7 @@ def verify(run: str, as_json: bool, step: int | str | None) -> int:
 
 def gc(run: str, as_json: bool, dry_run: bool, force: bool, remove: list[int | str]) -> None:
     """Delete uncommitted attempts and abandoned uploads. Safe beside a running job."""
-    log = _open_log(run)
+    log = open_log(run)
     garbage = find_garbage(log, force=force, remove=remove)
     gone = list(garbage.directories) if dry_run else collect(log, garbage)
     if as_json:
@@ -160,13 +134,13 @@ def gc(run: str, as_json: bool, dry_run: bool, force: bool, remove: list[int | s
         return
     verb = "would remove" if dry_run else "removed"
     for directory in gone:
-        _say(f"{verb} {directory} ({size(garbage.directories[directory])})")
+        say(f"{verb} {directory} ({size(garbage.directories[directory])})")
     for upload in garbage.uploads:
-        _say(f"{verb} the unfinished upload of {upload.name}")
+        say(f"{verb} the unfinished upload of {upload.name}")
     for directory in garbage.spared:
-        _say(f"left {directory}, which a running job may be writing; if the job is dead, add --force")
+        say(f"left {directory}, which a running job may be writing; if the job is dead, add --force")
     if not (gone or garbage.uploads or garbage.spared):
-        _say("nothing to remove")
+        say("nothing to remove")
 
 
 def repair(run: str) -> None:
@@ -177,17 +151,17 @@ def repair(run: str) -> None:
     repaired = repair_log(storage, known_length=last_claim(storage))
     latest = open_run(storage).latest
     if not repaired.faults:
-        _say("the log is whole; nothing was changed")
+        say("the log is whole; nothing was changed")
         return
     for fault in repaired.faults:
-        _say(f"found: {fault}")
+        say(f"found: {fault}")
     for entry in repaired.recovered:
         damage = f", as damaged: {entry.reason}" if entry.status == "damaged" else ""
-        _say(f"recovered step {entry.commit.step} from {entry.commit.directory}{damage}")
+        say(f"recovered step {entry.commit.step} from {entry.commit.directory}{damage}")
     for directory in repaired.left_out:
-        _say(f"left out {directory}, which has no readable manifest; gc will delete it")
-    _say("repaired, with nothing lost" if repaired.exact else "repaired; check the result with `elastic-fsdp ls`")
-    _say(f"the next start resumes from step {latest.step}" if latest else "the run has no usable checkpoint")
+        say(f"left out {directory}, which has no readable manifest; gc will delete it")
+    say("repaired, with nothing lost" if repaired.exact else "repaired; check the result with `elastic-fsdp ls`")
+    say(f"the next start resumes from step {latest.step}" if latest else "the run has no usable checkpoint")
 
 
 def export(
@@ -208,14 +182,5 @@ def export(
     finally:
         signal.signal(signal.SIGTERM, previous)
     for notice in done.notices:
-        _say(f"note: {notice}")
-    _say(f"exported step {done.step} to {done.path}")
-
-
-def _open_log(run: str) -> RunLog:
-    return open_run(open_storage(run))
-
-
-def _say(line: str) -> None:
-    """Print a line that holds stored text, which must not be able to drive the terminal."""
-    print(printable(line), flush=True)
+        say(f"note: {notice}")
+    say(f"exported step {done.step} to {done.path}")

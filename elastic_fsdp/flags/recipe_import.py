@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
+from elastic_fsdp.cluster.program.sources import remember
 from elastic_fsdp.errors import ConfigError, ElasticError, RecipeError
 from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.tracebacks import user_frames, user_traceback
@@ -81,9 +82,10 @@ def _file_module(path: str) -> Iterator[ModuleType]:
     finally:
         # cloudpickle sends the code itself of a module that is not in sys.modules, so workers need no file.
         del sys.modules[name]
+        remember(module)
         if unknown_to_workers:
             for other in [other for other in sys.modules.keys() - before if _is_neighbour(other, folder)]:
-                del sys.modules[other]
+                remember(sys.modules.pop(other))
 
 
 def _is_neighbour(name: str, folder: str) -> bool:

@@ -9,6 +9,7 @@ import secrets
 import shlex
 import socket
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -17,6 +18,7 @@ from typing import Any
 from elastic_fsdp.checkpoint.run import records, replay
 from elastic_fsdp.checkpoint.run.attempts import delete_attempt
 from elastic_fsdp.checkpoint.run.records import Commit, LogSummary, RecordBody, RunState
+from elastic_fsdp.checkpoint.run.requests import Request, parse_request
 from elastic_fsdp.checkpoint.run.retention import is_pinned
 from elastic_fsdp.errors import CheckpointDamaged, CheckpointError, StorageError, StorageUnavailable, TakenOver
 from elastic_fsdp.storage import Storage, redact
@@ -31,6 +33,7 @@ class RunLog:
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
         self.driver: str | None = None  # The id of our claim.
+        self.requests: deque[Request] = deque()  # Those to our claim that have been read. Any thread may pop them.
         self._summary: LogSummary | None = None
         self._unconfirmed_claim: str | None = None
         self._deleted: list[str] = []  # Directories whose deletion our next record reports.
@@ -68,6 +71,11 @@ class RunLog:
         """Whether our claim had been asked to stop at the last check."""
         claim = self.state.driver
         return claim is not None and claim.id == self.driver and claim.stop_requested
+
+    def is_held_by(self, driver: str) -> bool:
+        """Whether that claim was the newest, and had not ended, at the last check."""
+        claim = self.state.driver
+        return claim is not None and claim.id == driver and claim.outcome is None
 
     def resume_point(self) -> Commit | None:
         """The latest commit, or None for a run that never had one. Raises if it had some and none is left."""
@@ -196,20 +204,29 @@ class RunLog:
         target = self.state.driver
         if target is None or target.outcome is not None:
             return False
-
-        def decide(state: RunState) -> RecordBody | None:
-            claim = state.driver
-            unasked = claim and claim.id == target.id and claim.outcome is None and not claim.stop_requested
-            return records.StopRequest() if unasked else None
-
-        self._append(decide)
+        self._append(lambda _: records.StopRequest() if self._may_ask_to_stop(target.id) else None)
         return True
 
+    def request_hand_over(self, driver: str) -> None:
+        """Ask that driver, if it still holds the run, to save and leave it to a new one on this host."""
+        record = records.StopRequest(successor=socket.gethostname())
+        self._append(lambda _: record if self._may_ask_to_stop(driver) else None)
+
+    def request(self, driver: str, request: Request) -> bool:
+        """Ask something of that driver, and of no later one. False if it no longer holds the run."""
+        record = records.Retirement(directories=[], request=request.model_dump(mode="json"))
+        self._append(lambda _: record if self.is_held_by(driver) else None)
+        return self.is_held_by(driver)
+
     def release(self, outcome: str) -> None:
-        """End our claim, saying why: "finished", "stopped" or "failed". Does nothing if it has ended already."""
+        """End our claim, unless it has ended already, saying why: "finished", "stopped", "taken over" or "failed"."""
         if self.driver is not None:
             with suppress(TakenOver):
                 self._append(lambda _: records.Release(outcome=_sanitized(outcome)))
+
+    def _may_ask_to_stop(self, driver: str) -> bool:
+        claim = self.state.driver
+        return claim is not None and self.is_held_by(driver) and not claim.stop_requested
 
     def _remove(self, choose: Callable[[RunState], list[str]]) -> None:
         def decide(state: RunState) -> RecordBody | None:
@@ -243,13 +260,19 @@ class RunLog:
         while not (found := replay.read_record(self.storage, self.summary.length)).missing:
             if found.record and not replay.fault_of(found, self.summary.last):
                 replay.apply(self.summary, found.record, found.checksum)
+                self._note_request(found.record.event)
             else:
                 self.refresh()  # It raises, unless a repair follows.
         return self.summary.length > known
 
+    def _note_request(self, body: RecordBody) -> None:
+        is_to_us = self.driver is not None and self.is_held_by(self.driver)
+        if is_to_us and isinstance(body, records.Retirement) and (request := parse_request(body.request)):
+            self.requests.append(request)
+
     def _require_claim(self) -> None:
         claim = self.state.driver
-        if self.driver is None or (claim and claim.id == self.driver and claim.outcome is None):
+        if self.driver is None or self.is_held_by(self.driver):
             return
         if claim is None or claim.id == self.driver:
             cause = f"this driver's claim on {self.storage.uri} has ended ({claim.outcome if claim else 'lost'})"

@@ -74,6 +74,7 @@ class Driver(_Stored):
     host: str
     settings: dict[str, JsonValue]
     stop_requested: bool = False
+    successor: str | None = None  # The host of a newer driver that has asked for the stop, and waits for the save.
     outcome: str | None = None  # None until the driver releases the run or is fenced.
 
 
@@ -112,6 +113,9 @@ class Committed(_Stored):
 class Retirement(_Stored):
     kind: Literal["retire"] = "retire"
     directories: list[Directory]
+    # A request travels in a retirement of nothing, since earlier releases refuse a log with a kind that they lack.
+    # It is parsed apart from the record, so that a later release can add requests.
+    request: dict[str, JsonValue] | None = None
 
 
 class Damage(_Stored):
@@ -134,6 +138,7 @@ class RolledBack(_Stored):
 
 class StopRequest(_Stored):
     kind: Literal["stop"] = "stop"
+    successor: str | None = None
 
 
 class Release(_Stored):

@@ -70,9 +70,10 @@ def apply(summary: LogSummary, record: Record, checksum: str) -> None:
             # Where nothing was saved before the bad steps, the run begins again.
             if state.first_step >= left_out.step and not state.with_status("live"):
                 state.ever_committed = False
-        case records.StopRequest():
+        case records.StopRequest(successor=successor):
             if state.driver:
                 state.driver.stop_requested = True
+                state.driver.successor = successor
         case records.Release(outcome=outcome):
             end_claim(state, outcome)
         case records.Repair(state=repaired):

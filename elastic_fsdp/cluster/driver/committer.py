@@ -9,6 +9,7 @@ from elastic_fsdp.checkpoint.format.manifest import assemble
 from elastic_fsdp.checkpoint.io.writer import publish
 from elastic_fsdp.checkpoint.run.log import RunLog
 from elastic_fsdp.checkpoint.run.records import Commit, LeftOut
+from elastic_fsdp.checkpoint.run.requests import Request
 from elastic_fsdp.checkpoint.run.retention import expired
 from elastic_fsdp.cluster.policy.rollback import History
 from elastic_fsdp.config import Config
@@ -40,6 +41,7 @@ class Committer:
         self.ever_committed = log.state.ever_committed
         self.left_out = log.state.left_out  # By an earlier driver, since the last commit.
         self.stop_requested = False
+        self.successor: str | None = None  # The host of a newer driver, where that has asked for the stop.
         self.fatal: Exception | None = None  # Why this driver may write no more.
         self.protected: Sequence[Commit] = ()  # Checkpoints that are being restored, or that a rollback may need.
         self._first_step = log.state.first_step
@@ -111,6 +113,11 @@ class Committer:
             self._next_check = now + _CHECK_SECONDS
             self._submit(self._check)
 
+    def take_requests(self) -> list[Request]:
+        """What the tools have asked since the last call, oldest first. It touches no storage: `poll` finds them."""
+        waiting = self._log.requests
+        return [waiting.popleft() for _ in range(len(waiting))]
+
     def check(self, timeout: float) -> None:
         """Raise TakenOver if a newer driver has claimed the run by now."""
         self._submit(self._check).wait(timeout)
@@ -154,7 +161,9 @@ class Committer:
                 self.fatal = self.fatal or error
             raise
         self.commits = self._log.commits
-        self.stop_requested = self._log.stop_requested
+        if self._log.stop_requested and self._log.state.driver:
+            self.successor = self._log.state.driver.successor
+            self.stop_requested = True
         self.ever_committed = self._log.state.ever_committed
         self._first_step = self._log.state.first_step
         return result

@@ -11,6 +11,7 @@ from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.run.log import RunLog
 from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster.console import notices_to
+from elastic_fsdp.cluster.driver.takeover import Sighting, sight
 from elastic_fsdp.config import Change, Config
 from elastic_fsdp.data.epochs import Epochs
 from elastic_fsdp.data.fingerprint import build_dataset, differences, fingerprint
@@ -24,6 +25,7 @@ from elastic_fsdp.training.restore import check_resume
 _SAMPLE_ORDER = ("seed", "shuffle")
 _START = {"init_from", "init_optimizer", "seed"}  # The settings that decide the state at step 0.
 _NOT_ANNOUNCED = ("run", "allow_changes", "init_from", "init_optimizer", "trust_pickles", *_SAMPLE_ORDER)
+_Newest = tuple[Commit | None, Checkpoint | None, list[tuple[Commit, str]]]
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Plan:
     info: dict[str, Any]  # What each manifest records of this job.
     last_device: str | None  # What `start` was trained on.
     same_start: bool  # This job would begin the run as its first job did. A resume need not: it may drop `init_from`.
+    commits: list[Commit]  # Those that the log held when the plan was made.
+    predecessor: Sighting | None  # A driver that held the run then, and seemed to be alive.
 
 
 def refuse_bad_settings(recipe: Recipe, config: Config) -> None:
@@ -48,9 +52,10 @@ def preflight(recipe: Recipe, config: Config, notify: Callable[[str], None]) -> 
     storage = Storage(config.run)
     storage.check()
     log = RunLog(storage)
-    start, checkpoint, damaged = _newest_readable(log)
+    newest = _newest_readable(log)
+    predecessor = sight(log)
 
-    with notices_to(notify), nullcontext() if config.in_process else _users_code():
+    with _running_users_code(config, notify):
         info: dict[str, Any] = {
             "config": config.model_dump(mode="json"),
             "data": _fingerprint(build_dataset(recipe.data, config.seed, "data"), config.seed),
@@ -58,6 +63,27 @@ def preflight(recipe: Recipe, config: Config, notify: Callable[[str], None]) -> 
         if recipe.eval_data is not None:
             # Read some of it now, rather than find it broken after the last step.
             fingerprint(build_dataset(recipe.eval_data, config.seed, "eval_data"))
+    return _plan(recipe, config, log, newest, info, predecessor, notify)
+
+
+def replan(plan: Plan, recipe: Recipe, config: Config, notify: Callable[[str], None]) -> Plan:
+    """The plan for the checkpoints that its log holds by now. The data is not read again."""
+    if plan.log.commits == plan.commits:
+        return plan
+    return _plan(recipe, config, plan.log, _newest_readable(plan.log), plan.info, plan.predecessor, notify)
+
+
+def _plan(
+    recipe: Recipe,
+    config: Config,
+    log: RunLog,
+    newest: _Newest,
+    info: dict[str, Any],
+    predecessor: Sighting | None,
+    notify: Callable[[str], None],
+) -> Plan:
+    start, checkpoint, damaged = newest
+    with _running_users_code(config, notify):
         if checkpoint is not None:
             saved = checkpoint.manifest.info
             found = compare(saved, info)
@@ -74,8 +100,9 @@ def preflight(recipe: Recipe, config: Config, notify: Callable[[str], None]) -> 
             check_source(config.init_from, trust=config.trust_pickles)
     own_start = config.model_dump(mode="json", include=_START)
     last: Mapping[str, Any] = checkpoint.manifest.info if checkpoint else {"began_with": own_start}
-    info["began_with"] = last.get("began_with")
-    return Plan(log, start, damaged, info, last.get("device"), info["began_with"] == own_start)
+    info = info | {"began_with": last.get("began_with")}
+    same_start = info["began_with"] == own_start
+    return Plan(log, start, damaged, info, last.get("device"), same_start, log.commits, predecessor)
 
 
 def _fingerprint(dataset: Any, seed: int) -> dict[str, Any]:
@@ -125,7 +152,7 @@ def _refuse_or_allow(
             notify(f"resuming with changed {kind}, as allowed: {line}")
 
 
-def _newest_readable(log: RunLog) -> tuple[Commit | None, Checkpoint | None, list[tuple[Commit, str]]]:
+def _newest_readable(log: RunLog) -> _Newest:
     """The newest commit whose manifest and sizes are right, and the damaged ones after it. Workers check the bytes."""
     if log.resume_point() is None:
         return None, None, []
@@ -143,6 +170,12 @@ def _newest_readable(log: RunLog) -> tuple[Commit | None, Checkpoint | None, lis
         f"{log.storage.uri} has no good checkpoint, and will not start again from step 0 by itself. Put the files "
         "back, or start a new run in another location." + "".join(f"\n  step {c.step}: {why}" for c, why in damaged)
     )
+
+
+@contextmanager
+def _running_users_code(config: Config, notify: Callable[[str], None]) -> Iterator[None]:
+    with notices_to(notify), nullcontext() if config.in_process else _users_code():
+        yield
 
 
 @contextmanager
