@@ -28,6 +28,7 @@ from elastic_fsdp.training.model.sharding import PreparedModel, shard
 from elastic_fsdp.training.model.warm_start import describe_export, load_sources
 from elastic_fsdp.training.module_state import ModuleState
 from elastic_fsdp.training.optim.container import Optimizers
+from elastic_fsdp.training.optim.probe import Verdicts
 from elastic_fsdp.training.restore import STATE_VERSION, restore
 from elastic_fsdp.training.step import StepResult, StepRunner
 
@@ -45,6 +46,7 @@ class Supplies:
     datasets: Datasets
     build_model: Callable[..., PreparedModel]  # It takes `blank`: whether the parameters may come without values.
     blank: bool  # Whether they may at first. It is the same on all ranks.
+    verdicts: Verdicts
 
 
 def build_datasets(recipe: Recipe, config: Config) -> Datasets:
@@ -199,7 +201,8 @@ class Engine:
         self._export = describe_export(self.model)
         self._sharded = sharded = shard(prepared, recipe, config, device, self._notify)
         self._modules = ModuleState(sharded, self._checked_model_state(), recipe, config, self._notify)
-        self._optimizers = Optimizers(recipe, sharded, config.seed, self._notify, exact=bool(config.exact))
+        known = self._supplies.verdicts if self._supplies else None
+        self._optimizers = Optimizers(recipe, sharded, config.seed, self._notify, exact=bool(config.exact), known=known)
 
     def _checked_model_state(self) -> dict[str, Any]:
         state = model_state(self.model)

@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -23,10 +23,15 @@ class Leftovers:
         self._state = _torch_state()
         self._built: list[tuple[str, weakref.ref[Any]]] = []
 
-    def track(self, kind: str, objects: Iterable[Any]) -> None:
-        for each in objects:
-            with suppress(TypeError):  # A class with __slots__ may allow no weak reference.
-                self._built.append((kind, weakref.ref(each)))
+    @property
+    def has_tracked(self) -> bool:
+        return bool(self._built)
+
+    def track(self, by_kind: Mapping[str, Iterable[Any]]) -> None:
+        for kind, objects in by_kind.items():
+            for each in objects:
+                with suppress(TypeError):  # A class with __slots__ may allow no weak reference.
+                    self._built.append((kind, weakref.ref(each)))
 
     def find(self) -> str | None:
         """Collect garbage, and say what would make the next model differ from that of a new process."""

@@ -12,7 +12,7 @@ from torch import nn
 from elastic_fsdp.cluster.worker.leftovers import CompiledCode, Leftovers, freeze_long_lived
 from elastic_fsdp.cluster.worker.process_group import live_groups
 from elastic_fsdp.cluster.worker.rankless import NeedsRank, Question, rankless, watch_questions
-from elastic_fsdp.cluster.worker.warm_up import warm_up
+from elastic_fsdp.cluster.worker.warm_up import import_compiler, warm_up
 from elastic_fsdp.config import Config
 from elastic_fsdp.distributed.collectives import all_gather_object
 from elastic_fsdp.recipe import Recipe
@@ -20,6 +20,7 @@ from elastic_fsdp.training import exact
 from elastic_fsdp.training.engine import Datasets, Engine, Supplies, build_datasets
 from elastic_fsdp.training.model import factory
 from elastic_fsdp.training.model.sharding import PreparedModel, can_be_blank, prepare
+from elastic_fsdp.training.optim.probe import Verdicts
 
 
 class Spent(Exception):
@@ -47,6 +48,7 @@ class Preparation:
         self._warm = False
         self._spent: str | None = None
         self._engine: Engine | None = None
+        self._verdicts = Verdicts()
         self._leftovers = Leftovers()
         self._compiled = CompiledCode()
 
@@ -68,10 +70,12 @@ class Preparation:
             gc.collect()
             freeze_long_lived()
         if model:
+            if self.config.compile:
+                import_compiler()
             self._build_blank(local_world)
 
     def engine(self, *, restores_all: bool, local_rank: int, local_world: int, notify: Callable[[str], None]) -> Engine:
-        """The present generation's engine. `restores_all` says that every parameter will be loaded. It is collective."""
+        """This generation's engine. `restores_all` says that every parameter will be loaded. It is collective."""
         if self._spent:
             raise Spent(self._spent)
         self._warm = True
@@ -81,8 +85,8 @@ class Preparation:
             self._leftovers = Leftovers()
         recipe = self._recipe
         assert recipe
-        if not restores_all:
-            self._drop_blank()
+        if self._blank and not restores_all:
+            self._forget_model()
 
         # A stage that one rank runs may call collectives, so then all run it.
         has_datasets, has_blank = zip(*all_gather_object((bool(self._datasets), bool(self._blank))), strict=True)
@@ -98,9 +102,8 @@ class Preparation:
             blank = not any(all_gather_object("model" in self._deferred))
 
         build = functools.partial(self._build_model, local_rank, local_world, notify)
-        self._engine = Engine(
-            recipe, self.config, self._device_type, notify=notify, supplies=Supplies(datasets, build, blank)
-        )
+        supplies = Supplies(datasets, build, blank, self._verdicts)
+        self._engine = Engine(recipe, self.config, self._device_type, notify=notify, supplies=supplies)
         if self._device_type == "cpu":
             try:
                 self._engine.activate(torch.device("cpu"))
@@ -113,11 +116,9 @@ class Preparation:
         """Call once the group is left and the engine dropped. Returns why this process cannot serve again, if so."""
         if self._engine:
             self._engine.close()
-            for kind, objects in self._engine.parts().items():
-                self._leftovers.track(kind, objects)
+            self._leftovers.track(self._engine.parts())
             self._engine = None
-            del objects
-        self._leftovers.track("process group", live_groups())
+        self._leftovers.track({"process group": live_groups()})
         self._blank = None
         self._compiled.end_generation()
         self._spent = self._spent or self._leftovers.find()
@@ -157,32 +158,33 @@ class Preparation:
             with factory.parameter_limit(factory.memory_share(local_world)):
                 model = self._call_factory()
             if can_be_blank(model):
-                self._leftovers.track("model", model.modules())
+                self._leftovers.track({"model": model.modules()})
                 self._blank = prepare(model, self.config, blank=True)
                 self._blank_is_unsafe = False
             del model
         if self._blank is None:
             gc.collect()
 
-    def _drop_blank(self) -> None:
-        if self._blank:
-            self._blank = None
-            if reason := self._leftovers.find():
-                self._spent = reason
-                raise Spent(reason)
+    def _forget_model(self) -> None:
+        """Make sure that the factory, which has run, would build the same again."""
+        self._blank = None
+        if reason := self._leftovers.find():
+            self._spent = reason
+            raise Spent(reason)
 
     def _build_model(
         self, local_rank: int, local_world: int, notify: Callable[[str], None], *, blank: bool
     ) -> PreparedModel:
         assert self._recipe
-        if not blank:
-            self._drop_blank()
+        if not blank and self._leftovers.has_tracked:
+            self._blank_is_unsafe = True  # The generation has found that it needs the values.
+            self._forget_model()
         ready, self._blank = self._blank, None
 
         def call() -> nn.Module:
             with watch_questions(self._note):
                 model = self._call_factory()
-            self._leftovers.track("model", model.modules())
+            self._leftovers.track({"model": model.modules()})
             return model
 
         return factory.build_model(self._recipe, self.config, local_rank, local_world, notify, call=call, ready=ready)

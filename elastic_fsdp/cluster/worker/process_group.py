@@ -60,7 +60,7 @@ def reach_store(host: str, port: int, seconds: float) -> tuple[str, int]:
 
 
 def use_interface_of(address: str) -> None:
-    """Have gloo use the network interface with this address, and NCCL raise on a timeout, unless the user has chosen."""
+    """Have gloo use the network interface with this address, and NCCL raise on a timeout, unless that is set."""
     # Left alone, gloo takes what the host name resolves to, which on Debian and Ubuntu is a loopback address.
     for name, addresses in psutil.net_if_addrs().items():
         if any(each.address == address for each in addresses):
@@ -134,11 +134,11 @@ class ProcessGroups:
             undo, self._undo = self._undo, None
             self._listeners = set()
             self._store_address = None
-        with undo:
-            if not dist.is_initialized():
-                # Groups are named by a count, which a failed join has raised. Destroying a default group resets it.
-                dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        undo.close()
+        if dist.is_initialized():
             dist.destroy_process_group()
+        # Groups are named by this count. A join that fails has raised it, and leaves no group to destroy.
+        distributed_c10d._world.group_count = 0
         for name in (*RANK_VARIABLES, "ACCELERATE_TORCH_DEVICE"):
             os.environ.pop(name, None)
         clear_mesh_caches()

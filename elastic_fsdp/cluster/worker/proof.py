@@ -3,6 +3,7 @@
 import os
 import time
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -61,13 +62,13 @@ def _all_reduce(tensor: torch.Tensor, host: str, port: int, rank: int, world: in
         store.set("all arrived", "")
     store.wait(["all arrived"], left())
     # Only these private options let the listener be opened apart from the wait for the peers.
-    options = dist.ProcessGroupGloo._Options()
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
     interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
     with sockets.exempt_listeners():
-        gloo = dist.ProcessGroupGloo
         options._devices = [gloo.create_device(interface=interface) if interface else gloo.create_default_device()]
     options._timeout = left()
-    group = dist.ProcessGroupGloo(store, rank, world, options)
+    group = gloo(store, rank, world, options)
     group.allreduce([tensor]).wait()
     # Closing the sockets would fail a peer that is still reading.
     if store.add("finished", 1) == world:

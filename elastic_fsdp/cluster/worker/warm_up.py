@@ -1,6 +1,8 @@
 """Pays torch's lazy imports and first-use costs while a worker is idle, so that they do not fall inside a pause."""
 
+import importlib
 import sys
+from contextlib import suppress
 
 import torch
 import torch.distributed as dist
@@ -9,8 +11,10 @@ from torch import nn
 
 from elastic_fsdp.cluster.worker.process_group import clear_mesh_caches
 from elastic_fsdp.config import Config
+from elastic_fsdp.distributed.seeding import seeded
 from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.training.engine import Engine
+from elastic_fsdp.training.model.factory import NeedsCuda, without_cuda
 
 
 def warm_up() -> None:
@@ -27,11 +31,18 @@ def warm_up() -> None:
     excepthook = sys.excepthook
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        engine = Engine(recipe, config, "cpu", notify=lambda _: None)
-        engine.initialize()
-        engine.train_step(tuple, lambda: None)
-        engine.close()
+        # Where there is a GPU, torch may ask it for its stream even in a step on the CPU.
+        with seeded(0, 0, 0, "warm-up"), suppress(NeedsCuda), without_cuda():
+            engine = Engine(recipe, config, "cpu", notify=lambda _: None)
+            engine.initialize()
+            engine.train_step(tuple, lambda: None)
     finally:
         dist.destroy_process_group()
         sys.excepthook = excepthook
         clear_mesh_caches()
+
+
+def import_compiler() -> None:
+    """Import what the first compilation would. Nothing public does so without compiling."""
+    with suppress(NeedsCuda), without_cuda():
+        importlib.import_module("torch._inductor.compile_fx")

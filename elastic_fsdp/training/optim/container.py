@@ -1,6 +1,7 @@
 """The optimizers and their schedulers: stepping them, saving them, and bringing them back."""
 
 import copy
+import functools
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -22,7 +23,7 @@ from elastic_fsdp.training.model.sharding import ShardedModel
 from elastic_fsdp.training.optim.attributes import has_modes
 from elastic_fsdp.training.optim.exchange import Exchange
 from elastic_fsdp.training.optim.factory import build_optimizers
-from elastic_fsdp.training.optim.probe import Placement, probe
+from elastic_fsdp.training.optim.probe import Placement, Verdicts, probe
 from elastic_fsdp.training.optim.resume_diff import FLAG, Changes, compare, declare, reorder
 from elastic_fsdp.training.optim.schedule import Schedule
 from elastic_fsdp.training.optim.state import LoadedState, OptimizerState
@@ -56,7 +57,16 @@ class LoadedOptimizer:
 class Optimizers:
     """Saves what the recipe declared beside the live values, to tell a changed recipe from a schedule at work."""
 
-    def __init__(self, recipe: Recipe, sharded: ShardedModel, seed: int, notify: Notify, *, exact: bool) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        sharded: ShardedModel,
+        seed: int,
+        notify: Notify,
+        *,
+        exact: bool,
+        known: Verdicts | None = None,
+    ) -> None:
         """Build the optimizers, and choose how each runs. It is collective."""
         self._named = named = sharded.parameters
         self._mesh = sharded.mesh
@@ -65,7 +75,8 @@ class Optimizers:
         self._exact = exact
         self.optimizers, self._construction = build_optimizers(recipe, sharded, seed)
         model = ModelTensors(sharded.model)
-        self.verdicts = [probe(optimizer, named, model, exact=exact) for optimizer in self.optimizers]
+        decide = functools.partial(known.recall_or_probe, tuple(sharded.mesh.shape)) if known else probe
+        self.verdicts = [decide(optimizer, named, model, exact=exact) for optimizer in self.optimizers]
         seed_all(seed, 0, 0, "optimizer")
         schedulers = [(recipe.scheduler(each) if recipe.scheduler else None, each) for each in self.optimizers]
         self._schedules = [None if pair[0] is None else Schedule(*pair) for pair in schedulers]

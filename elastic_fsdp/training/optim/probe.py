@@ -3,11 +3,14 @@
 import functools
 import inspect
 import math
+import pickle
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 import torch
+import xxhash
 from torch import Tensor
 
 from elastic_fsdp.distributed.collectives import all_gather_object
@@ -41,6 +44,29 @@ def probe(optimizer: Any, named: Mapping[str, Tensor], model: ModelTensors, *, e
     return _Probe(optimizer, named, model).decide(exact=exact)
 
 
+class Verdicts:
+    """The verdicts of a job's earlier generations in this process, which spare later ones the trial steps."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, Shape | None], Verdict] = {}  # By the optimizer and the mesh's shape, or None.
+
+    def recall_or_probe(
+        self, mesh_shape: Shape, optimizer: Any, named: Mapping[str, Tensor], model: ModelTensors, *, exact: bool
+    ) -> Verdict:
+        """As `probe`. It is enough that one rank remembers the verdict."""
+        digest = _digest(optimizer, named)
+        own = self._known.get((digest, None)) or self._known.get((digest, mesh_shape))
+        digests, remembered = zip(*all_gather_object((digest, own)), strict=True)
+        verdict = next(filter(None, remembered), None) if len(set(digests)) == 1 else None
+        verdict = verdict or probe(optimizer, named, model, exact=exact)
+        with suppress(pickle.PicklingError, AttributeError, TypeError):
+            pickle.dumps(verdict)  # This refuses classes that are made anew with each model.
+            # One of torch's that works element by element does so on any shards. Others may fail on some.
+            anywhere = _is_torchs(optimizer) and verdict.placement == "shards" and verdict.exact
+            self._known[digest, None if anywhere else mesh_shape] = verdict
+        return verdict
+
+
 class _Probe:
     def __init__(self, optimizer: Any, named: Mapping[str, Tensor], model: ModelTensors) -> None:
         self._optimizer = optimizer
@@ -57,7 +83,7 @@ class _Probe:
         real = self._real_shapes()
         warm, problem = _together(lambda: checks.check_sharded(self._trial(real, sharded=True, values=None).run(2)))
         on_shards = None
-        if warm and type(self._optimizer).__module__.startswith("torch.optim.") and not warm.watch.reduces:
+        if warm and _is_torchs(self._optimizer) and not warm.watch.reduces:
             on_shards = self._on_shards(warm, steps=3)  # torch's are written for DTensors, and hide no state.
             if on_shards.exact or not exact:
                 return on_shards
@@ -103,7 +129,7 @@ class _Probe:
     def _check_elementwise(self, steps: int) -> None:
         kinds: dict[Any, Tensor] = {}
         for group in self._optimizer.param_groups:
-            options = tuple((key, repr(value)) for key, value in group.items() if not _keeps_kernels(key, value))
+            options = _options(group)
             for parameter in (p for p in group["params"] if p.requires_grad):
                 kinds.setdefault((options, parameter.dtype, parameter.device), parameter)
         try:
@@ -167,6 +193,23 @@ def _describe(trial: Trial, **verdict: Any) -> Verdict:
     fields = {key[4] for key in trial.state.entries(0)}
     shared = bool(trial.state.shared_entries(0))
     return Verdict(fields=fields, has_shared_state=shared, classes=trial.state.classes, **verdict)
+
+
+def _is_torchs(optimizer: Any) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
+def _digest(optimizer: Any, named: Mapping[str, Tensor]) -> int:
+    """Tells a recipe's optimizers apart, and those that it builds differently for another number of workers."""
+    forms = {
+        id(p): (name, p.shape, p.dtype, p.requires_grad, getattr(p, "placements", ())) for name, p in named.items()
+    }
+    groups = [(_options(group), [forms[id(p)] for p in group["params"]]) for group in optimizer.param_groups]
+    return xxhash.xxh3_64_intdigest(repr((type(optimizer), groups)).encode())
+
+
+def _options(group: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
+    return tuple((key, repr(value)) for key, value in group.items() if not _keeps_kernels(key, value))
 
 
 def _shrink(shape: Shape) -> Shape:
