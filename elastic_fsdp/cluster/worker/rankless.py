@@ -19,7 +19,8 @@ from elastic_fsdp.cluster.worker.process_group import RANK_VARIABLES
 from elastic_fsdp.training.model.factory import NeedsCuda, without_cuda
 
 _PASS_ON = ("os", "collections.abc", "_collections_abc", "torch.distributed", __name__)  # They ask for their callers.
-_ONLY_LOOK = ("torch", "transformers")  # They look for a group, and build the same thing without one.
+# These look for a group, and build the same thing without one. peft's layers look for tensor parallelism.
+_ONLY_LOOK = ("torch", "transformers", "peft.tuners.lora.layer")
 _NEED_A_GROUP = ("_get_default_group", "init_process_group")
 
 
