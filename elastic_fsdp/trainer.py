@@ -119,7 +119,7 @@ class ElasticTrainer:
         log = plan.log
         log.refresh()
         older = log.state.driver
-        terms = Terms.of(config, room=getattr(runtime, "room", None))
+        terms = Terms.of(config, room=runtime.room)
         log.claim(config.model_dump(include={"steps", "keep", "keep_every", "keep_best"}) | terms.as_settings())
         if older and older.outcome is None:
             runtime.evict(older.id)

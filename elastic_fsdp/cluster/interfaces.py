@@ -1,14 +1,14 @@
 """What the driver needs of a cluster. `actors/` and `in_process/` provide it, and the tests simulate it."""
 
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from random import Random
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol
 
-from elastic_fsdp.cluster.messages import Envelope, Heartbeat, Order, SnapshotId
+from elastic_fsdp.cluster.messages import Envelope, Heartbeat, Rendezvous, SlotOrder
 from elastic_fsdp.errors import ElasticError
-from elastic_fsdp.training.reports import Saved
 
 
 class SlotLost(ElasticError):
@@ -23,10 +23,6 @@ class SlotCannotStart(SlotLost):
 
 class SlotOutOfMemory(SlotLost):
     """Ray killed the slot, because its node ran out of memory."""
-
-
-class LauncherLost(ElasticError):
-    """The launcher has died, at the hands of a newer driver or of Ray's memory monitor."""
 
 
 @dataclass(frozen=True)
@@ -44,73 +40,51 @@ class SlotLocation:
     node: str
     host: str
     gpu: str | None
-    sees_run: bool  # False on a node that does not share the run's local directory.
+    unfit: str | None = None  # Why the job cannot use the node, and the fix.
+    remark: str | None = None  # What else the user should know of it.
+
+
+@dataclass(frozen=True)
+class Answer:
+    location: SlotLocation
+    envelopes: Sequence[Envelope] = ()
+    heartbeats: Mapping[int, Heartbeat] = field(default_factory=dict)  # By group, of the slot's workers.
 
 
 class SlotProvider(Protocol):
-    """Slots, by the ids that the driver gives them. Each reserves one worker's resources, and keeps snapshots."""
+    """Slots, by the ids that the driver gives them.
+
+    Each reserves one worker's resources, keeps snapshots, watches its workers, and carries their messages.
+    """
 
     driver_node: str
 
     def request(self, slot: int, avoid: frozenset[str]) -> None:
         """Ask for a slot on any node but those in `avoid`. Raises SlotLost if the cluster takes no request now."""
 
-    def release(self, slot: int) -> None: ...
+    def release(self, slot: int) -> None:
+        """End the slot, and the groups that it has booted."""
 
-    def poll(self) -> Mapping[int, SlotLocation | SlotLost]:
-        """The slots that have answered or died since the last call. One that has a node answers every few seconds."""
+    def send(self, slot: int, order: SlotOrder) -> None:
+        """A slot gets its orders in sequence, from the next `poll` on."""
+
+    def poll(self, timeout: float) -> Mapping[int, Answer | SlotLost]:
+        """Wait up to `timeout` for slots to answer or die. One with a node answers every few seconds at least."""
 
     def drains(self) -> Mapping[str, float]:
         """The seconds that each draining node has left, which are infinite where it has no deadline."""
 
-    def handle(self, slot: int) -> Any:
-        """What a worker needs to reach the slot."""
+    def rendezvous(self) -> AbstractContextManager[Rendezvous]:
+        """A new store. Closing it frees the workers that wait there."""
 
-    def retain(self, keep: Collection[SnapshotId], decided: SnapshotId) -> None:
-        """Have all slots free every snapshot up to `decided` but those in `keep`."""
-
-    def receipts(self, snapshot: SnapshotId, slot_of_rank: Sequence[int]) -> list[bytes]:
-        """Fetch each rank's pickled receipt. Raises SlotLost, or ObjectMissing if a slot lacks its part."""
-
-    def upload(self, slot: int, snapshot: SnapshotId, rank: int, directory: str) -> None:
-        """Have a slot begin to write a rank's part into a directory of the run."""
-
-    def finished_uploads(self) -> Iterable[tuple[int, Saved]]:
-        """The rank and the result of each upload that has ended since the last call."""
-
-    def stack_of(self, slot: int, pid: int) -> str:
-        """The Python stacks of a process on the slot's node, or "" where they cannot be had."""
-
-
-class WorkerLauncher(Protocol):
-    """Starts and ends generations, and carries their messages. `order` and `collect` may raise LauncherLost."""
-
-    def open(self) -> None: ...
-
-    def close(self) -> None:
-        """End every generation. The launcher can then be opened again."""
-
-    def boot(self, generation: int, nodes: Mapping[int, str]) -> None:
-        """Start a worker for each slot in `nodes`, on that slot's node."""
-
-    def order(self, generation: int, order: Order) -> None:
-        """Send an order to every rank. Each gets the orders in sequence, but not at the same moment."""
-
-    def collect(self, timeout: float) -> tuple[list[Envelope], Mapping[int, dict[int, Heartbeat]]]:
-        """Wait up to `timeout` for messages. Returns them, and the last heartbeats by generation and rank."""
-
-    def first_dead(self, generation: int) -> tuple[int, str] | None:
-        """The rank whose process died first, and the cause where that is known."""
-
-    def end(self, generation: int) -> None:
-        """Kill the workers, without waiting for any. Those that have yet to start exit when they do."""
+    def stack_of(self, slot: int, group: int) -> str:
+        """The Python stack of a worker, or "" where it cannot be had."""
 
 
 @dataclass(frozen=True)
 class Cluster:
     hardware: Hardware
     slots: SlotProvider
-    launcher: WorkerLauncher
     clock: Callable[[], float] = time.monotonic
     # Not the global generator: two jobs seeded alike would give their slots back in step, for ever.
     random: Random = field(default_factory=Random)

@@ -1,30 +1,33 @@
-"""What passes between the driver and the workers, beside the loop's own reports."""
+"""What passes between the driver, the slots and the workers, beside the loop's own reports."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from elastic_fsdp.checkpoint.run.records import Commit
+from elastic_fsdp.cluster.program import Program
 from elastic_fsdp.errors import ElasticError
-from elastic_fsdp.training.control import Activity
+from elastic_fsdp.training.control import Activity, Permit
 
-# These stand in the place of a rank, for the messages that no one rank sends.
-FROM_LAUNCHER = -1
-FROM_BACKEND = -2
-
-Replicas = tuple[tuple[int, ...], ...]  # For each rank, the slots that keep its part of a snapshot.
+PROOF_TIMEOUT = 30.0
 
 
 class SnapshotId(NamedTuple):
     """Names a snapshot. Later ones compare greater, even where a new generation redoes steps."""
 
-    start_index: int  # The generation's place in the order of starting, which is not always the order of booting.
+    generation: int
     step: int
 
 
 class Envelope(NamedTuple):
-    generation: int
-    rank: int
+    group: int | None  # That of the worker which the message is from or about, if any.
     message: object
+
+
+class Rendezvous(NamedTuple):
+    """The address of a store, through which workers find each other."""
+
+    host: str
+    port: int
 
 
 @dataclass(frozen=True)
@@ -32,50 +35,56 @@ class Setup:
     """What every worker starts from. It holds secrets, so it travels in actor calls and never in a runtime_env."""
 
     job: bytes  # The recipe and the config, pickled, so that only workers import the user's code.
+    program: Program
+    run: str
     directory: str
     import_path: tuple[str, ...]
     environment: dict[str, str] = field(repr=False)
-    torch_settings: dict[str, Any]
-    forward_output: bool = True
+    torch_settings: bytes  # Pickled, so that slots need not import torch.
+    device_type: str
+    threads: int
+    watch_preemption: bool
+    forward_output: bool
 
 
 # From a worker
 
 
 @dataclass(frozen=True)
-class Placed:
-    """Ray has placed the workers. Sent before the imports, so that a generation which hangs in them can be ended."""
-
-    placement_group: Any
-
-
-@dataclass(frozen=True)
 class CheckIn:
-    node: str
     pid: int
-    actor: Any
+    placement_group: Any = None
 
 
 @dataclass(frozen=True)
-class Ready:
-    pass
+class Idle:
+    """The worker has booted, or has left its generation, and can join one."""
+
+    has_model: bool = False  # It has built the model ahead.
+
+
+@dataclass(frozen=True)
+class Spent:
+    """The recipe has left something in the worker's process that keeps it from joining another generation."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Proved:
+    proof: int
+    problem: str | None
+
+
+@dataclass(frozen=True)
+class Built:
+    factory_seconds: float
 
 
 @dataclass(frozen=True)
 class Restored:
     step: int
     history: dict[str, list[Any]] | None = None  # The checkpoint's, by which the driver judges the next steps.
-
-
-@dataclass(frozen=True)
-class Snapshotted:
-    """A rank's snapshot attempt has ended. `replicas` are the slots that have all of its part."""
-
-    step: int
-    replicas: tuple[int, ...]
-    metrics: dict[str, float]
-    blocked: float
-    no_room: str | None = None
 
 
 @dataclass(frozen=True)
@@ -106,56 +115,89 @@ class Heartbeat:
     activity: Activity
     seconds: float  # Time spent in the activity so far.
     memory: int  # Peak bytes of the GPU, or resident bytes on a CPU.
-    stack: str = ""  # Sent only once the activity is taking long.
-    age: float = 0.0  # Time since the mailbox received this.
+    suspicion: int = 0  # How much its stack says about a hang. The stack itself stays in the slot.
+    own_work: float = 0.0  # Seconds of a recent step, less the waiting for other ranks.
+    age: float = 0.0  # Time since the slot received this.
+
+
+# From a slot
 
 
 @dataclass(frozen=True)
-class GenerationEnded:
-    """From the launcher: Ray Train's `fit()` has returned."""
+class Gone:
+    """The worker's process has ended, or there was none to dismiss."""
+
+    by_itself: bool
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """The worker's process is stopped."""
+
+    stack: str
+
+
+@dataclass(frozen=True)
+class GroupEnded:
+    """Ray Train's `fit()` has returned."""
 
     error: str
-    failures: dict[int, str]  # The ranks that Ray Train blames. It has ended the others by now.
+    cause: str = ""  # What Ray knows of the first worker that died by itself.
     placement_timed_out: bool = False
 
 
-# From the driver
+@dataclass(frozen=True)
+class Copied:
+    snapshot: SnapshotId
+    rank: int
+    done: bool
+    no_room: str | None = None
+
+
+@dataclass(frozen=True)
+class Saved:
+    """The upload of a rank's part has ended, with its pickled receipt or with the reason why there is none."""
+
+    directory: str
+    rank: int
+    receipt: bytes | None
+    error: ElasticError | None = None
+
+
+# To a worker
+
+
+class Holder(NamedTuple):
+    slot: int
+    node: str
 
 
 @dataclass(frozen=True)
 class FromSnapshot:
     id: SnapshotId
-    manifest: bytes
-    objects: dict[str, tuple[int, ...]]  # For each object, the slots that have it.
-    metrics: dict[str, float]
-    # The step is one to keep and has no checkpoint yet, so the workers save it as soon as they have restored it.
-    must_save: bool
+    # Who holds some ranks' parts. Each worker is told of a few and tells the others, so that no order is large.
+    holders: dict[int, tuple[Holder, ...]]
 
 
 @dataclass(frozen=True)
-class Go:
-    """Restore `source`, or initialize the model if there is none, and train."""
+class Join:
+    """Take a rank in a generation, restore `source` or initialize the model if there is none, and train."""
 
-    start_index: int
+    generation: int
+    rendezvous: Rendezvous
+    rank: int
+    world: int
+    local_rank: int
+    local_world: int
+    node_rank: int
     source: FromSnapshot | Commit | None
-    slots: dict[int, Any]  # Handles by id.
-    slot_of_rank: tuple[int, ...]
-    gpus: tuple[str | None, ...]  # Each rank's GPU, as Ray names it.
-    replicas: Replicas | None  # Where snapshots go, or None to take none.
-    predecessors: dict[str, tuple[int, ...]]  # By node, the processes that must have gone before the GPUs are used.
+    restores_all: bool  # The source has every parameter, so the model need not be given values.
     skip: tuple[tuple[int, int], ...]  # Parts of the sample stream that rollbacks have left out.
 
 
 @dataclass(frozen=True)
 class HaltOrder:
     urgent: bool
-    slots: dict[int, Any]
-    replicas: Replicas | None  # Where the last snapshot goes, or None to take none.
-
-
-@dataclass(frozen=True)
-class StopSnapshots:
-    pass
 
 
 @dataclass(frozen=True)
@@ -164,17 +206,81 @@ class SaveOrder:
 
 
 @dataclass(frozen=True)
-class UploadAgain:
-    """These ranks are to repeat their last upload."""
-
-    ranks: frozenset[int]
+class ProfileOrder:
+    steps: int
 
 
 @dataclass(frozen=True)
-class Settled:
-    """The driver has committed this save, or given it up."""
+class Leave:
+    pass
 
+
+@dataclass(frozen=True)
+class Prepare:
+    """Build the model ahead."""
+
+
+@dataclass(frozen=True)
+class Prove:
+    """Take part in a new node's proof. Rank 0 is the witness, on a node that is known to work."""
+
+    proof: int
+    rendezvous: Rendezvous
+    rank: int
+    world: int
+
+
+WorkerOrder = Join | Permit | HaltOrder | SaveOrder | ProfileOrder | Leave | Prepare | Prove
+
+
+# To a slot
+
+
+@dataclass(frozen=True)
+class ToWorker:
+    group: int
+    order: WorkerOrder
+
+
+@dataclass(frozen=True)
+class BootGroup:
+    """Run a Ray Train group on this node, with one worker for each of `slots`."""
+
+    group: int
+    slots: tuple[int, ...]
+    build_ahead: bool
+
+
+@dataclass(frozen=True)
+class Dismiss:
+    """Kill this slot's worker of a group."""
+
+    group: int
+
+
+@dataclass(frozen=True)
+class Retain:
+    """Free every snapshot up to `decided` but those in `keep`, and hold on to no more than `buffers` for reuse."""
+
+    keep: frozenset[SnapshotId]
+    decided: SnapshotId
+    buffers: int
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Fetch a rank's part from another slot."""
+
+    snapshot: SnapshotId
+    rank: int
+    source: int
+
+
+@dataclass(frozen=True)
+class Upload:
+    snapshot: SnapshotId
+    rank: int
     directory: str
 
 
-Order = Go | HaltOrder | StopSnapshots | SaveOrder | UploadAgain | Settled
+SlotOrder = ToWorker | BootGroup | Dismiss | Retain | Copy | Upload

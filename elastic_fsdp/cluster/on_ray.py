@@ -1,22 +1,23 @@
 """A job on a Ray cluster."""
 
 import os
+import pickle
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 
 import ray
 from ray import cloudpickle
 from ray.exceptions import RayError
 
 from elastic_fsdp.checkpoint.run.records import Commit
+from elastic_fsdp.cluster import program
 from elastic_fsdp.cluster.actors.actor_options import evict
-from elastic_fsdp.cluster.actors.ray_launcher import RayLauncher
-from elastic_fsdp.cluster.actors.ray_slots import RaySlots
+from elastic_fsdp.cluster.actors.ray_slots import RaySlots, drain_deadlines
 from elastic_fsdp.cluster.console import without_ray_chatter
 from elastic_fsdp.cluster.driver.committer import Committer
-from elastic_fsdp.cluster.driver.connection import connect
+from elastic_fsdp.cluster.driver.connection import connect, is_local
 from elastic_fsdp.cluster.driver.metrics import Metrics
 from elastic_fsdp.cluster.driver.supervisor import Supervisor
 from elastic_fsdp.cluster.interfaces import Cluster, Hardware
@@ -32,6 +33,8 @@ from elastic_fsdp.storage import portable_environment, redact
 
 
 class OnRay:
+    room: int | None = None  # The most workers that the job can ever have, where that is known.
+
     def __init__(self, recipe: Recipe, config: Config) -> None:
         self._config = config
         try:
@@ -47,10 +50,26 @@ class OnRay:
         # A program that has connected to Ray by itself has also chosen what it wants to see of Ray's output.
         ours = not ray.is_initialized()
         quiet = without_ray_chatter() if ours else nullcontext()
+        local = ours and is_local()
+        code = program.capture()
         with quiet, connect(self._config, last_device, bus.notice) as self._hardware:
             self._setup = Setup(
-                self._job, os.getcwd(), tuple(sys.path), portable_environment(), changed_settings(), forward_output=ours
+                job=self._job,
+                program=code,
+                run=self._config.run,
+                directory=os.getcwd(),
+                import_path=tuple(sys.path),
+                environment=portable_environment(),
+                torch_settings=pickle.dumps(changed_settings()),
+                device_type=self._hardware.device_type,
+                threads=self._hardware.threads,
+                watch_preemption=drain_deadlines() is None,
+                forward_output=ours,
             )
+            if local:
+                available = ray.cluster_resources()
+                needs = self._hardware.resources.items()
+                self.room = min((int(available.get(name, 0) // each) for name, each in needs if each), default=None)
             if "AWS_SESSION_TOKEN" in self._setup.environment:
                 bus.warn("the workers get the driver's temporary AWS keys, and cannot save once those expire")
             yield self._hardware
@@ -69,9 +88,8 @@ class OnRay:
     ) -> Commit:
         hardware = self._hardware
         try:
-            slots = RaySlots(driver, self._config, hardware.resources, self._setup.environment, marker)
-            cluster = Cluster(hardware, slots, RayLauncher(driver, self._setup, hardware))
-            return Supervisor(self._config, cluster, committer, bus, stop).run()
+            with closing(RaySlots(driver, self._setup, hardware.resources, self._config.node_labels, marker)) as slots:
+                return Supervisor(self._config, Cluster(hardware, slots), committer, bus, stop).run()
         except RayError as error:
             raise TrainingFailed(
                 f"lost touch with Ray {committer.what_is_saved}; the same command resumes the run: {redact(str(error))}"

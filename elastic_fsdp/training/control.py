@@ -3,19 +3,37 @@
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Literal
 
-Activity = Literal["boot", "ready", "restore", "warm-up", "compile", "step", "evaluate", "save", "idle"]
+Activity = Literal["boot", "ready", "restore", "warm-up", "compile", "step", "evaluate", "save", "profile", "idle"]
+
+
+class GenerationEnded(BaseException):
+    """Unwinds a rank that has been told to leave. The user's code must not be able to catch it by accident."""
+
+
+@dataclass(frozen=True)
+class Permit:
+    """What the driver allows, once it has dealt with the rank's snapshots up to the one of step `after`."""
+
+    after: int | None = None  # None before the generation's first.
+    room: bool = False  # The slot has a buffer for one more.
+    saving: bool = False  # A checkpoint is on its way to storage.
+    snapshots: bool = True  # Otherwise the state is copied only to be saved.
 
 
 class Control:
     def __init__(self, send: Callable[[object], None]) -> None:
         self.send = send
-        self.halt = False  # Stop at the next step boundary at which no save is in flight.
-        self.urgent = False  # Do not let a save in flight delay the halt.
+        self.halt = False  # Stop at the next step boundary at which no save stands in a snapshot's way.
+        self.urgent = False  # Stop at the very next one, and wait for room there.
+        self.ended = False
         self.saves_ordered = 0
-        self.settled: str | None = None  # The last directory that the driver has committed or given up.
+        self.steps_to_profile = 0
+        self.permit = Permit()
         self.activity: tuple[Activity, float] = ("boot", time.monotonic())  # What the rank is doing, and since when.
+        self.own_work: Callable[[], float] = lambda: 0.0  # Seconds of a step, less the waiting for other ranks.
         self._changed = threading.Condition()
 
     def enter(self, activity: Activity) -> None:
@@ -23,7 +41,9 @@ class Control:
         self.refresh()
 
     def refresh(self) -> None:
-        """Called where the rank can take orders, for a driver that has no thread of its own to send them on."""
+        """Called where the rank can take orders."""
+        if self.ended:
+            raise GenerationEnded
 
     def order_halt(self, *, urgent: bool) -> None:
         self.halt = True
@@ -32,16 +52,25 @@ class Control:
 
     def order_save(self) -> None:
         self.saves_ordered += 1
+
+    def allow(self, permit: Permit) -> None:
+        self.permit = permit
         self.wake()
 
-    def settle(self, directory: str) -> None:
-        self.settled = directory
+    def end(self) -> None:
+        self.ended = True
         self.wake()
+
+    def wait_until_ended(self) -> None:
+        self.activity = ("idle", time.monotonic())
+        with self._changed:
+            self._changed.wait_for(lambda: self.ended)
 
     def wake(self) -> None:
         with self._changed:
             self._changed.notify_all()
 
-    def wait_for(self, condition: Callable[[], bool], timeout: float | None = None) -> bool:
+    def wait_for(self, condition: Callable[[], bool], timeout: float | None = None) -> None:
         with self._changed:
-            return self._changed.wait_for(condition, timeout)
+            self._changed.wait_for(lambda: self.ended or condition(), timeout)
+        self.refresh()

@@ -5,53 +5,59 @@ own all-reduce, and all ranks act on the same sums at the same step boundary.
 """
 
 import time
+from contextlib import AbstractContextManager, closing, nullcontext
 
 import torch
 import torch.distributed as dist
 
 from elastic_fsdp.config import Config
 from elastic_fsdp.distributed.mesh import global_rank, world_size
+from elastic_fsdp.storage import Storage
 from elastic_fsdp.training.control import Control
 from elastic_fsdp.training.engine import Engine
-from elastic_fsdp.training.reports import Evaluated, Halted, Notice, Stepped
+from elastic_fsdp.training.measure.own_work import WorkClock
+from elastic_fsdp.training.measure.profile import StepProfiler
+from elastic_fsdp.training.reports import Evaluated, Halted, Notice, Profiled, Stepped
 from elastic_fsdp.training.save_policy import Votes, agree, is_due, plan_after_step
 from elastic_fsdp.training.saver import Saver
 
 
-def train(engine: Engine, config: Config, control: Control, saver: Saver) -> None:
-    """Train until the last step, or until told to halt. The state is then left for `saver.save_when_told`."""
-    first_step = saver.last_save = engine.step
-    while engine.step < config.steps:
-        control.enter("warm-up" if engine.step == first_step else "step")
-        votes, saver.metrics = _step(engine, control, saver)
-        last = engine.step == config.steps
-        if engine.has_eval and (last or is_due(engine.step, config.eval_every)):
-            saver.metrics |= _evaluate(engine, control)
-        if last:
-            break
-
-        control.enter("save")
-        plan = plan_after_step(config, engine.step, saver.last_save, votes)
-        while plan.wait:
-            saver.wait_for_save()
-            plan = plan_after_step(config, engine.step, saver.last_save, _vote_again(saver))
-        if plan.postponed:
-            control.send(Notice("storage is slower than checkpoint_every, so saves are being postponed"))
-        if plan.cancel_save:
-            saver.make_way_for_snapshot()
-        if plan.save or plan.snapshot:
-            saver.begin(save=plan.save, snapshot=plan.snapshot)
-        if plan.halt:
-            saver.wait_for_snapshot()
-            break
+def train(engine: Engine, config: Config, control: Control, saver: Saver, device: torch.device) -> None:
+    """Train until the last step, or until told to halt, and leave the state in a snapshot."""
+    first_step = engine.step
+    clock = WorkClock(device)
+    control.own_work = lambda: clock.seconds
+    with closing(_profiler(config, control, device)) as profiler:
+        while True:
+            first = engine.step == first_step
+            if control.steps_to_profile:
+                profiler.request(control.steps_to_profile)
+                control.steps_to_profile = 0
+                control.enter("profile")
+            profiler.before_step(engine.step + 1)
+            control.enter("warm-up" if first else "step")
+            votes, metrics = _step(
+                engine, control, saver, nullcontext() if first or profiler.recording else clock.step()
+            )
+            if profiler.finishing:
+                control.enter("profile")
+            profiler.after_step()
+            if engine.has_eval and (engine.step == config.steps or is_due(engine.step, config.eval_every)):
+                metrics |= _evaluate(engine, control)
+            if _snapshot(engine.step, config, control, saver, votes, metrics):
+                break
+        saver.wait_for_slot()
     control.enter("idle")
     control.send(Halted(engine.step))
 
 
-def _step(engine: Engine, control: Control, saver: Saver) -> tuple[Votes, dict[str, float]]:
+def _step(
+    engine: Engine, control: Control, saver: Saver, timed: AbstractContextManager[object]
+) -> tuple[Votes, dict[str, float]]:
     began = time.perf_counter()
     first_offset = engine.loader.position.offset
-    done = engine.train_step(saver.vote, saver.before_update)
+    with timed:
+        done = engine.train_step(saver.vote, saver.before_update)
     seconds = time.perf_counter() - began
     if global_rank() == 0:
         offsets = (first_offset, engine.loader.position.offset)
@@ -69,7 +75,25 @@ def _evaluate(engine: Engine, control: Control) -> dict[str, float]:
     return metrics
 
 
-def _vote_again(saver: Saver) -> Votes:
-    counts = torch.tensor(saver.vote(), dtype=torch.int64, device="cpu")
-    dist.all_reduce(counts)
-    return agree(counts.tolist(), world_size())
+def _snapshot(
+    step: int, config: Config, control: Control, saver: Saver, votes: Votes, metrics: dict[str, float]
+) -> bool:
+    """Take a snapshot if one is due. True if it is the last."""
+    control.enter("save")
+    while (plan := plan_after_step(config, step, saver.last_save, votes)).wait:
+        saver.wait_for_save()
+        counts = torch.tensor(saver.vote(), dtype=torch.int64, device="cpu")
+        dist.all_reduce(counts)
+        votes = agree(counts.tolist(), world_size())
+    if plan.postponed:
+        control.send(Notice("storage is slower than checkpoint_every, so saves are being postponed"))
+    if plan.snapshot:
+        saver.snapshot(metrics, save=plan.save, last=plan.halt)
+    return plan.halt
+
+
+def _profiler(config: Config, control: Control, device: torch.device) -> StepProfiler:
+    def done(step: int, uri: str) -> None:
+        control.send(Profiled(step, uri))
+
+    return StepProfiler(Storage(config.run), global_rank(), device, done, lambda text: control.send(Notice(text)))

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from elastic_fsdp.errors import ElasticError
-
 
 @dataclass(frozen=True)
 class Stepped:
@@ -27,29 +25,28 @@ class Evaluated:
 
 
 @dataclass(frozen=True)
-class Saving:
-    """A rank has staged its shards and begun to upload them."""
+class Snapshotted:
+    """A rank's part of a snapshot is in its slot."""
 
-    directory: str
     step: int
     metrics: dict[str, float]
     blocked: float
-
-
-@dataclass(frozen=True)
-class Saved:
-    """A rank's upload has ended, with its pickled receipt or with the reason why there is none."""
-
-    directory: str
-    receipt: bytes | None
-    error: ElasticError | None = None
+    save: bool = False  # The snapshot is to become a checkpoint.
+    last: bool = False  # The ranks halt with it.
+    no_room: str | None = None  # Why the node cannot hold another beside it.
 
 
 @dataclass(frozen=True)
 class Halted:
-    """A rank will train no further. It has tried its last snapshot, and can still be told to save."""
+    """A rank will train no further. It has taken its last snapshot."""
 
     step: int
+
+
+@dataclass(frozen=True)
+class Profiled:
+    step: int
+    uri: str
 
 
 @dataclass(frozen=True)

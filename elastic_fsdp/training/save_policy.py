@@ -1,8 +1,4 @@
-"""When to save and when to take a snapshot, as one pure function of what all ranks know after a step.
-
-Snapshots and saves share one buffer. And while a step that is to be kept has no checkpoint, no later state may leave
-the workers: the run could go on from that state, and would never pass the step again.
-"""
+"""When to take a snapshot, and which ones to save, as one pure function of what all ranks know after a step."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,46 +13,40 @@ class Votes(NamedTuple):
 
     halt: bool = False
     save_ordered: bool = False
-    snapshot_due: bool = False
-    saving: bool = False  # The last save is not settled yet.
-    save_overdue: bool = False  # It is older than SAVE_TIMEOUT.
+    snapshot_due: bool = False  # By the pace, where there is no schedule.
+    no_snapshot: bool = False  # They are off, or a save leaves no room for one now.
+    saving: bool = False
+    save_overdue: bool = False  # The save is older than SAVE_TIMEOUT.
 
 
 def agree(counts: list[int], world: int) -> Votes:
-    """Join the sums of all ranks' votes. An order counts once every rank has it, and a save while any rank has it."""
-    halt, save_ordered, snapshot_due, saving, save_overdue = counts
-    return Votes(halt == world, save_ordered == world, snapshot_due == world, saving > 0, save_overdue > 0)
+    """Join the sums of all ranks' votes. A wish counts once every rank has it, and an obstacle while any has it."""
+    return Votes(*(count == world for count in counts[:3]), *(count > 0 for count in counts[3:]))
 
 
 @dataclass(frozen=True)
 class SavePlan:
     wait: bool = False  # Wait for the save in flight, and then vote again.
     postponed: bool = False
-    cancel_save: bool = False
-    save: bool = False
     snapshot: bool = False
+    save: bool = False  # That snapshot becomes a checkpoint.
     halt: bool = False
 
 
 def plan_after_step(config: Config, step: int, last_save: int, votes: Votes) -> SavePlan:
     """`last_save` is the step of the last save that these ranks began, or else the step that they started from."""
-    if not votes.saving:
-        every = config.checkpoint_every
-        passed_a_checkpoint = isinstance(every, int) and step // every > last_save // every
-        return SavePlan(
-            save=is_kept(config, step) or passed_a_checkpoint or votes.save_ordered,
-            snapshot=votes.halt or votes.snapshot_due or is_due(step, config.snapshot_every),
-            halt=votes.halt,
-        )
+    if step == config.steps:
+        return SavePlan(snapshot=True, save=True, halt=True)
+    every = config.checkpoint_every
+    passed_a_checkpoint = isinstance(every, int) and step // every > last_save // every
+    save = is_kept(config, step) or (not votes.saving and (passed_a_checkpoint or votes.save_ordered))
     if votes.halt:
-        # If this step is one to keep, whoever restores the snapshot saves it first.
-        make_way = not is_kept(config, last_save)
-        return SavePlan(cancel_save=make_way, snapshot=make_way, halt=True)
-    if is_kept(config, step):
+        return SavePlan(snapshot=True, save=save, halt=True)
+    behind = votes.saving and is_due(step, every)
+    if votes.saving and (save or (behind and not votes.save_overdue)):
         return SavePlan(wait=True)
-    if is_due(step, config.checkpoint_every):
-        return SavePlan(wait=not votes.save_overdue, postponed=votes.save_overdue)
-    return SavePlan()
+    wanted = votes.snapshot_due or is_due(step, config.snapshot_every)
+    return SavePlan(postponed=behind, snapshot=save or (wanted and not votes.no_snapshot), save=save)
 
 
 def is_kept(config: Config, step: int) -> bool:

@@ -1,78 +1,85 @@
-"""Getting a rank's state out of the process, to a snapshot, to storage or to both, while training goes on."""
+"""Getting a rank's state out of the process: one copy, into memory that its slot lends. The slot does the rest."""
 
-import pickle
 import statistics
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
+from dataclasses import replace
+from typing import Protocol
 
-import torch.distributed as dist
-
+from elastic_fsdp.checkpoint.io.buffers import Buffer, Part
 from elastic_fsdp.checkpoint.io.staging import Stager
-from elastic_fsdp.checkpoint.io.writer import Staged, UploadCache, write
-from elastic_fsdp.checkpoint.run.attempts import new_directory
 from elastic_fsdp.distributed.mesh import global_rank
-from elastic_fsdp.errors import ElasticError, StorageError, StorageUnavailable
-from elastic_fsdp.storage import Storage, redact
 from elastic_fsdp.training.control import Control
 from elastic_fsdp.training.engine import Engine
-from elastic_fsdp.training.reports import Saved, Saving
+from elastic_fsdp.training.reports import Snapshotted
 from elastic_fsdp.training.save_policy import SAVE_TIMEOUT, Votes
 
 SNAPSHOT_SHARE = 0.03  # Of the training time.
+_SLOTS_WORK = 3  # Hashing a part and copying it to another node take about this many times as long as hashing.
 _VOTE_SECONDS = 1.0
 
-# Takes the staged state, its step, its metrics and the seconds for which training was blocked.
-KeepSnapshot = Callable[[Staged, int, dict[str, float], float], None]
+
+class Keeper(Protocol):
+    """A rank's slot."""
+
+    def lend(self, nbytes: int) -> Buffer:
+        """A buffer for the next snapshot, in the place of any that was lent and not handed back."""
+
+    def keep(self, step: int, part: Part) -> str | None:
+        """Hand the buffer back, filled. Returns the reason if the node has no room for another."""
 
 
 class Saver:
-    """Stages the state, and writes it in the background. There is one buffer, so one state is in flight at most."""
-
-    def __init__(self, engine: Engine, storage: Storage, control: Control, *, paced: bool, on_cpu: bool) -> None:
-        self.keep_snapshot: KeepSnapshot | None = None  # None while there are to be no snapshots.
-        self.metrics: dict[str, float] = {}  # Those of the last step.
-        self.last_save = 0
+    def __init__(self, engine: Engine, keeper: Keeper, control: Control, *, paced: bool, on_cpu: bool) -> None:
+        self.last_save = engine.step
         self._engine = engine
-        self._storage = storage
+        self._keeper = keeper
         self._control = control
         self._paced = paced
         self._on_cpu = on_cpu
         self._stager = Stager()
-        self._cache = UploadCache()
-        self._background = ThreadPoolExecutor(1, thread_name_prefix="save")
-        self._snapshot: Future[None] | None = None
-        self._upload: Future[None] | None = None
-        self._cancel = threading.Event()
-        self._directory: str | None = None
-        self._save_began = 0.0
+        self._background = ThreadPoolExecutor(1, thread_name_prefix="snapshot")
+        self._last: Snapshotted | None = None
+        self._nbytes = 0
+        self._handing_back: Future[None] | None = None
+        self._borrowed: Future[Buffer] | None = None
+        self._save_began = time.monotonic()
         self._orders_answered = 0
-        # The first snapshot pays for the buffer and the connections; the zero keeps it from setting the pace.
+        # The first snapshot pays for the buffer and the plan; the zero keeps it from setting the pace.
         self._snapshot_costs = deque([0.0], maxlen=5)
         self._next_snapshot = 0.0
         self._waited = 0.0
 
     @property
-    def saving(self) -> bool:
-        """True from the start of a save until the driver has committed it or given it up."""
-        return self._directory != self._control.settled
+    def _answered(self) -> bool:
+        """Whether the driver's permit takes the last snapshot into account."""
+        return self._control.permit.after == (self._last.step if self._last else None)
 
     @property
-    def _save_ordered(self) -> bool:
-        return self._control.saves_ordered > self._orders_answered
+    def _has_room(self) -> bool:
+        return self._answered and self._control.permit.room
+
+    @property
+    def _saving(self) -> bool:
+        return (not self._answered and self._last is not None and self._last.save) or self._control.permit.saving
 
     def vote(self) -> Votes:
-        self._control.refresh()
+        control = self._control
+        control.refresh()
+        if self._handing_back and self._handing_back.done():
+            self._handing_back.result()
         now = time.monotonic()
-        saving = self.saving
-        can_snapshot = self.keep_snapshot is not None and (self._snapshot is None or self._snapshot.done())
+        room, saving = self._has_room, self._saving
+        if room and self._last and self._borrowed is None and control.permit.snapshots:
+            self._borrowed = self._background.submit(self._keeper.lend, self._nbytes)
+        has_buffer = room and (self._borrowed is None or self._borrowed.done())
         return Votes(
-            halt=self._control.halt and (self._control.urgent or not saving),
-            save_ordered=self._save_ordered,
-            snapshot_due=self._paced and can_snapshot and now >= self._next_snapshot,
+            halt=control.halt and (control.urgent or room or not saving),
+            save_ordered=control.saves_ordered > self._orders_answered,
+            snapshot_due=self._paced and has_buffer and now >= self._next_snapshot,
+            no_snapshot=not control.permit.snapshots or (saving and not room),
             saving=saving,
             save_overdue=now - self._save_began >= SAVE_TIMEOUT,
         )
@@ -83,87 +90,44 @@ class Saver:
         self._stager.wait()
         self._waited += time.monotonic() - began
 
-    def begin(self, *, save: bool, snapshot: bool) -> None:
-        """Stage the state and return. All ranks call this together."""
+    def snapshot(self, metrics: dict[str, float], *, save: bool, last: bool) -> None:
+        """Copy the state and return. All ranks call this together."""
         began = time.monotonic()
-        for job in (self._snapshot, self._upload):
-            if job:
-                job.result()
-        state = self._engine.state()
-        step = self._engine.step
-        keep = self.keep_snapshot if snapshot else None
-        if not (save or keep):
-            return
+        self.wait_for_slot()
+        self._control.wait_for(lambda: self._has_room)
         self._waited = 0.0
-        staged = self._stager.stage(state, global_rank())
-        blocked = time.monotonic() - began
-        if keep:
-            self._snapshot = self._background.submit(self._take_snapshot, keep, staged, step, self.metrics, blocked)
+        part, ready = self._stager.stage_into(self._borrow, self._engine.state(), global_rank())
+        self._last = Snapshotted(self._engine.step, metrics, time.monotonic() - began, save, last)
+        self._handing_back = self._background.submit(self._hand_back, part, ready, self._last)
         if save:
-            # An order may be on its way just now; rank 0 says whether this save answers it.
-            shared = [(new_directory(step), self._control.saves_ordered)]
-            dist.broadcast_object_list(shared, src=0)
-            directory, self._orders_answered = shared[0]
-            self._directory = directory
-            self.last_save = step
+            self.last_save = self._engine.step
             self._save_began = began
-            self._cancel = threading.Event()
-            self._write_staged = partial(self._write, staged, directory)
-            self._control.send(Saving(directory, step, self.metrics, time.monotonic() - began))
-            self.upload()
+            self._orders_answered = self._control.saves_ordered
 
-    def upload(self) -> None:
-        """Write the last save's shards. The driver has that repeated where a step to keep failed to get through."""
-        self._upload = self._background.submit(self._write_staged)
-
-    def make_way_for_snapshot(self) -> None:
-        """Cancel the upload, unless there are no snapshots: it is then the quickest way to safety."""
-        if self.keep_snapshot:
-            self._cancel.set()
-
-    def wait_for_snapshot(self) -> None:
-        if self._snapshot:
-            self._snapshot.result()
-
-    def wait_for_upload(self) -> None:
-        if self._upload:
-            self._upload.result()
+    def wait_for_slot(self) -> None:
+        if self._handing_back:
+            self._handing_back.result()
 
     def wait_for_save(self) -> None:
         """Return once the save in flight is settled, an urgent halt has come, or it is time to vote again."""
-        self._control.wait_for(lambda: not self.saving or self._control.urgent, _VOTE_SECONDS)
-
-    def save_when_told(self) -> None:
-        """After the loop has ended: wait for the driver's next order to save, and begin that save."""
-        self._control.wait_for(lambda: self._save_ordered and not self.saving)
-        self.begin(save=True, snapshot=False)
+        self._control.wait_for(lambda: not self._saving or self._control.urgent, _VOTE_SECONDS)
 
     def close(self) -> None:
-        """Cancel the upload, and end the thread."""
-        self._cancel.set()
+        """Finish handing back the last snapshot, and end the thread."""
         self._background.shutdown()
 
-    def _take_snapshot(
-        self, keep: KeepSnapshot, staged: Staged, step: int, metrics: dict[str, float], blocked: float
-    ) -> None:
+    def _borrow(self, nbytes: int) -> Buffer:
+        borrowed = self._borrowed.result() if self._borrowed else None
+        self._borrowed = None
+        self._nbytes = nbytes
+        return borrowed if borrowed and len(borrowed.memory) >= nbytes else self._keeper.lend(nbytes)
+
+    def _hand_back(self, part: Part, ready: Callable[[], None], report: Snapshotted) -> None:
         began = time.monotonic()
-        keep(staged, step, metrics, blocked)
-        sending = time.monotonic() - began
-        # On a CPU, sending takes its time from training too. Beside a GPU it is merely given a rest.
-        self._snapshot_costs.append(blocked + self._waited + (sending if self._on_cpu else 0.0))
-        pause = statistics.median_low(self._snapshot_costs) / SNAPSHOT_SHARE
-        self._next_snapshot = time.monotonic() + max(pause, sending)
-
-    def _write(self, staged: Staged, directory: str) -> None:
-        try:
-            receipt = write(staged, self._storage.child(directory), cancel=self._cancel, cache=self._cache)
-        except Exception as error:
-            self._control.send(Saved(directory, None, self._explain(error)))
-        else:
-            self._control.send(Saved(directory, pickle.dumps(receipt)))
-
-    def _explain(self, error: Exception) -> StorageError:
-        if self._cancel.is_set():
-            return StorageUnavailable("it made way for an urgent halt")
-        kind = StorageUnavailable if isinstance(error, ElasticError) and error.retryable else StorageError
-        return kind(redact(str(error) or repr(error)))
+        ready()
+        no_room = self._keeper.keep(report.step, part)
+        hashing = time.monotonic() - began
+        # On a CPU, the slots' hashing and copying take their time from training too.
+        self._snapshot_costs.append(report.blocked + self._waited + (_SLOTS_WORK * hashing if self._on_cpu else 0.0))
+        self._next_snapshot = time.monotonic() + statistics.median_low(self._snapshot_costs) / SNAPSHOT_SHARE
+        self._control.send(replace(report, no_room=no_room))

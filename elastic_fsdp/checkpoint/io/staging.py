@@ -4,7 +4,6 @@ import itertools
 import mmap
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +12,15 @@ from torch.distributed.tensor import DTensor
 
 from elastic_fsdp.checkpoint.format import values
 from elastic_fsdp.checkpoint.format.manifest import Entry, Key, State, catalogue, dotted, is_key
-from elastic_fsdp.checkpoint.format.packing import Piece, Shard, changing_keys, is_optimizer_state, lay_out
+from elastic_fsdp.checkpoint.format.packing import Shard, changing_keys, is_optimizer_state, lay_out
 from elastic_fsdp.checkpoint.format.spec import MAX_NESTING
+from elastic_fsdp.checkpoint.io.buffers import Buffer, Part, TensorPlan
 from elastic_fsdp.checkpoint.io.local_shards import ShardLocator, entry_for, is_dense, is_writer
 from elastic_fsdp.checkpoint.io.writer import Staged
 from elastic_fsdp.errors import CheckpointError
 
 _ALIGNMENT = 64  # Of each shard in the buffer.
+_BUFFERS_IN_TURN = 3
 
 _Copies = list[tuple[torch.Tensor, torch.Tensor]]  # Each a view of the buffer, and the tensor that goes there.
 
@@ -28,54 +29,51 @@ _Copies = list[tuple[torch.Tensor, torch.Tensor]]  # Each a view of the buffer, 
 class _Plan:
     """What this rank writes of a state, by place in it. It holds while the state's signature does."""
 
-    catalogue: bytes
+    tensors: TensorPlan
     shards: list[Shard]
-    starts: list[int]  # Where each shard lies in the buffer, and then the buffer's size.
     opaque: list[int]
 
 
 class Stager:
-    """Stages states into one buffer, so a `Staged` is good only until the next `stage`. It uses no collectives."""
+    """Copies states into buffers. It uses no collectives."""
 
     def __init__(self) -> None:
         self._signature: list[object] = []
-        self._buffer = _Buffer(0)
+        self._own: Buffer | None = None
+        self._views: dict[Buffer, list[torch.Tensor]] = {}  # Of the buffers that were used last.
         self._values: dict[Key, bytes] = {}
         self._last: Staged | None = None
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._pending: dict[torch.device, torch.cuda.Event] = {}
 
-    @torch.no_grad()
     def stage(self, state: State, rank: int) -> Staged:
+        """Stage into the stager's own buffer, so the result is good only until the next call."""
         if self._last is not None:
             self._last.overwritten = True
             self._last.ready()
             self._last = None
+        part, ready = self.stage_into(self._own_buffer, state, rank)
+        assert self._own
+        self._last = part.in_buffer(self._own, ready)
+        return self._last
+
+    @torch.no_grad()
+    def stage_into(self, borrow: Callable[[int], Buffer], state: State, rank: int) -> tuple[Part, Callable[[], None]]:
+        """`borrow` gives a buffer of at least that size. The function in the result waits for the device's copy."""
         owned = {key for key, item in state.items() if isinstance(item, values.Owned)}
         state = state | {key: state[key].value for key in owned}
         keys, items = list(state), list(state.values())
         signature = [rank, keys, owned, _signature(items)]
         if signature != self._signature:
             self._signature = []
-            self._prepare(state, rank, owned)
+            self._views = {}
+            self._plan = _make_plan(state, rank, owned)
             self._signature = signature
         plan = self._plan
-        memory = memoryview(self._buffer.memory)
-
         self._values = {keys[n]: values.dump(dotted(keys[n]), items[n], self._values.get(keys[n])) for n in plan.opaque}
-        blobs = list(self._values.values())
-        opaque = [Shard(n, len(blob)) for n, blob in zip(plan.opaque, blobs, strict=True)]
-        ready = self._copy([(keys[shard.entry], items[shard.entry]) for shard in plan.shards])
-
-        def data(piece: Piece) -> memoryview:
-            if piece.source >= len(plan.shards):
-                return memoryview(blobs[piece.source - len(plan.shards)])
-            start = plan.starts[piece.source] + piece.skip
-            return memory[start : start + piece.nbytes]
-
-        layout = self._layout + lay_out(opaque, first_source=len(plan.shards))
-        self._last = Staged(rank, plan.catalogue, layout, data, plan.starts[-1] + sum(map(len, blobs)), ready)
-        return self._last
+        buffer = borrow(plan.tensors.starts[-1])
+        ready = self._copy([(keys[shard.entry], items[shard.entry]) for shard in plan.shards], buffer)
+        return Part(rank, plan.tensors, dict(zip(plan.opaque, self._values.values(), strict=True))), ready
 
     def wait(self) -> None:
         """Make the GPU, not the host, wait for the copy. Call it before weights or optimizer state change."""
@@ -83,23 +81,26 @@ class Stager:
             torch.cuda.current_stream(device).wait_event(event)
         self._pending = {}
 
-    def _prepare(self, state: State, rank: int, owned: set[Key]) -> None:
-        plan = self._plan = _make_plan(state, rank, owned)
-        self._layout = lay_out(plan.shards)
-        size = plan.starts[-1]
-        self._views: list[torch.Tensor] = []
-        if not size <= len(self._buffer.memory) <= 2 * size + mmap.PAGESIZE:
-            self._buffer = _Buffer(0)  # Frees the old one first, so that there are never two.
-            self._buffer = _Buffer(size)
-        memory = memoryview(self._buffer.memory)
-        for shard, start in zip(plan.shards, plan.starts, strict=False):
-            flat = torch.frombuffer(memory[start : start + shard.nbytes], dtype=getattr(torch, str(shard.dtype)))
-            self._views.append(flat.view(shard.sizes))
+    def _own_buffer(self, size: int) -> Buffer:
+        if self._own is None or not size <= len(self._own.memory) <= 2 * size + mmap.PAGESIZE:
+            self._own = None  # Frees the old one first, so that there are never two.
+            self._own = Buffer.private(size)
+        return self._own
 
-    def _copy(self, tensors: list[tuple[Key, torch.Tensor]]) -> Callable[[], None]:
+    def _views_of(self, buffer: Buffer) -> list[torch.Tensor]:
+        views = self._views.pop(buffer, None)
+        if views is None:
+            memory, views = memoryview(buffer.memory), []
+            for shard, start in zip(self._plan.shards, self._plan.tensors.starts, strict=False):
+                flat = torch.frombuffer(memory[start : start + shard.nbytes], dtype=getattr(torch, str(shard.dtype)))
+                views.append(flat.view(shard.sizes))
+        self._views = dict([*self._views.items(), (buffer, views)][-_BUFFERS_IN_TURN:])
+        return views
+
+    def _copy(self, tensors: list[tuple[Key, torch.Tensor]], buffer: Buffer) -> Callable[[], None]:
         now: dict[torch.device, _Copies] = {}
         later: dict[torch.device, _Copies] = {}
-        for view, (key, tensor) in zip(self._views, tensors, strict=True):
+        for view, (key, tensor) in zip(self._views_of(buffer), tensors, strict=True):
             local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
             if not local.is_cuda:
                 view.copy_(local)
@@ -108,20 +109,21 @@ class Stager:
                 later.setdefault(local.device, []).append((view, local))
             else:
                 now.setdefault(local.device, []).append((view, local))
-        events = [self._copy_from(gpu, now.get(gpu, []), later.get(gpu, [])) for gpu in now.keys() | later.keys()]
-        buffer = self._buffer if events else None
+        gpus = now.keys() | later.keys()
+        events = [self._copy_from(gpu, buffer, now.get(gpu, []), later.get(gpu, [])) for gpu in gpus]
+        held = buffer if events else None
 
         def ready() -> None:
-            if buffer is not None:  # Held here, so that it is not unpinned under a copy.
+            if held is not None:  # So that it is not unpinned under a copy.
                 for event in events:
                     event.synchronize()
 
         return ready
 
-    def _copy_from(self, device: torch.device, now: _Copies, later: _Copies) -> torch.cuda.Event:
+    def _copy_from(self, device: torch.device, buffer: Buffer, now: _Copies, later: _Copies) -> torch.cuda.Event:
         """Queue `now` on the GPU's current stream, and `later` on a side stream. The event follows both."""
         with torch.cuda.device(device):
-            self._buffer.pin()
+            _pin(buffer)
             for view, local in now:
                 view.copy_(local, non_blocking=True)
             if device not in self._streams:
@@ -138,22 +140,13 @@ class Stager:
         return event
 
 
-class _Buffer:
-    """Pages of its own, pinned in place. Torch's pinned allocator would round the size up to a power of two."""
-
-    def __init__(self, size: int) -> None:
-        self.memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        self._pinned = False
-        with suppress(AttributeError, OSError):
-            self.memory.madvise(mmap.MADV_HUGEPAGE)
-
-    def pin(self) -> None:
-        if not self._pinned:
-            whole = torch.frombuffer(self.memory, dtype=torch.uint8)
-            portable = 1  # cudaHostRegisterPortable
-            torch.cuda.check_error(int(torch.cuda.cudart().cudaHostRegister(whole.data_ptr(), len(whole), portable)))
-            weakref.finalize(self, _unpin, whole).atexit = False
-            self._pinned = True
+def _pin(buffer: Buffer) -> None:
+    if not buffer.pinned:
+        whole = torch.frombuffer(buffer.memory, dtype=torch.uint8)
+        portable = 1  # cudaHostRegisterPortable
+        torch.cuda.check_error(int(torch.cuda.cudart().cudaHostRegister(whole.data_ptr(), len(whole), portable)))
+        weakref.finalize(buffer, _unpin, whole).atexit = False
+        buffer.pinned = True
 
 
 def _unpin(whole: torch.Tensor) -> None:
@@ -194,7 +187,8 @@ def _make_plan(state: State, rank: int, owned: set[Key]) -> _Plan:
             trains = item.requires_grad or key in changing
             shards.append(Shard(number, local.nbytes, entry.dtype, tuple(local.shape), offsets, trains, key[0]))
     sizes = (shard.nbytes + -shard.nbytes % _ALIGNMENT for shard in shards)
-    return _Plan(catalogue(listed), shards, list(itertools.accumulate(sizes, initial=0)), opaque)
+    starts = list(itertools.accumulate(sizes, initial=0))
+    return _Plan(TensorPlan(catalogue(listed), lay_out(shards), starts), shards, opaque)
 
 
 def _check_keys(state: State) -> None:

@@ -1,10 +1,14 @@
 """Writing a checkpoint: each rank streams its shards with `write`, and then one process calls `publish`."""
 
+import bisect
+import itertools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
+
+import numpy as np
 
 from elastic_fsdp.checkpoint.format import checksums
 from elastic_fsdp.checkpoint.format.dcp_metadata import dcp_metadata
@@ -14,7 +18,7 @@ from elastic_fsdp.checkpoint.format.packing import Layout, Piece
 from elastic_fsdp.checkpoint.format.spec import MANIFEST, METADATA
 from elastic_fsdp.checkpoint.io.fetch import stored_checksum
 from elastic_fsdp.checkpoint.io.transfer import Transfer
-from elastic_fsdp.errors import CheckpointError, StorageError
+from elastic_fsdp.errors import CheckpointError, ObjectMissing, StorageError
 from elastic_fsdp.storage import Storage, Writable
 from elastic_fsdp.storage.backend import Parts
 
@@ -110,6 +114,29 @@ def _encode(staged: Staged, number: int) -> tuple[StoredObject, list[bytes | mem
     name = f"{staged.rank:05d}-{number:04d}{staged.suffix}.distcp"
     stored = StoredObject(name, start + len(index), start, checksums.checksum([index]))
     return stored, [part for part in (*parts, pack.tails, index) if len(part)]
+
+
+class InMemory:
+    """The objects that `write` makes of a `Staged`, as views of its buffer. Making them computes the checksums."""
+
+    def __init__(self, staged: Staged) -> None:
+        self._objects: dict[str, tuple[Parts, list[int]]] = {}
+        self.receipt = write(staged, self)
+
+    def put(self, name: str, parts: Parts) -> None:
+        self._objects[name] = (parts, list(itertools.accumulate(map(len, parts), initial=0)))
+
+    def read_into(self, name: str, start: int, out: memoryview) -> None:
+        parts, starts = self._objects.get(name, ((), [0]))
+        stop = start + len(out)
+        if stop > starts[-1]:
+            raise ObjectMissing(f"{name} is not in memory up to byte {stop}")
+        target = np.frombuffer(out, np.uint8)  # NumPy lets other threads run during a copy.
+        for number in range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop)):
+            low, high = max(start, starts[number]), min(stop, starts[number + 1])
+            target[low - start : high - start] = np.frombuffer(
+                parts[number], np.uint8, high - low, low - starts[number]
+            )
 
 
 def publish(manifest: Manifest, storage: Writable) -> str:

@@ -1,4 +1,4 @@
-"""What all of a driver's actors have in common: a name by which a newer driver can end them, and their priority."""
+"""What all of a driver's slots have in common: a name by which a newer driver can end them, and their priority."""
 
 from contextlib import suppress
 from typing import Any
@@ -7,18 +7,19 @@ import ray
 import ray.util
 from ray.exceptions import RayError
 
+from elastic_fsdp.cluster.worker.peers import NAMESPACE, slot_name
+
 NODE_LABEL = "ray.io/node-id"
-_NAMESPACE = "elastic_fsdp"
 
 
-def actor_options(driver: str, role: str, **environment: str) -> dict[str, Any]:
+def actor_options(driver: str, slot: int, **environment: str) -> dict[str, Any]:
     # Ray lowers a worker's priority once it has started. So on busy processors, each process that is still starting
-    # would all but stop the training. The launcher's environment passes on to Ray Train's actors.
+    # would all but stop the training. A slot's environment passes on to Ray Train's actors.
     runtime_env: dict[str, Any] = {"env_vars": {"RAY_worker_niceness": "0", **environment}}
     # An actor inherits the rest of the job's runtime_env, but not this, which has the time that an install may take.
     if settings := ray.get_runtime_context().runtime_env.get("config"):
         runtime_env["config"] = settings
-    return {"name": f"{driver}/{role}", "namespace": _NAMESPACE, "runtime_env": runtime_env}
+    return {"name": slot_name(driver, slot), "namespace": NAMESPACE, "runtime_env": runtime_env}
 
 
 def kill(actor: Any) -> None:
@@ -29,6 +30,6 @@ def kill(actor: Any) -> None:
 def evict(driver: str) -> None:
     """Kill an older driver's actors. One that is alive lets go by itself, but a frozen one never would."""
     for actor in ray.util.list_named_actors(all_namespaces=True):
-        if isinstance(actor, dict) and actor["namespace"] == _NAMESPACE and actor["name"].startswith(f"{driver}/"):
+        if isinstance(actor, dict) and actor["namespace"] == NAMESPACE and actor["name"].startswith(f"{driver}/"):
             with suppress(ValueError):  # it has just gone
-                ray.kill(ray.get_actor(actor["name"], _NAMESPACE))
+                ray.kill(ray.get_actor(actor["name"], NAMESPACE))

@@ -2,23 +2,26 @@
 
 import math
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import ray
+import ray.util
 from ray.exceptions import ActorDiedError, OutOfMemoryError, RayError, RayTaskError, RuntimeEnvSetupError
 
+from elastic_fsdp.cluster import messages
 from elastic_fsdp.cluster.actors.actor_options import NODE_LABEL, actor_options, kill
-from elastic_fsdp.cluster.actors.slot import Slot
-from elastic_fsdp.cluster.interfaces import SlotCannotStart, SlotLocation, SlotLost, SlotOutOfMemory
-from elastic_fsdp.cluster.messages import SnapshotId
-from elastic_fsdp.config import Config
-from elastic_fsdp.errors import ObjectMissing, StorageError
-from elastic_fsdp.training.reports import Saved
+from elastic_fsdp.cluster.actors.slot_actor import Slot
+from elastic_fsdp.cluster.actors.train_group import train_environment
+from elastic_fsdp.cluster.interfaces import Answer, SlotCannotStart, SlotLocation, SlotLost, SlotOutOfMemory
+from elastic_fsdp.cluster.worker.process_group import open_store
 
-ANSWER_SECONDS = 2.0
-_RECEIPT_TIMEOUT = 10.0
-_STACK_TIMEOUT = 1.5
+_ANSWER_SECONDS = 2.0
+_STACK_TIMEOUT = 2.0
 
 
 def drain_deadlines() -> dict[str, int] | None:
@@ -34,21 +37,30 @@ def drain_deadlines() -> dict[str, int] | None:
         return {}  # The next poll is half a second away.
 
 
+@dataclass
+class _Handle:
+    actor: Any
+    call: Any  # One is always pending.
+    location: SlotLocation | None = None
+    deliveries: int = 0
+
+
 class RaySlots:
     """`marker` is a file that the driver wrote into a local run directory, for the slots to look for."""
 
     def __init__(
         self,
         driver: str,
-        config: Config,
+        setup: messages.Setup,
         resources: Mapping[str, float],
-        environment: dict[str, str],
+        labels: Mapping[str, str],
         marker: str | None,
     ) -> None:
         self.driver_node = ray.get_runtime_context().get_node_id()
         self._driver = driver
-        self._config = config
-        self._environment = environment
+        self._setup = ray.put(setup)
+        self._environment = train_environment(watch_preemption=setup.watch_preemption)
+        self._labels = dict(labels)
         self._marker = marker
         self._actor_class: Any = ray.remote(Slot)
         custom = dict(resources)
@@ -58,85 +70,96 @@ class RaySlots:
             "memory": custom.pop("memory", None),
             "resources": custom,
         }
-        self._actors: dict[int, Any] = {}
-        self._pending_calls: dict[int, Any] = {}
-        self._locations: dict[int, SlotLocation] = {}
-        self._uploads: dict[Any, tuple[int, str]] = {}
+        self._handles: dict[int, _Handle] = {}
+        self._orders: dict[int, list[messages.SlotOrder]] = defaultdict(list)
+        # By the slot that owns it and by its number, each group's placement group once a worker has told of it.
+        self._groups: dict[int, dict[int, Any]] = defaultdict(dict)
+        self._owners: dict[int, int] = {}
+        self._cleaner = ThreadPoolExecutor(1, thread_name_prefix="placement-groups")
 
     def request(self, slot: int, avoid: frozenset[str]) -> None:
         elsewhere = {NODE_LABEL: f"!in({','.join(sorted(avoid))})"} if avoid else {}
-        options = self._resources | actor_options(self._driver, f"slot-{slot}")
+        options = self._resources | actor_options(self._driver, slot, **self._environment)
         try:
-            actor = self._actor_class.options(**options, label_selector=elsewhere | self._config.node_labels).remote()
+            actor = self._actor_class.options(**options, label_selector=elsewhere | self._labels).remote(self._driver)
         except RayError as error:
             raise SlotLost(str(error)) from None
-        self._actors[slot] = actor
-        self._pending_calls[slot] = actor.locate.remote(self._marker)
+        self._handles[slot] = _Handle(actor, actor.locate.remote(self._setup, self._marker))
 
     def release(self, slot: int) -> None:
-        del self._pending_calls[slot]
-        self._locations.pop(slot, None)
-        kill(self._actors.pop(slot))
+        self._orders.pop(slot, None)
+        kill(self._handles.pop(slot).actor)
+        for group in list(self._groups[slot]):
+            self._remove_placement(group)
+        del self._groups[slot]
 
-    def poll(self) -> dict[int, SlotLocation | SlotLost]:
-        done = _finished(self._pending_calls.values())
-        return {slot: self._answer(slot) for slot, call in list(self._pending_calls.items()) if call in done}
+    def send(self, slot: int, order: messages.SlotOrder) -> None:
+        self._orders[slot].append(order)
+        if isinstance(order, messages.BootGroup):
+            self._owners[order.group] = slot
+            self._groups[slot][order.group] = None
 
-    def _answer(self, slot: int) -> SlotLocation | SlotLost:
-        try:
-            answer = ray.get(self._pending_calls[slot])
-        except OutOfMemoryError as error:
-            return SlotOutOfMemory(str(error))
-        except RayError as error:
-            init_failed = isinstance(error, ActorDiedError) and error.actor_init_failed
-            cannot_start = init_failed or isinstance(error, RuntimeEnvSetupError)
-            return SlotCannotStart(str(error)) if cannot_start else SlotLost(str(error))
-        self._pending_calls[slot] = self._actors[slot].wait.remote(ANSWER_SECONDS)
-        return self._locations.setdefault(slot, answer)
+    def poll(self, timeout: float) -> dict[int, Answer | SlotLost]:
+        while self._orders:
+            slot, orders = self._orders.popitem()
+            handle = self._handles[slot]
+            handle.actor.deliver.remote(handle.deliveries, orders)
+            handle.deliveries += 1
+        calls = {handle.call: slot for slot, handle in self._handles.items()}
+        if not calls:
+            time.sleep(timeout)
+            return {}
+        ray.wait(list(calls), timeout=timeout)
+        done = ray.wait(list(calls), num_returns=len(calls), timeout=0)[0]
+        return {calls[call]: self._answer(self._handles[calls[call]]) for call in done}
 
     def drains(self) -> dict[str, float]:
         deadlines = drain_deadlines() or {}
         return {node: ms / 1000 - time.time() if ms else math.inf for node, ms in deadlines.items()}
 
-    def handle(self, slot: int) -> Any:
-        return self._actors[slot]
+    @contextmanager
+    def rendezvous(self) -> Iterator[messages.Rendezvous]:
+        host = ray.util.get_node_ip_address()
+        store = open_store(host)
+        yield messages.Rendezvous(host, store.port)
+        del store
 
-    def retain(self, keep: Collection[SnapshotId], decided: SnapshotId) -> None:
-        for slot in self._locations:
-            self._actors[slot].retain.remote(keep, decided)
-
-    def receipts(self, snapshot: SnapshotId, slot_of_rank: Sequence[int]) -> list[bytes]:
-        calls = [self._actors[slot].receipt.remote(snapshot, rank) for rank, slot in enumerate(slot_of_rank)]
+    def stack_of(self, slot: int, group: int) -> str:
         try:
-            return ray.get(calls, timeout=_RECEIPT_TIMEOUT)
-        except RayTaskError:
-            raise ObjectMissing(f"a slot lacks its part of the snapshot of step {snapshot.step}") from None
-        except RayError as error:
-            raise SlotLost(str(error)) from None
-
-    def upload(self, slot: int, snapshot: SnapshotId, rank: int, directory: str) -> None:
-        call = self._actors[slot].upload.remote(snapshot, rank, f"{self._config.run}/{directory}", self._environment)
-        self._uploads[call] = (rank, directory)
-
-    def finished_uploads(self) -> Iterator[tuple[int, Saved]]:
-        for call in _finished(self._uploads):
-            rank, directory = self._uploads.pop(call)
-            try:
-                result = Saved(directory, ray.get(call))
-            except RayError as error:
-                cause = error.cause if isinstance(error, RayTaskError) else None
-                if not isinstance(cause, StorageError):
-                    cause = SlotLost("a slot that held the snapshot was lost")
-                result = Saved(directory, None, cause)
-            yield rank, result
-
-    def stack_of(self, slot: int, pid: int) -> str:
-        try:
-            return ray.get(self._actors[slot].stack_of.remote(pid, _STACK_TIMEOUT), timeout=_STACK_TIMEOUT + 0.5)
+            return ray.get(self._handles[slot].actor.stack_of.remote(group), timeout=_STACK_TIMEOUT)
         except RayError:
             return ""
 
+    def close(self) -> None:
+        self._cleaner.shutdown()
 
-def _finished(calls: Iterable[Any]) -> set[Any]:
-    pending = list(calls)
-    return set(ray.wait(pending, num_returns=len(pending), timeout=0)[0]) if pending else set()
+    def _answer(self, handle: _Handle) -> Answer | SlotLost:
+        try:
+            reply = ray.get(handle.call)
+        except OutOfMemoryError as error:
+            return SlotOutOfMemory(str(error))
+        except RayError as error:
+            init_failed = isinstance(error, ActorDiedError) and error.actor_init_failed
+            cannot_start = init_failed or isinstance(error, RuntimeEnvSetupError | RayTaskError)
+            return SlotCannotStart(str(error)) if cannot_start else SlotLost(str(error))
+        handle.call = handle.actor.collect.remote(_ANSWER_SECONDS)
+        if handle.location is None:
+            handle.location = reply
+            return Answer(reply)
+        envelopes, heartbeats = reply
+        for group, message in envelopes:
+            if isinstance(message, messages.CheckIn) and group in self._owners:
+                self._groups[self._owners[group]][group] = message.placement_group
+            elif isinstance(message, messages.GroupEnded):
+                self._remove_placement(group)
+        return Answer(handle.location, envelopes, heartbeats)
+
+    def _remove_placement(self, group: int) -> None:
+        """A controller that was killed leaves its placement group, which would keep the autoscaler off the node."""
+        if placement_group := self._groups[self._owners.pop(group)].pop(group):
+            self._cleaner.submit(_remove, placement_group)
+
+
+def _remove(placement_group: Any) -> None:
+    with suppress(RayError, TimeoutError):
+        ray.util.remove_placement_group(placement_group)

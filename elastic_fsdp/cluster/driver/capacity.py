@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Set
 
 from elastic_fsdp.cluster.driver.slot_pool import SlotEvent, SlotPool
-from elastic_fsdp.cluster.interfaces import Cluster, SlotCannotStart, SlotOutOfMemory
+from elastic_fsdp.cluster.interfaces import Answer, Cluster, SlotCannotStart, SlotLost, SlotOutOfMemory
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ConfigError
 from elastic_fsdp.observe.events import EventBus
@@ -26,24 +26,24 @@ class Capacity:
     def __init__(self, config: Config, cluster: Cluster, pool: SlotPool, bus: EventBus) -> None:
         self.ask_after = 0.0
         self.give_back_after = math.inf
-        self.unusable: set[str] = set()  # Nodes that cannot see the run's directory.
+        self.unusable: set[str] = set()  # Nodes that cannot see the run's directory, or run another program.
+        self.min_workers = config.world_sizes[0]
         self._config = config
         self._cluster = cluster
         self._pool = pool
         self._bus = bus
-        self._min_workers = config.world_sizes[0]
-        self._staying_and_idle: tuple[set[int], set[int]] = (set(), set())
+        self._staying_and_used: tuple[Mapping[int, str], Set[int]] = ({}, frozenset())
         self._surplus_pause = _PAUSE_SURPLUS
         self._hosts: dict[str, str] = {}
         self._remind_at: float | None = None
 
     @property
     def too_few(self) -> bool:
-        return len(self._pool.staying) < self._min_workers
+        return len(self._pool.staying) < self.min_workers
 
-    def poll(self, now: float, *, trained: bool) -> Iterator[SlotEvent]:
+    def take(self, answers: Mapping[int, Answer | SlotLost], now: float, *, trained: bool) -> Iterator[SlotEvent]:
         """Yield the slots that have been lost. Until the job has `trained`, an unfit node is the user's mistake."""
-        for event in self._pool.poll(now):
+        for event in self._pool.take(answers, now):
             if problem := self._why_unfit(event):
                 if not trained:
                     raise ConfigError(problem)
@@ -52,17 +52,19 @@ class Capacity:
             if event.location is None:
                 continue
             node = event.location.node
-            if not event.location.sees_run:
+            if event.location.unfit:
                 self.unusable.add(node)
             elif event.error:
                 if node in self._hosts and not isinstance(event.error, SlotOutOfMemory):
                     self._tell("lost", node, "was lost")
                     del self._hosts[node]
-                self._ask_again()
+                self.ask_again()
                 yield event
             elif node not in self._hosts:
                 self._hosts[node] = event.location.host
                 self._tell("joined", node, "has joined" if trained else "")
+                if event.location.remark:
+                    self._bus.notice(event.location.remark)
 
     def note_drains(self, seconds_left: Mapping[str, float], now: float) -> bool:
         """True if one of our nodes has just been given notice."""
@@ -70,14 +72,13 @@ class Capacity:
         for node, left in news.items():
             notice = f", with {duration(max(left, 0))} of notice" if left != math.inf else ""
             self._tell("draining", node, f"is being drained{notice}")
-            self._ask_again()
+            self.ask_again()
         return bool(news)
 
     def note_use(self, used: Set[int], now: float) -> None:
         """Begin the wait before a give-back anew, whenever a slot has come, gone or fallen idle."""
-        staying = set(self._pool.staying)
-        if (staying, staying - used) != self._staying_and_idle:
-            self._staying_and_idle = (staying, staying - used)
+        if (self._pool.staying, used) != self._staying_and_used:
+            self._staying_and_used = (self._pool.staying, used)
             hold = self._cluster.random.uniform(*_HOLD_TOO_FEW) if self.too_few else _HOLD_SURPLUS
             self.give_back_after = now + hold
 
@@ -99,10 +100,10 @@ class Capacity:
             have = len(self._pool.staying)
             each = ", ".join(f"{amount:g} {name}" for name, amount in self._cluster.hardware.resources.items())
             labels = "".join(f", label {name}={value}" for name, value in self._config.node_labels.items())
-            room = f"it has room for {have} of {count(self._min_workers, 'worker')} (each: {each}{labels})"
-            self._bus.emit("waiting", f"waiting for the cluster: {room}", have=have, need=self._min_workers)
+            room = f"it has room for {have} of {count(self.min_workers, 'worker')} (each: {each}{labels})"
+            self._bus.emit("waiting", f"waiting for the cluster: {room}", have=have, need=self.min_workers)
 
-    def _ask_again(self) -> None:
+    def ask_again(self) -> None:
         """End the pause after a give-back, since what was surplus before may be needed now."""
         self.ask_after = 0.0
         self._surplus_pause = _PAUSE_SURPLUS
@@ -114,12 +115,8 @@ class Capacity:
                 f"a node cannot start elastic_fsdp ({cause}); install the same version on every node, or send it "
                 "along in the job's runtime_env"
             )
-        if event.location and not event.error and not event.location.sees_run:
-            return (
-                f"node {event.location.node[:8]} ({event.location.host}) does not share the directory "
-                f"{self._config.run} with the driver; give run a directory that every node mounts, or a URL such as "
-                "s3://bucket/runs/a"
-            )
+        if event.location and event.location.unfit and not event.error:
+            return f"node {event.location.node[:8]} ({event.location.host}) cannot be used: {event.location.unfit}"
         return None
 
     def _tell(self, change: str, node: str, predicate: str) -> None:

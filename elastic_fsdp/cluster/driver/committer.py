@@ -118,12 +118,6 @@ class Committer:
         waiting = self._log.requests
         return [waiting.popleft() for _ in range(len(waiting))]
 
-    def check(self, timeout: float) -> None:
-        """Raise TakenOver if a newer driver has claimed the run by now."""
-        self._submit(self._check).wait(timeout)
-        if self.fatal:
-            raise self.fatal
-
     def close(self, outcome: str, timeout: float) -> None:
         """End the claim, after the work that is queued."""
         release = self._tidy(lambda: self._log.release(outcome))

@@ -27,7 +27,7 @@ def connect(config: Config, last_device: str | None, notify: Callable[[str], Non
     if ray.is_initialized():
         yield choose_hardware(config, _cluster_has_cuda(config), last_device, notify)
         return
-    address = os.environ.get("RAY_ADDRESS", "").strip() or "local"
+    address = _address()
     if address.startswith("ray://"):
         raise ConfigError(
             "RAY_ADDRESS names a Ray Client server, but the driver must run on the cluster itself; "
@@ -43,6 +43,15 @@ def connect(config: Config, last_device: str | None, notify: Callable[[str], Non
         yield hardware
     finally:
         ray.shutdown()
+
+
+def is_local() -> bool:
+    """Whether `connect` would start a cluster of its own, unless the program is connected."""
+    return _address() == "local"
+
+
+def _address() -> str:
+    return os.environ.get("RAY_ADDRESS", "").strip() or "local"
 
 
 def _cluster_has_cuda(config: Config) -> bool | None:

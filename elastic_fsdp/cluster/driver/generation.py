@@ -1,57 +1,60 @@
-"""The driver's record of one generation: a group of workers of a fixed size."""
+"""The driver's record of one generation: the workers that train together, each with a rank."""
 
-from collections import defaultdict
-from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from elastic_fsdp.checkpoint.run.records import Commit
-from elastic_fsdp.cluster.messages import CheckIn, FromSnapshot, Heartbeat
+from elastic_fsdp.cluster.driver.snapshot_tracker import Snapshot
+from elastic_fsdp.cluster.driver.worker_pool import Worker
+from elastic_fsdp.cluster.messages import Heartbeat
 from elastic_fsdp.cluster.policy.faults import Fault
-from elastic_fsdp.cluster.policy.view import Phase
+from elastic_fsdp.cluster.policy.view import GenerationView, Phase
+from elastic_fsdp.training.control import Permit
 
 
-@dataclass
+@dataclass(eq=False)
 class Generation:
     id: int
-    nodes: dict[int, str]  # The node of each of its slots.
-    boot_began: float
-    booted_as_spare: bool  # Another generation was running when its boot began.
-    phase: Phase = Phase.BOOTING
-    workers: dict[int, CheckIn] = field(default_factory=dict)
-    heartbeats: dict[int, Heartbeat] = field(default_factory=dict)
-    source: FromSnapshot | Commit | None = None
-    start_index: int | None = None  # Its place in the order of starting, once it has started.
+    workers: list[Worker]  # By rank.
+    source: Snapshot | Commit | None
+    began: float
+    rendezvous: ExitStack
+    phase: Phase = Phase.RESTORING
+    restored: bool = False
+    took_last_snapshot: bool = False
     step: int = 0
+    permit: Permit | None = None  # The last that was sent.
     halting_urgently: bool = False
     save_ordered: bool = False
-    snapshots_fit: bool = True
-    raised: list[Fault] = field(default_factory=list)  # Errors in the job's first step, while they may yet repeat.
-    _reported: dict[type, set[int]] = field(default_factory=lambda: defaultdict(set))
+    halted: set[int] = field(default_factory=set)
+    # Once it has ended:
+    ended_at: float = 0.0
+    time_to_leave: float = 0.0
+    inside: dict[int, Worker] = field(default_factory=dict)  # By slot, the workers that have neither left nor gone.
+    symptom: Fault | None = None  # A failed collective, while its cause may yet show.
+
+    def __post_init__(self) -> None:
+        self.rank_at = {worker.slot: rank for rank, worker in enumerate(self.workers)}
+        self.slots = frozenset(self.rank_at)
+        self.groups = {worker.group for worker in self.workers}
+        self.used = self.slots | {group.owner for group in self.groups}
 
     @property
     def size(self) -> int:
-        return len(self.nodes)
+        return len(self.workers)
 
-    def node_of(self, rank: int) -> str | None:
-        return self.workers[rank].node if rank in self.workers else None
+    @property
+    def view(self) -> GenerationView:
+        return GenerationView(self.id, self.slots, self.phase, self.halting_urgently, self.save_ordered)
 
-    def all_reported(self, message: object, rank: int) -> bool:
-        """Count a message that each rank sends once. True for the one that completes the set."""
-        ranks = self._reported[type(message)]
-        new = rank not in ranks
-        ranks.add(rank)
-        return new and len(ranks) == self.size
+    @property
+    def heartbeats(self) -> dict[int, Heartbeat]:
+        return {rank: worker.heartbeat for rank, worker in enumerate(self.workers) if worker.heartbeat}
 
-    def slot_of_rank(self) -> tuple[int, ...]:
-        return match_slots({rank: worker.node for rank, worker in self.workers.items()}, self.nodes)
+    def rank_of(self, slot: int, group: int | None) -> int | None:
+        rank = self.rank_at.get(slot)
+        return rank if rank is not None and self.workers[rank].group.id == group else None
 
-
-def match_slots(workers: Mapping[int, str], nodes: Mapping[int, str]) -> tuple[int, ...]:
-    """Each rank's slot, from the node of each rank and of each slot.
-
-    Ray regroups the ranks, and counts local ranks by address, which several nodes may share.
-    """
-    slots_on = defaultdict(list)
-    for slot, node in sorted(nodes.items(), reverse=True):
-        slots_on[node].append(slot)
-    return tuple(slots_on[node].pop() for _, node in sorted(workers.items()))
+    def member(self, slot: int, group: int | None) -> Worker | None:
+        rank = self.rank_of(slot, group)
+        return None if rank is None else self.workers[rank]

@@ -1,90 +1,144 @@
-"""The generations that exist, and the orders that move each one from booting to its end."""
+"""Forming a generation from idle workers, giving it orders, and getting the workers back. There is one at a time."""
 
 import itertools
-from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
 
 from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster import messages
 from elastic_fsdp.cluster.driver.generation import Generation
-from elastic_fsdp.cluster.driver.slot_pool import SlotPool
-from elastic_fsdp.cluster.driver.snapshot_tracker import choose_replicas
-from elastic_fsdp.cluster.interfaces import WorkerLauncher
-from elastic_fsdp.cluster.policy.view import RUNNING, Phase
+from elastic_fsdp.cluster.driver.slot_pool import MAX_SILENCE, SlotPool
+from elastic_fsdp.cluster.driver.snapshot_tracker import Snapshot
+from elastic_fsdp.cluster.driver.worker_pool import WorkerPool
+from elastic_fsdp.cluster.policy.placement import order_ranks
+from elastic_fsdp.cluster.policy.view import Phase
+from elastic_fsdp.training.control import Permit
+
+# Seconds after which a worker that has not left is killed: where a spare is waiting, and where a boot would follow.
+_LEAVE_WITH_SPARE = 3.0
+_LEAVE = 20.0
+_EXIT_FROM_GPU = 120.0
 
 
 class GenerationManager:
-    def __init__(self, launcher: WorkerLauncher, pool: SlotPool, *, snapshots: bool) -> None:
-        self.generations: dict[int, Generation] = {}
-        self._launcher = launcher
-        self._pool = pool
-        self._snapshots = snapshots
-        self._ids = itertools.count(1)
-        self._start_indexes = itertools.count()
-        self._last_started: deque[Generation] = deque(maxlen=2)
+    """With `exclusive`, as on GPUs, a slot's device must be free before another process may use it."""
+
+    def __init__(self, slots: SlotPool, workers: WorkerPool, *, exclusive: bool) -> None:
+        self.current: Generation | None = None
+        self.started = False
+        self.numbers = itertools.count(1)
+        self.exclusive = exclusive
+        self.on_end: list[Callable[[Generation], None]] = []
+        self._slots = slots
+        self._workers = workers
+        slots.on_release.append(self._forget)
 
     @property
     def running(self) -> Generation | None:
-        return next((generation for generation in self.generations.values() if generation.phase in RUNNING), None)
+        return self.current if self.current and self.current.phase is not Phase.ENDED else None
 
-    def collect(self, timeout: float) -> list[messages.Envelope]:
-        """Wait for messages from the workers, and update their heartbeats."""
-        envelopes, heartbeats = self._launcher.collect(timeout)
-        for id_, generation in self.generations.items():
-            generation.heartbeats = heartbeats.get(id_, {})
-        return envelopes
-
-    def boot(self, slots: frozenset[int], now: float) -> Generation:
-        locations = self._pool.locations
-        nodes = {slot: locations[slot].node for slot in slots}
-        generation = Generation(next(self._ids), nodes, now, booted_as_spare=self.running is not None)
-        self.generations[generation.id] = generation
-        self._launcher.boot(generation.id, generation.nodes)
-        return generation
+    @property
+    def used(self) -> frozenset[int]:
+        return self.current.used if self.current else frozenset()
 
     def start(
-        self, generation: Generation, source: messages.FromSnapshot | Commit | None, skip: Sequence[tuple[int, int]]
-    ) -> None:
-        generation.phase = Phase.RESTORING
-        generation.source = source
-        generation.start_index = next(self._start_indexes)
-        predecessors = defaultdict(list)
-        for earlier in self._last_started:
-            for worker in earlier.workers.values():
-                predecessors[worker.node].append(worker.pid)
-        self._last_started.append(generation)
-        slot_of_rank = generation.slot_of_rank()
-        locations = self._pool.locations
-        go = messages.Go(
-            start_index=generation.start_index,
-            source=source,
-            slots=self._pool.handles(),
-            slot_of_rank=slot_of_rank,
-            gpus=tuple(locations[slot].gpu for slot in slot_of_rank),
-            replicas=self._replicas(generation, generation.nodes),
-            predecessors={node: tuple(pids) for node, pids in predecessors.items()},
-            skip=tuple(skip),
-        )
-        self.order(generation, go)
+        self,
+        slots: Collection[int],
+        source: Snapshot | Commit | None,
+        skip: Sequence[tuple[int, int]],
+        now: float,
+        *,
+        restores_all: bool,
+    ) -> Generation:
+        assert self.current is None
+        id_ = next(self.numbers)
+        locations = self._slots.locations
+        before = [holders[0] for holders in source.replicas] if isinstance(source, Snapshot) else []
+        by_node = order_ranks({slot: locations[slot].node for slot in slots}, before)
+        chosen = self._workers.enlist(slots, id_, exclusive=self.exclusive)
+        workers = [chosen[slot] for on_node in by_node for slot in on_node]
+        generation = self.current = Generation(id_, workers, source, now, ExitStack())
+        self.started = True
+        rendezvous = generation.rendezvous.enter_context(self._slots.provider.rendezvous())
+        places = ((local, len(on_node), node) for node, on_node in enumerate(by_node) for local in range(len(on_node)))
+        for rank, (worker, place) in enumerate(zip(workers, places, strict=True)):
+            own = self._share(source, rank, len(workers)) if isinstance(source, Snapshot) else source
+            self._workers.send(
+                worker, messages.Join(id_, rendezvous, rank, len(workers), *place, own, restores_all, tuple(skip))
+            )
+        return generation
 
-    def halt(self, generation: Generation, *, urgent: bool, snapshot: bool) -> None:
+    def halt(self, generation: Generation, *, urgent: bool) -> None:
         generation.phase = Phase.HALTING
         generation.halting_urgently = urgent
-        replicas = self._replicas(generation, self._pool.staying) if snapshot else None
-        self.order(generation, messages.HaltOrder(urgent, self._pool.handles(), replicas))
+        self._order(generation, messages.HaltOrder(urgent))
 
     def save(self, generation: Generation) -> None:
         generation.save_ordered = True
-        self.order(generation, messages.SaveOrder())
+        self._order(generation, messages.SaveOrder())
 
-    def order(self, generation: Generation, order: messages.Order) -> None:
-        self._launcher.order(generation.id, order)
+    def allow(self, generation: Generation, permit: Permit) -> None:
+        if permit != generation.permit:
+            generation.permit = permit
+            self._order(generation, permit)
 
-    def end(self, generation: Generation) -> None:
-        del self.generations[generation.id]
-        self._launcher.end(generation.id)
+    def end(self, generation: Generation, now: float, *, reuse: bool | None = None) -> None:
+        """Have the workers leave, or kill them. Nothing aborts NCCL dependably, so on GPUs that is the default."""
+        if generation.phase is Phase.ENDED:
+            return
+        generation.phase = Phase.ENDED
+        generation.ended_at = now
+        generation.inside = {
+            worker.slot: worker for worker in generation.workers if worker.slot in self._slots.locations
+        }
+        halted = len(generation.halted) == generation.size
+        has_spares = all(map(self._workers.idle_at, generation.inside))
+        generation.time_to_leave = _LEAVE_WITH_SPARE if has_spares and not halted else _LEAVE
+        if self._workers.reusable and (halted or not self.exclusive if reuse is None else reuse):
+            self._order(generation, messages.Leave())
+        else:
+            for group in generation.groups:
+                self._workers.end(group)
+        generation.rendezvous.close()
+        for listener in self.on_end:
+            listener(generation)
 
-    def _replicas(self, generation: Generation, slots: Mapping[int, str]) -> messages.Replicas | None:
-        if not (self._snapshots and generation.snapshots_fit):
+    def note_out(self, slot: int, group: int) -> None:
+        """A worker is in no generation any more, or has gone."""
+        if self.current and self.current.member(slot, group):
+            self.current.inside.pop(slot, None)
+
+    def poll(self, now: float) -> Generation | None:
+        """Returns the generation, once it has ended and is rid of its workers."""
+        generation = self.current
+        if generation is None or generation.phase is not Phase.ENDED:
             return None
-        return choose_replicas(generation.slot_of_rank(), slots)
+        late = now - generation.ended_at - generation.time_to_leave
+        if late > 0:
+            for worker in generation.inside.values():
+                self._workers.end(worker.group)
+        if generation.inside and late < (_EXIT_FROM_GPU if self.exclusive else MAX_SILENCE):
+            return None
+        self.current = None
+        return generation
+
+    def close(self) -> None:
+        if self.current:
+            self.current.rendezvous.close()
+
+    def _forget(self, gone: frozenset[int]) -> None:
+        if self.current:
+            for slot in gone:
+                self.current.inside.pop(slot, None)
+
+    def _order(self, generation: Generation, order: messages.WorkerOrder) -> None:
+        for worker in generation.workers:
+            self._workers.send(worker, order)
+
+    def _share(self, snapshot: Snapshot, rank: int, world: int) -> messages.FromSnapshot:
+        locations = self._slots.locations
+        holders = {
+            part: tuple(messages.Holder(slot, locations[slot].node) for slot in snapshot.replicas[part])
+            for part in range(rank, len(snapshot.replicas), world)
+        }
+        return messages.FromSnapshot(snapshot.id, holders)

@@ -1,51 +1,38 @@
 """Where the training's state is safe, in snapshots and checkpoints, and what a new generation starts from."""
 
-import math
 import shlex
-import time
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Collection, Sequence
 
 from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster.driver.committer import Committer
 from elastic_fsdp.cluster.driver.generation import Generation
-from elastic_fsdp.cluster.driver.save_tracker import Attempt, SaveTracker
+from elastic_fsdp.cluster.driver.saves import Saves
 from elastic_fsdp.cluster.driver.slot_pool import SlotPool
 from elastic_fsdp.cluster.driver.snapshot_tracker import Snapshot, SnapshotTracker
-from elastic_fsdp.cluster.interfaces import SlotLost
-from elastic_fsdp.cluster.messages import FromSnapshot, Replicas, Restored, SnapshotId, Snapshotted
+from elastic_fsdp.cluster.messages import Copied, Restored, SnapshotId
 from elastic_fsdp.cluster.policy.rollback import BadSteps, Rollback
+from elastic_fsdp.cluster.policy.view import Phase
 from elastic_fsdp.config import Config
-from elastic_fsdp.errors import CheckpointDamaged, ElasticError, ObjectMissing, StorageError
+from elastic_fsdp.errors import CheckpointDamaged
 from elastic_fsdp.observe.events import EventBus
-from elastic_fsdp.storage import redact
-from elastic_fsdp.text import count, duration, size
-from elastic_fsdp.training.reports import Saving
-from elastic_fsdp.training.save_policy import is_kept
-
-# A save that the job cannot end without is tried again for this long in an outage, or this often if it is refused.
-LAST_SAVE_TIMEOUT = 900.0
-_LAST_SAVE_TRIES = 3
+from elastic_fsdp.text import count
+from elastic_fsdp.training.control import Permit
+from elastic_fsdp.training.reports import Snapshotted
 
 
 class Recovery:
     def __init__(self, config: Config, pool: SlotPool, committer: Committer, bus: EventBus, now: float) -> None:
-        self.snapshots = SnapshotTracker(pool)
-        self.saves = SaveTracker(config, committer, pool.provider)
-        self.save_soon: str | None = None  # A reason to save before the next checkpoint is due.
+        self.snapshots = SnapshotTracker(pool, enabled=config.snapshot_every != 0)
         self.bad_steps = BadSteps(config.max_loss_spike, committer.left_out)
+        self.saves = Saves(config, pool, committer, self.snapshots, self.bad_steps, lambda: self.latest, bus, now)
         self._config = config
-        self._pool = pool
         self._committer = committer
         self._bus = bus
         self._rollback: Rollback | None = None
         self._passed_over: set[str] = set()
         self._begins_again = False  # A rollback has gone back to before the first checkpoint.
-        self._last_save_began = now
-        self._save_seconds = 0.0
-        self._failures = 0
-        self._retry_at = 0.0
-        self._failures_while_ending: list[float] = []
+        self._restoring: Snapshot | None = None
+        self._unannounced: Snapshot | None = None
 
     @property
     def commits(self) -> list[Commit]:
@@ -63,9 +50,14 @@ class Recovery:
 
     @property
     def unsaved(self) -> Snapshot | None:
-        """The snapshot, if it is ahead of every checkpoint."""
-        snapshot = self.snapshots.confirmed
+        """The newest snapshot, if it is ahead of every checkpoint."""
+        snapshot = self.snapshots.newest
         return snapshot if snapshot and snapshot.id.step > self.committed_step else None
+
+    @property
+    def safe_step(self) -> int:
+        unsaved = self.unsaved
+        return unsaved.id.step if unsaved else self.committed_step
 
     @property
     def skip(self) -> list[tuple[int, int]]:
@@ -74,65 +66,47 @@ class Recovery:
 
     @property
     def can_restore(self) -> bool:
-        """False while a commit is landing that is newer than anything else, or that a rollback must see."""
-        if self._rollback:
+        """False while parts are moved off leaving slots, and while a commit lands that a start or rollback must see."""
+        snapshot, attempt = self.unsaved, self.saves.tracker.attempt
+        if self._rollback or (snapshot and snapshot.copying and self.snapshots.stranded(snapshot)):
             return False
-        snapshot = self.snapshots.confirmed
-        best = max(snapshot.id.step if snapshot else 0, self.committed_step)
-        return all(attempt.uploading or attempt.step <= best for attempt in self.saves.attempts.values())
+        return attempt is None or bool(attempt.uploading) or attempt.awaits_retry or attempt.step <= self.safe_step
 
     @property
     def finished(self) -> bool:
         """The last step is committed, and `poll` has said so."""
-        landing = any(attempt.committing and not attempt.awaits_retry for attempt in self.saves.attempts.values())
+        attempt = self.saves.tracker.attempt
+        landing = attempt is not None and attempt.committing is not None and not attempt.awaits_retry
         return self.committed_step >= self._config.steps and not landing
 
-    def can_hand_over(self, generation: Generation) -> bool:
-        """False while saves fail, unless a snapshot can take the state to the next generation."""
-        attempt = self.saves.of(generation.id)
-        holds_kept_step = attempt is not None and is_kept(self._config, attempt.step)
-        can_snapshot = self._config.snapshot_every != 0 and generation.snapshots_fit and not holds_kept_step
-        return can_snapshot or not self._failures
+    @property
+    def can_hand_over(self) -> bool:
+        """False while failing saves leave no room for the state."""
+        return not (self.saves.failures and self.saves.busy) or self.snapshots.has_room(urgent=False)
 
-    def can_save(self, now: float) -> bool:
-        return now >= self._retry_at
+    @property
+    def _pinned(self) -> list[Snapshot]:
+        return [*self.saves.wanted, self._restoring] if self._restoring else self.saves.wanted
 
-    def reason_to_save(self, now: float) -> str | None:
-        """Why the driver should order a save. The workers begin those that go by steps themselves."""
-        if self.saves.attempts:
-            return None
-        if now - self._last_save_began >= (self._config.checkpoint_seconds or math.inf):
-            return f"checkpoint_every is {self._config.checkpoint_every}"
-        return self.save_soon
+    def needed_replicas(self) -> Sequence[Collection[int]]:
+        """Sets of slots of which one each must stay."""
+        needed = [each for each in self.snapshots.held if each in self._pinned or each is self.unsaved]
+        attempt = self.saves.tracker.attempt
+        uploaders = [[slot] for slot in attempt.uploading.values()] if attempt else []
+        return [*(holders for each in needed for holders in each.replicas), *uploaders, *self.snapshots.busy_slots()]
 
-    def save_seconds(self, now: float) -> float:
-        """How long a save takes, as far as is known."""
-        ages = [now - attempt.began for attempt in self.saves.attempts.values() if not attempt.retried]
-        return max([self._save_seconds, *ages])
+    def permit(self, generation: Generation) -> Permit:
+        decided = self.snapshots.decided
+        room = self.snapshots.has_room(urgent=generation.halting_urgently)
+        after = decided.step if decided.generation == generation.id else None
+        return Permit(after, room, self.saves.busy, self.snapshots.enabled)
 
-    def secured(self, step: int) -> bool:
-        """Whether the state at `step` would outlast its workers and every departing node."""
-        if self.committed_step >= step:
-            return True
-        snapshot = self.snapshots.confirmed
-        return bool(snapshot and snapshot.id.step >= step and snapshot.within(self._pool.staying))
-
-    def needed_replicas(self, *, restoring: bool) -> Replicas:
-        snapshot = self.snapshots.confirmed if restoring else self.unsaved
-        return snapshot.replicas if snapshot else ()
-
-    def source(self) -> FromSnapshot | Commit | None:
-        """The newest whole snapshot, else the newest checkpoint not known to be damaged, else nothing.
-
-        Raises SlotLost if a replica has just gone, which the pool is about to notice.
-        """
-        snapshot = self.snapshots.confirmed
+    def source(self) -> Snapshot | Commit | None:
+        """The newest snapshot, else the newest checkpoint not known to be damaged, else nothing."""
+        snapshot = self.snapshots.newest
         if snapshot and snapshot.id.step >= self.committed_step:
-            must_save = self.unsaved is not None and is_kept(self._config, snapshot.id.step)
-            try:
-                return self.snapshots.describe(snapshot, must_save=must_save)
-            except ObjectMissing:
-                self.snapshots.drop()
+            self._restoring = snapshot
+            return snapshot
         latest = self.latest
         if latest is None and self._committer.ever_committed and not self._begins_again:
             raise CheckpointDamaged(
@@ -143,7 +117,8 @@ class Recovery:
         return latest
 
     def restored(self, generation: Generation, report: Restored) -> None:
-        if isinstance(generation.source, FromSnapshot):
+        self._restoring = None
+        if isinstance(generation.source, Snapshot):
             self.bad_steps.go_back_to(report.step)
         else:
             self.bad_steps.load(report.history)
@@ -152,66 +127,84 @@ class Recovery:
         """Protect only a checkpoint that a rollback may need, now that the restore is over."""
         self._protect(None)
 
-    def _protect(self, restoring: Commit | None) -> None:
-        first_suspect = self.bad_steps.first_suspect
-        target = self._newest_before(first_suspect) if first_suspect else None
-        self._committer.protected = [commit for commit in (restoring, target) if commit]
-
     def roll_back(self, rollback: Rollback) -> None:
         """Go back to before the bad steps, once no save is in flight. End the running generation first."""
-        self.snapshots.drop()
-        self._rollback = rollback
+        self.saves.abandon()
+        self.snapshots.drop(self.snapshots.held)
+        self._rollback = None if rollback.one_too_many else rollback
 
-    def unreadable(self, source: FromSnapshot | Commit, reason: str) -> None:
-        if isinstance(source, FromSnapshot):
-            self._bus.warn(f"the snapshot of step {source.id.step} cannot be read, so storage is used: {reason}")
-            self.snapshots.drop()
+    def unreadable(self, source: Snapshot | Commit, reason: str) -> None:
+        if isinstance(source, Snapshot):
+            self._bus.warn(f"the snapshot of step {source.id.step} cannot be read, so an older state is used: {reason}")
+            self.snapshots.drop([source])
             return
         self._bus.warn(f"the checkpoint of step {source.step} is damaged, and is kept for inspection: {reason}")
         self._passed_over.add(source.directory)
         self._committer.mark_damaged(source, reason)
 
-    def snapshotted(self, generation: Generation, rank: int, part: Snapshotted) -> None:
-        if part.no_room and generation.snapshots_fit:
-            generation.snapshots_fit = False
-            self._bus.warn(
-                f"snapshots do not fit in memory ({part.no_room}), so recovery and resizing go through storage; "
-                "a shorter checkpoint_every limits what a crash can cost"
-            )
-        if not generation.snapshots_fit:
-            part = replace(part, replicas=())  # Some ranks have stopped, so it could never be whole.
-        assert generation.start_index is not None
-        id_ = SnapshotId(generation.start_index, part.step)
-        if confirmed := self.snapshots.record(id_, generation.size, rank, part):
-            self._bus.emit("snapshot", step=part.step, blocked=confirmed.blocked)
+    def snapshotted(self, generation: Generation, rank: int, part: Snapshotted, *, ending: bool) -> None:
+        self._note_room(part.no_room)
+        snapshot = self.snapshots.record(SnapshotId(generation.id, part.step), generation.rank_at, rank, part)
+        if snapshot is None:
+            return
+        halting = generation.took_last_snapshot = part.last
+        if part.save or (halting and (ending or not self.snapshots.enabled)):
+            generation.save_ordered = False
+            self.saves.want(snapshot)
+        self.snapshots.tidy(self._pinned, self.committed_step, training=not halting)
+        # Replicas would lengthen a pause, and the next generation's first snapshot gets them.
+        if generation.phase is not Phase.HALTING and not halting:
+            self.snapshots.replicate(snapshot, self._pinned)
+        self._unannounced = snapshot
+        self._announce()
 
-    def saving(self, generation: Generation, report: Saving, now: float) -> None:
-        self.saves.begin(generation.id, generation.size, report, self.bad_steps.history(report.step), now)
-
-    def save_snapshot(self, now: float) -> None:
-        snapshot = self.snapshots.confirmed
-        assert snapshot
-        # A slot on a departing node is released as soon as others hold what it does, so it does not upload.
-        history = self.bad_steps.history(snapshot.id.step)
-        self.saves.begin_from_snapshot(snapshot.within(self._pool.staying) or snapshot, history, now)
+    def copied(self, slot: int, report: Copied) -> None:
+        self._note_room(report.no_room)
+        if self.snapshots.copied(slot, report):
+            self._announce()
 
     def generation_ended(self, generation: Generation) -> None:
-        if self.saves.abandon(generation.id):
-            self.save_soon = "the last save ended with its workers"
-        if generation.start_index is not None:
-            self.snapshots.free_up_to(SnapshotId(generation.start_index, self._config.steps))
+        self._restoring = None
+        self.snapshots.give_up_to(SnapshotId(generation.id, self._config.steps))
 
-    def poll(self, now: float, *, ending: bool) -> Iterator[Attempt]:
-        """Report on the saves that have got through or failed, and yield those that are settled."""
-        for result in self.saves.poll(lambda: self.committed_step):
-            if result.error:
-                self._failed(result.attempt, result.error, now, ending=ending)
-            elif result.commit:
-                self._committed(result.attempt, result.commit, now)
-            if not result.attempt.awaits_retry:
-                yield result.attempt
-        if self._rollback and not self.saves.attempts:
+    def poll(self, now: float, generation: Generation | None, *, ending: bool) -> bool:
+        """Move saves and snapshots on. True if the running generation must go back for a step that is to be kept."""
+        unsaved = self.unsaved
+        stuck = generation is None and unsaved and not ending and not self.snapshots.rescue(unsaved)
+        if unsaved and stuck and self.saves.can_begin(now):
+            self.saves.want(unsaved, afterwards=True)
+        if lost := self.saves.poll(now, ending=ending):
+            self._bus.warn(f"step {lost.id.step} is one to keep, but was lost before it was saved, so it is redone")
+            self.snapshots.drop([each for each in self.snapshots.held if each.id > lost.id])
+        if self.latest:
+            self._begins_again = False
+        if self._rollback and not self.saves.busy:
             self._rewind(self._rollback)
+        training = generation is not None and generation.restored and not generation.took_last_snapshot
+        self.snapshots.tidy(self._pinned, self.committed_step, training=training)
+        return lost is not None
+
+    def _note_room(self, problem: str | None) -> None:
+        if problem and self.snapshots.enabled:
+            self.snapshots.enabled = False
+            self._bus.warn(
+                f"snapshots do not fit in memory ({problem}), so recovery goes through storage; "
+                "a shorter checkpoint_every limits what a crash can cost"
+            )
+
+    def _announce(self) -> None:
+        snapshot = self._unannounced
+        if snapshot and not snapshot.copying:
+            self._unannounced = None
+            if self.snapshots.enabled and snapshot in self.snapshots.held:
+                self._bus.emit(
+                    "snapshot", step=snapshot.id.step, blocked=snapshot.blocked, replicated=snapshot.replicated
+                )
+
+    def _protect(self, restoring: Commit | None) -> None:
+        first_suspect = self.bad_steps.first_suspect
+        target = self._newest_before(first_suspect) if first_suspect else None
+        self._committer.protected = [commit for commit in (restoring, target) if commit]
 
     def _newest_before(self, step: int) -> Commit | None:
         """The newest checkpoint before `step`, or None for the run's start where it never had one.
@@ -231,57 +224,8 @@ class Recovery:
         self._begins_again = self._begins_again or (bool(later) and target is None)
         self._committer.roll_back(left_out, later)
         self._rollback = None
-        self.save_soon = "a checkpoint must record what the rollback left out"
+        self.saves.soon = "a checkpoint must record what the rollback left out"
         step = self.committed_step
         start, stop = left_out.start, left_out.stop
         message = f"rolling back to step {step} and leaving out {count(stop - start, 'sample')}: {rollback.reason}"
         self._bus.emit("rollback", message, step=step, bad_step=left_out.step, offsets=(start, stop))
-
-    def _committed(self, attempt: Attempt, commit: Commit, now: float) -> None:
-        self._last_save_began = attempt.began
-        seconds = now - attempt.began
-        if not attempt.retried:
-            self._save_seconds = seconds
-        self.bad_steps.forget_before(commit.step)
-        self._begins_again = False
-        self.save_soon = None
-        self._failures = 0
-        self._failures_while_ending = []
-        origin = "the snapshot" if attempt.from_snapshot else count(attempt.world, "worker")
-        self._bus.emit(
-            "checkpoint",
-            f"saved step {commit.step} from {origin}: {size(commit.nbytes)} in {duration(seconds)}",
-            step=commit.step,
-            directory=commit.directory,
-            workers=attempt.world,
-            bytes=commit.nbytes,
-            seconds=seconds,
-            blocked=attempt.blocked,
-        )
-        if self.snapshots.confirmed and self.snapshots.confirmed.id.step < commit.step:
-            self.snapshots.drop()
-
-    def _failed(self, attempt: Attempt, error: ElasticError, now: float, *, ending: bool) -> None:
-        problem = f"could not save step {attempt.step}: {error}; {self._age_of_checkpoint()}"
-        self.save_soon = "the last save failed"
-        self._failures += 1
-        self._retry_at = now + min(2.0 ** min(self._failures - 2, 6), 60.0)
-        if ending:
-            tries = self._failures_while_ending
-            tries.append(now)
-            self._retry_at = now + min(len(tries) - 1, 10.0)
-            if now - tries[0] > LAST_SAVE_TIMEOUT or (len(tries) >= _LAST_SAVE_TRIES and not error.retryable):
-                raise StorageError(redact(problem))
-        if attempt.awaits_retry:
-            problem += ". That step is one to keep, so it is tried again, and training waits at the next such step"
-        elif attempt.generation is not None and is_kept(self._config, attempt.step):
-            problem += ". That step was one to keep, and training goes on without its checkpoint"
-        # A lost node first shows as a failed collective, so a save may begin with it. The other replicas go next.
-        if not (isinstance(error, SlotLost) and self.unsaved and self._failures == 1):
-            self._bus.warn(problem)
-
-    def _age_of_checkpoint(self) -> str:
-        latest = self.latest
-        if latest is None:
-            return "there is no checkpoint yet"
-        return f"the last checkpoint, step {latest.step}, is {duration(time.time() - latest.time)} old"

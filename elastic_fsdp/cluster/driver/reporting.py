@@ -1,10 +1,13 @@
 """Turning the life of the generations and the policy's decisions into events."""
 
+from collections.abc import Iterator, Sequence
+
 from pydantic.alias_generators import to_snake
 
 from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster import messages
 from elastic_fsdp.cluster.driver.generation import Generation
+from elastic_fsdp.cluster.driver.worker_pool import Group, Worker, WorkerPool
 from elastic_fsdp.cluster.policy.actions import Action, Stay
 from elastic_fsdp.cluster.policy.faults import Fault
 from elastic_fsdp.config import Config
@@ -14,14 +17,18 @@ from elastic_fsdp.training import reports
 
 
 class Reporter:
-    def __init__(self, config: Config, bus: EventBus, sizes: tuple[int, ...]) -> None:
+    def __init__(self, bus: EventBus, workers: WorkerPool) -> None:
         self.cause = "start"  # Why the next generation will start.
         self.trained = False
         self._bus = bus
+        self._workers = workers
         self._last_stay: tuple[int, str] | None = None
         self._stays_shown: set[str] = set()
+        self._standby: int | None = None  # The number under which a full set of spares has been announced.
+
+    def sizes(self, config: Config, sizes: tuple[int, ...]) -> None:
         if sizes != config.world_sizes:
-            bus.notice(
+            self._bus.notice(
                 f"using {', '.join(map(str, sizes))} workers only: other sizes would not shorten a step of "
                 f"{config.global_batch} samples in micro-batches of {config.micro_batch}"
             )
@@ -39,16 +46,30 @@ class Reporter:
         data = {name: sorted(value) if isinstance(value, frozenset) else value for name, value in vars(action).items()}
         self._bus.emit("decision", message, action=to_snake(type(action).__name__), **data)
 
-    def booting(self, generation: Generation, running: Generation | None) -> None:
-        standby = running is not None and running.nodes == generation.nodes
+    def launched(self, groups: Sequence[Group], running: Generation | None) -> None:
+        workers, spare = sum(len(group.workers) for group in groups), groups[0].spare
         meanwhile = f" while training goes on with {running.size}" if running else ""
-        message = "" if standby else f"starting {count(generation.size, 'worker')}{meanwhile}"
-        self._bus.emit("boot", message, generation=generation.id, workers=generation.size, standby=standby)
+        message = "" if spare else f"starting {count(workers, 'worker')}{meanwhile}"
+        self._bus.emit("launch", message, workers=workers, nodes=[group.node for group in groups], standby=spare)
+
+    def formed(self, generation: Generation) -> None:
+        self._bus.emit("boot", generation=generation.id, workers=generation.size, standby=False)
 
     def ready(self, generation: Generation, seconds: float) -> None:
-        pids = [worker.pid for _, worker in sorted(generation.workers.items())]
-        nodes = [worker.node for _, worker in sorted(generation.workers.items())]
-        self._bus.emit("ready", generation=generation.id, seconds=seconds, nodes=nodes, pids=pids)
+        self._ready(generation.id, generation.workers, seconds)
+
+    def watch_spares(self, running: Generation | None, numbers: Iterator[int], now: float) -> None:
+        """Announce the standby, as a generation that never starts, while every rank has a spare."""
+        idle = [self._workers.idle_at(slot) for slot in running.rank_at] if running else []
+        complete = bool(idle) and all(idle)
+        if complete and self._standby is None:
+            self._standby = next(numbers)
+            spares = [workers[0] for workers in idle]
+            self._bus.emit("boot", generation=self._standby, workers=len(spares), standby=True)
+            self._ready(self._standby, spares, now - max(spare.group.boot_began for spare in spares))
+        elif not complete and self._standby is not None:
+            self._bus.emit("retire", generation=self._standby, started=False)
+            self._standby = None
 
     def resumed(self, generation: Generation, progress: int) -> None:
         self._last_stay = None
@@ -79,32 +100,46 @@ class Reporter:
     def stepped(self, generation: Generation, report: reports.Stepped, *, first: bool) -> None:
         self.trained = True
         message = f"skipped step {report.step}: its loss or gradient is not finite" if report.skipped else ""
-        memory = max((beat.memory for beat in generation.heartbeats.values()), default=0)
+        memory = max((worker.heartbeat.memory for worker in generation.workers if worker.heartbeat), default=0)
         self._bus.emit("step", message, **vars(report), workers=generation.size, first=first, memory=memory)
 
+    def evaluated(self, report: reports.Evaluated) -> None:
+        values = ", ".join(f"{name.removeprefix('eval/')} {value:.4g}" for name, value in report.metrics.items())
+        self._bus.emit("evaluation", f"evaluated step {report.step}: {values}", **vars(report))
+
     def fault(self, generation: Generation | None, fault: Fault, *, spare: bool) -> None:
-        if not spare:
+        if generation:
             self.cause = fault.kind
         # A traceback is shown once, if the job gives up. A hung rank's stack is of use now.
         stack = f"\n{fault.details}" if fault.kind == "hang" and fault.details else ""
-        message = ("among the spare workers, " if spare else "") + fault.summary + stack
+        message = ("among the workers that do not train, " if spare else "") + fault.summary + stack
         id_ = generation.id if generation else None
         self._bus.emit("fault", message, generation=id_, cause=fault.kind, node=fault.node, spare=spare)
 
-    def ended(self, generation: Generation) -> None:
-        self._bus.emit("retire", generation=generation.id, started=generation.start_index is not None)
+    def cause_of_death(self, cause: str) -> None:
+        if "low on memory" in cause or "out of memory" in cause.partition("\n")[0]:
+            self._bus.warn("Ray killed a worker because its node ran out of memory; the manual says how to size that")
 
-    def relay(self, generation: Generation, rank: int, message: object) -> None:
+    def spent(self, reason: str) -> None:
+        self._bus.notice(f"each worker can serve only once, so resizes and restarts depend on the standby: {reason}")
+
+    def ended(self, generation: Generation) -> None:
+        self._bus.emit("retire", generation=generation.id, started=True)
+
+    def relay(self, worker: Worker, rank: int | None, message: object) -> None:
         """Pass on a message that is for the user alone."""
         match message:
-            case reports.Evaluated():
-                values = ", ".join(
-                    f"{name.removeprefix('eval/')} {value:.4g}" for name, value in message.metrics.items()
-                )
-                self._bus.emit("evaluation", f"evaluated step {message.step}: {values}", **vars(message))
             case reports.Notice():
                 self._bus.notice(message.text)
-            # A spare would only repeat what the recipe prints while it is being built.
-            case messages.Output() if generation.start_index is not None or not self.trained:
+            case reports.Profiled():
+                text = f"wrote a profile from step {message.step} on: {message.uri}"
+                self._bus.emit("profile", text, uri=message.uri, step=message.step, rank=rank)
+            # Later workers would only repeat what the recipe prints while it is being built.
+            case messages.Output() if rank is not None or not self.trained:
+                label, number = ("slot", worker.slot) if rank is None else ("rank", rank)
                 for line in message.lines:
-                    self._bus.emit("output", f"[rank {rank}] {line}", rank=rank)
+                    self._bus.emit("output", f"[{label} {number}] {line}", rank=number)
+
+    def _ready(self, number: int, workers: Sequence[Worker], seconds: float) -> None:
+        nodes, pids = [worker.group.node for worker in workers], [worker.pid for worker in workers]
+        self._bus.emit("ready", generation=number, seconds=seconds, nodes=nodes, pids=pids)

@@ -2,22 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from elastic_fsdp.cluster.interfaces import SlotLocation, SlotLost, SlotProvider
-from elastic_fsdp.cluster.policy.view import SlotView
+from elastic_fsdp.cluster.interfaces import Answer, SlotLocation, SlotLost, SlotProvider
+from elastic_fsdp.cluster.messages import SlotOrder
 
-_MAX_SILENCE = 30.0  # A node that drops off without closing its sockets counts as lost after this long.
+MAX_SILENCE = 10.0  # A node that drops off without closing its sockets counts as lost after this long.
+_MAX_TICK = 4.0  # In a longer one the driver itself was held up, and that time is nobody's silence.
 _SHORT_STAY = 300.0  # A node that is lost sooner than this after it joined has flapped.
 _FLAP_MEMORY = 1800.0
-
-
-@dataclass
-class SlotRecord:
-    location: SlotLocation | None = None  # None while it is pending.
-    arrived: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -32,82 +26,107 @@ class SlotEvent:
 class SlotPool:
     def __init__(self, provider: SlotProvider) -> None:
         self.provider = provider
-        self.slots: dict[int, SlotRecord] = {}
+        self.pending: set[int] = set()
+        self.locations: dict[int, SlotLocation] = {}  # Of the slots that have arrived.
+        self.arrived: dict[int, float] = {}
         self.last_heard: dict[int, float] = {}
+        self.lost: frozenset[int] = frozenset()
         self.avoided: frozenset[str] = frozenset()
+        self.on_release: list[Callable[[frozenset[int]], None]] = []  # Told of the slots that have gone.
+        self._staying: dict[int, str] | None = None
+        self._shed: set[int] = set()
         self._deadlines: dict[str, float] = {}
         self._flapped_at: dict[str, float] = {}
         self._ids = itertools.count()
-
-    @property
-    def locations(self) -> dict[int, SlotLocation]:
-        return {slot: record.location for slot, record in self.slots.items() if record.location}
+        self._last_poll = math.inf
+        self._listening_since = -math.inf
 
     @property
     def staying(self) -> dict[int, str]:
-        """The node of each slot that has arrived and need not be left."""
-        return {slot: where.node for slot, where in self.locations.items() if self._deadline(where.node) is None}
+        """The node of each slot that has arrived and need not be left. It is the same object while nothing changes."""
+        if self._staying is None:
+            self._staying = {slot: at.node for slot, at in self.locations.items() if self.deadline(slot) is None}
+        return self._staying
 
-    def handles(self) -> dict[int, Any]:
-        return {slot: self.provider.handle(slot) for slot in self.locations}
-
-    def views(self) -> Iterator[SlotView]:
-        for slot, record in self.slots.items():
-            if record.location is None:
-                yield SlotView(slot)
-            else:
-                yield SlotView(slot, record.location.node, record.arrived, self._deadline(record.location.node))
+    def deadline(self, slot: int) -> float | None:
+        node = self.locations[slot].node
+        return self._deadlines.get(node, math.inf if node in self.avoided or slot in self._shed else None)
 
     def flaps(self, now: float) -> int:
-        return sum(now - when < _FLAP_MEMORY for when in self._flapped_at.values())
+        self._flapped_at = {node: when for node, when in self._flapped_at.items() if now - when < _FLAP_MEMORY}
+        return len(self._flapped_at)
+
+    def send(self, slot: int, order: SlotOrder) -> None:
+        if slot in self.locations:
+            self.provider.send(slot, order)
 
     def ask(self, count: int) -> None:
         for slot in itertools.islice(self._ids, count):
             self.provider.request(slot, self.avoided)
-            self.slots[slot] = SlotRecord()
+            self.pending.add(slot)
 
     def release(self, slots: Iterable[int]) -> None:
-        for slot in list(slots):
-            del self.slots[slot]
-            self.last_heard.pop(slot, None)
+        gone = frozenset(slots)
+        for slot in gone:
+            self.pending.discard(slot)
+            self._shed.discard(slot)
+            for record in (self.locations, self.arrived, self.last_heard):
+                record.pop(slot, None)
             self.provider.release(slot)
+        if gone:
+            self._staying = None
+            for listener in self.on_release:
+                listener(gone)
+
+    def shed(self, slots: Iterable[int]) -> None:
+        self._shed.update(slots)
+        self._staying = None
+
+    def all_shed(self, slots: Iterable[int]) -> bool:
+        return self._shed.issuperset(slots)
 
     def avoid(self, nodes: frozenset[str]) -> None:
         """Leave `nodes`, and ask for no slot there."""
         if nodes != self.avoided:
             self.avoided = nodes
-            self.release(self.slots.keys() - self.locations.keys())  # Pending slots are asked for anew.
+            self._staying = None
+            self.release(self.pending)  # They are asked for anew.
 
     def note_drains(self, seconds_left: Mapping[str, float], now: float) -> dict[str, float]:
         """Take in drain notices. Returns those that are about our nodes, and are news."""
+        if not (seconds_left or self._deadlines):
+            return {}
         # The snapshots die with the driver, so its node counts too.
         ours = {self.provider.driver_node, *(location.node for location in self.locations.values())}
         notices = {node: left for node, left in seconds_left.items() if node in ours}
         known = {node: deadline for node, deadline in self._deadlines.items() if node in ours}
         self._deadlines = known | {node: now + left for node, left in notices.items()}
-        return {node: left for node, left in notices.items() if node not in known}
+        news = {node: left for node, left in notices.items() if node not in known}
+        if news:
+            self._staying = None
+        return news
 
-    def poll(self, now: float) -> Iterator[SlotEvent]:
-        answers = self.provider.poll()
-        for slot, record in list(self.slots.items()):
-            answer = answers.get(slot)
-            if isinstance(answer, SlotLost):
-                yield self._lose(slot, answer, now)
-            elif answer:
+    def take(self, answers: Mapping[int, Answer | SlotLost], now: float) -> Iterator[SlotEvent]:
+        """Yield what has changed. Release the `lost` slots afterwards."""
+        if now - self._last_poll > _MAX_TICK:
+            self._listening_since = now - MAX_SILENCE / 2
+        self._last_poll = now
+        lost = {slot: answer for slot, answer in answers.items() if isinstance(answer, SlotLost)}
+        for slot, answer in answers.items():
+            if isinstance(answer, Answer):
                 self.last_heard[slot] = now
-                if record.location is None:
-                    record.location = answer
-                    record.arrived = now
-                    yield SlotEvent(slot, answer)
-            elif record.location and now - self.last_heard[slot] > _MAX_SILENCE:
-                yield self._lose(slot, SlotLost("its node has fallen silent"), now)
-
-    def _deadline(self, node: str) -> float | None:
-        return self._deadlines.get(node, math.inf if node in self.avoided else None)
-
-    def _lose(self, slot: int, error: SlotLost, now: float) -> SlotEvent:
-        record = self.slots[slot]
-        self.release([slot])
-        if record.location and now - record.arrived < _SHORT_STAY:
-            self._flapped_at[record.location.node] = now
-        return SlotEvent(slot, record.location, error)
+                if slot in self.pending:
+                    self.pending.remove(slot)
+                    self.locations[slot] = answer.location
+                    self.arrived[slot] = now
+                    self._staying = None
+                    yield SlotEvent(slot, answer.location)
+        if now - self._listening_since > MAX_SILENCE:
+            silent = (slot for slot, heard in self.last_heard.items() if now - heard > MAX_SILENCE)
+            lost = dict.fromkeys(silent, SlotLost("its node has fallen silent")) | lost
+        self.lost = frozenset(lost)
+        for slot, error in lost.items():
+            location = self.locations.get(slot)
+            if location and now - self.arrived[slot] < _SHORT_STAY:
+                self._flapped_at[location.node] = now
+            yield SlotEvent(slot, location, error)

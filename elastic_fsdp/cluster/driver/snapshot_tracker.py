@@ -1,95 +1,153 @@
-"""The driver's side of snapshots: where they go, which one is whole, and which are to be freed."""
+"""The driver's side of snapshots: which are whole, which get replicas, and which are to be freed.
 
-import pickle
-from collections import Counter
+A slot has room for four shards: the last snapshot with replicas takes two, and the next two more. While the first of
+those is being saved it must stay, so the other two take turns to hold new snapshots, which then get no replicas.
+"""
+
+import itertools
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
-from elastic_fsdp.checkpoint.format.manifest import assemble
 from elastic_fsdp.cluster.driver.slot_pool import SlotPool
-from elastic_fsdp.cluster.messages import FromSnapshot, Replicas, SnapshotId, Snapshotted
+from elastic_fsdp.cluster.messages import Copied, Copy, Retain, SnapshotId
+from elastic_fsdp.cluster.policy.placement import partners
+from elastic_fsdp.training.reports import Snapshotted
+
+MAX_SHARDS = 4
 
 
-def choose_replicas(slot_of_rank: Sequence[int], staying: Mapping[int, str]) -> Replicas | None:
-    """For each rank, its own slot unless that is leaving, and the least loaded one on another node."""
-    if not staying:
-        return None
-    load = Counter(own for own in slot_of_rank if own in staying)
-    replicas = []
-    for own in slot_of_rank:
-        chosen = [own] if own in staying else []
-        while len(chosen) < 2:
-            taken = {staying[slot] for slot in chosen}
-            others = [slot for slot, node in staying.items() if node not in taken]
-            if not others:
-                break
-            # Among equals the next slot in the ring, which leaves one over for the last rank too.
-            chosen.append(min(others, key=lambda slot: (load[slot], slot < own, slot)))
-            load[chosen[-1]] += 1
-        replicas.append(tuple(chosen))
-    return tuple(replicas)
-
-
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Snapshot:
+    """The state at a step. It is whole: every rank's part is in some slot."""
+
     id: SnapshotId
-    replicas: Replicas
+    replicas: list[list[int]]  # For each rank, the slots that hold its part.
     metrics: dict[str, float]
     blocked: float
-
-    def within(self, slots: Collection[int]) -> "Snapshot | None":
-        """This snapshot with only `slots` left, or None if that leaves a rank's part with no replica."""
-        replicas = tuple(tuple(slot for slot in part if slot in slots) for part in self.replicas)
-        return replace(self, replicas=replicas) if all(replicas) else None
+    shards: int = 1  # What it takes of a slot's room.
+    copying: dict[tuple[int, int], int] = field(default_factory=dict)  # The source, by rank and target.
+    replicated: bool = False  # It would outlast any one node.
+    rescued_for: Mapping[int, str] | None = None  # The staying slots, when its parts were last moved to such.
 
 
 class SnapshotTracker:
-    def __init__(self, pool: SlotPool) -> None:
-        # The newest snapshot that every rank has finished, and that is still whole.
-        self.confirmed: Snapshot | None = None
+    def __init__(self, pool: SlotPool, *, enabled: bool) -> None:
+        self.held: list[Snapshot] = []  # Oldest first.
+        self.enabled = enabled  # Otherwise there is room for one shard, and only a state that is needed is held.
+        self.decided = SnapshotId(-1, -1)
         self._pool = pool
         self._parts: dict[SnapshotId, dict[int, Snapshotted]] = {}
-        self._decided = SnapshotId(-1, -1)
+        self._retained: Retain | None = None
+        pool.on_release.append(self._forget)
 
-    def record(self, id_: SnapshotId, world: int, rank: int, part: Snapshotted) -> Snapshot | None:
-        """Take in a rank's report. Returns the snapshot if this report confirms it."""
-        if id_ <= self._decided:
-            return None
+    @property
+    def newest(self) -> Snapshot | None:
+        return self.held[-1] if self.held else None
+
+    def record(self, id_: SnapshotId, slot_of_rank: Collection[int], rank: int, part: Snapshotted) -> Snapshot | None:
+        """Take in a rank's report. Returns the snapshot if this report makes it whole."""
         parts = self._parts.setdefault(id_, {})
         parts[rank] = part
-        whole = None
-        # One rank's failure decides the matter: it may not even try again, and the others must not wait for it.
-        if part.replicas:
-            if len(parts) < world:
-                return None
-            replicas = tuple(parts[rank].replicas for rank in range(world))
-            blocked = max(each.blocked for each in parts.values())
-            whole = Snapshot(id_, replicas, parts[0].metrics, blocked).within(self._pool.slots)
-        self.confirmed = whole or self.confirmed
-        self.free_up_to(id_)
-        return whole
+        if len(parts) < len(slot_of_rank):
+            return None
+        blocked = max(each.blocked for each in parts.values())
+        self.held.append(Snapshot(id_, [[slot] for slot in slot_of_rank], parts[0].metrics, blocked))
+        self.give_up_to(id_)
+        return self.newest
 
-    def free_up_to(self, id_: SnapshotId) -> None:
-        """Free every snapshot up to `id_` but the confirmed one."""
-        self._decided = max(self._decided, id_)
-        self._parts = {later: parts for later, parts in self._parts.items() if later > self._decided}
-        self._pool.provider.retain([self.confirmed.id] if self.confirmed else [], self._decided)
+    def give_up_to(self, id_: SnapshotId) -> None:
+        """No snapshot up to `id_` that is not whole by now will be."""
+        self.decided = max(self.decided, id_)
+        self._parts = {later: parts for later, parts in self._parts.items() if later > self.decided}
 
-    def drop(self) -> None:
-        self.confirmed = None
-        self.free_up_to(self._decided)
+    def drop(self, snapshots: Collection[Snapshot]) -> None:
+        self.held = [snapshot for snapshot in self.held if snapshot not in snapshots]
 
-    def forget_lost_replicas(self) -> None:
-        if self.confirmed:
-            self.confirmed = self.confirmed.within(self._pool.slots)
-            if self.confirmed is None:
-                self.drop()
+    def tidy(self, pinned: Collection[Snapshot], committed_step: int, *, training: bool) -> None:
+        """Free all but the `pinned` snapshots, the newest, and the newest with replicas while there is room for it."""
+        useful = [each for each in self.held if each.id.step >= committed_step and (self.enabled or not training)]
+        needed = {*pinned, *useful[-1:]}
+        fallback = [each for each in useful if each.replicated and self.enabled][-1:]
+        shards = sum(each.shards for each in self.held if each in needed or each in fallback)
+        if shards < MAX_SHARDS or not training or any(each.copying for each in useful[-1:]):
+            needed.update(fallback)
+        self.held = [each for each in self.held if each in needed]
+        retain = Retain(frozenset(each.id for each in self.held), self.decided, self._room)
+        if retain != self._retained:
+            self._retained = retain
+            for slot in self._pool.locations:
+                self._pool.send(slot, retain)
 
-    def describe(self, snapshot: Snapshot, *, must_save: bool) -> FromSnapshot:
-        """Build the manifest by which workers read a snapshot. Raises as `SlotProvider.receipts` does."""
-        pickled = self._pool.provider.receipts(snapshot.id, [slots[0] for slots in snapshot.replicas])
-        receipts = [pickle.loads(receipt) for receipt in pickled]
-        manifest = assemble(receipts, {"step": snapshot.id.step, "world_size": len(receipts)})
-        parts = zip(receipts, snapshot.replicas, strict=True)
-        objects = {stored.name: slots for receipt, slots in parts for stored in receipt.stored}
-        return FromSnapshot(snapshot.id, pickle.dumps(manifest), objects, snapshot.metrics, must_save)
+    def has_room(self, *, urgent: bool) -> bool:
+        """Whether the slots can take one more. An `urgent` one does not wait for saves to free the room."""
+        if any(each.copying for each in self.held):
+            return False
+        return sum(each.shards for each in self.held) < self._room or (urgent and self.enabled)
+
+    def replicate(self, snapshot: Snapshot, pinned: Collection[Snapshot]) -> None:
+        """Copy each part to another node, if that leaves room for the snapshots to come."""
+        lasting = sum(each.shards for each in self.held if each in pinned and each is not snapshot)
+        if self.enabled and lasting + 2 < MAX_SHARDS and sum(each.shards for each in self.held) < MAX_SHARDS:
+            partner = partners(self._pool.staying)
+            others = itertools.cycle(self._pool.staying)
+            targets = [
+                partner.get(own) if own in self._pool.staying else next(others, None) for [own] in snapshot.replicas
+            ]
+            self._copy(snapshot, {rank: target for rank, target in enumerate(targets) if target is not None})
+
+    def stranded(self, snapshot: Snapshot) -> list[int]:
+        """The ranks whose parts only slots that are leaving have."""
+        staying = self._pool.staying
+        if len(staying) == len(self._pool.locations):
+            return []
+        return [rank for rank, holders in enumerate(snapshot.replicas) if staying.keys().isdisjoint(holders)]
+
+    def rescue(self, snapshot: Snapshot) -> bool:
+        """Copy stranded parts to slots that stay. False where that has been tried, or cannot be done."""
+        staying = self._pool.staying
+        if snapshot.copying or not (ranks := self.stranded(snapshot)):
+            return True
+        if snapshot.rescued_for == staying or not (staying and self.enabled):
+            return False
+        snapshot.rescued_for = staying
+        load = dict.fromkeys(staying, 0)
+        for slot in itertools.chain.from_iterable(snapshot.replicas):
+            if slot in load:
+                load[slot] += 1
+        self._copy(snapshot, dict(zip(ranks, itertools.cycle(sorted(load, key=load.__getitem__)))))
+        return True
+
+    def copied(self, slot: int, report: Copied) -> Snapshot | None:
+        """Take in a slot's report. Returns the snapshot if this was the last of its copies."""
+        snapshot = next((each for each in self.held if each.id == report.snapshot), None)
+        if snapshot is None or snapshot.copying.pop((report.rank, slot), None) is None:
+            return None
+        if report.done:
+            snapshot.replicas[report.rank].append(slot)
+        if snapshot.copying:
+            return None
+        snapshot.replicated = snapshot.replicated or all(len(holders) > 1 for holders in snapshot.replicas)
+        return snapshot
+
+    def busy_slots(self) -> Sequence[Collection[int]]:
+        """The two ends of each copy."""
+        return [
+            [slot] for each in self.held for (_, target), source in each.copying.items() for slot in (source, target)
+        ]
+
+    @property
+    def _room(self) -> int:
+        return MAX_SHARDS if self.enabled else 1
+
+    def _copy(self, snapshot: Snapshot, targets: Mapping[int, int]) -> None:
+        for rank, target in targets.items():
+            source = snapshot.copying[rank, target] = snapshot.replicas[rank][0]
+            snapshot.shards = 2
+            self._pool.send(target, Copy(snapshot.id, rank, source))
+
+    def _forget(self, gone: frozenset[int]) -> None:
+        for snapshot in self.held:
+            snapshot.replicas = [[slot for slot in holders if slot not in gone] for holders in snapshot.replicas]
+            copying = snapshot.copying.items()
+            snapshot.copying = {key: source for key, source in copying if source not in gone and key[1] not in gone}
+        self.held = [snapshot for snapshot in self.held if all(snapshot.replicas)]

@@ -4,8 +4,8 @@ import math
 import threading
 from collections.abc import Mapping
 from contextlib import closing, suppress
-from dataclasses import replace
 
+from elastic_fsdp.checkpoint.run import requests
 from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster import messages
 from elastic_fsdp.cluster.driver.capacity import Capacity
@@ -13,23 +13,25 @@ from elastic_fsdp.cluster.driver.committer import Committer
 from elastic_fsdp.cluster.driver.generation import Generation
 from elastic_fsdp.cluster.driver.generation_manager import GenerationManager
 from elastic_fsdp.cluster.driver.health import Health
+from elastic_fsdp.cluster.driver.incidents import Incidents
+from elastic_fsdp.cluster.driver.proofs import Proofs
 from elastic_fsdp.cluster.driver.recovery import Recovery
 from elastic_fsdp.cluster.driver.reporting import Reporter
 from elastic_fsdp.cluster.driver.slot_pool import SlotPool
-from elastic_fsdp.cluster.interfaces import Cluster, LauncherLost, SlotLost, SlotOutOfMemory
+from elastic_fsdp.cluster.driver.slow_nodes import SlowNodes
+from elastic_fsdp.cluster.driver.worker_pool import State, Worker, WorkerPool
+from elastic_fsdp.cluster.interfaces import Answer, Cluster, SlotLost
 from elastic_fsdp.cluster.policy import actions, scaling
-from elastic_fsdp.cluster.policy.faults import Fault, joined
-from elastic_fsdp.cluster.policy.rollback import MAX_ROLLBACKS, ROLLBACK_STEPS, Rollback
+from elastic_fsdp.cluster.policy.rollback import MAX_ROLLBACKS, ROLLBACK_STEPS
 from elastic_fsdp.cluster.policy.timing import Timing
-from elastic_fsdp.cluster.policy.view import SPARE, GenerationView, Phase, Rules, View
+from elastic_fsdp.cluster.policy.view import Phase, Rules, View
 from elastic_fsdp.config import Config
-from elastic_fsdp.errors import CheckpointDamaged, ElasticError, Stopped, StorageUnavailable, TrainingFailed
+from elastic_fsdp.errors import CheckpointDamaged, ElasticError, Stopped, TrainingFailed
 from elastic_fsdp.observe.events import EventBus
 from elastic_fsdp.training import reports
 
 _TICK_SECONDS = 0.1
 _DRAIN_POLL_SECONDS = 0.5
-_CHECK_TIMEOUT = 30.0
 
 
 class Supervisor:
@@ -42,22 +44,24 @@ class Supervisor:
         self.bus = bus
         self.stop = stop
         self.now = cluster.clock()
-        sizes = scaling.useful_sizes(config.world_sizes, math.ceil(config.global_batch / config.micro_batch))
-        self.rules = Rules(sizes, config.standby, exclusive=cluster.hardware.device_type == "cuda")
-        self.pool = SlotPool(cluster.slots)
-        self.capacity = Capacity(config, cluster, self.pool, bus)
-        self.manager = GenerationManager(cluster.launcher, self.pool, snapshots=config.snapshot_every != 0)
-        self.recovery = Recovery(config, self.pool, committer, bus, self.now)
-        self.health = Health(config, self.pool, cluster.launcher, bus, self.recovery.committed_step)
+        self.pool = pool = SlotPool(cluster.slots)
+        self.workers = WorkerPool(pool)
+        self.manager = GenerationManager(pool, self.workers, exclusive=cluster.hardware.device_type == "cuda")
+        self.capacity = Capacity(config, cluster, pool, bus)
+        self.recovery = Recovery(config, pool, committer, bus, self.now)
+        self.health = Health(pool, bus, self.recovery.committed_step, config.world_sizes[0])
+        self.reporter = Reporter(bus, self.workers)
+        self.incidents = Incidents(pool, self.workers, self.manager, self.health, self.reporter, config.hang_timeout)
+        self.proofs = Proofs(self.workers, cluster.slots)
         self.timing = Timing()
-        self.reporter = Reporter(config, bus, sizes)
+        self._micro_batches = math.ceil(config.global_batch / config.micro_batch)
+        self.slow_nodes = SlowNodes(pool, bus, self._micro_batches)
+        self.manager.on_end += [self.recovery.generation_ended, self.reporter.ended, lambda _: self.slow_nodes.reset()]
+        self._take_bounds(config)
         # Why the job will end before its last step, once what can be saved has been.
         self.early_end: ElasticError | None = None
         self._just_acted = True
         self._next_drain_poll = 0.0
-        self._boot_spares_after = 0.0
-        self._spare_failures = 0
-        cluster.launcher.open()
 
     def run(self) -> Commit:
         """Return the last step's commit, or raise the reason why there will be none."""
@@ -68,242 +72,233 @@ class Supervisor:
 
     def tick(self) -> Commit | None:
         """Observe, decide and act once. Returns the last step's commit once there is one."""
-        try:
-            self._observe(self.manager.collect(0 if self._just_acted else _TICK_SECONDS))
-            self._just_acted = False
-            if self.recovery.committed_step < self.config.steps:
-                self._act()
-        except LauncherLost as error:
-            self._replace_launcher(error)
+        answers = self.cluster.slots.poll(0 if self._just_acted else _TICK_SECONDS)
+        self.now = self.cluster.clock()
+        self._just_acted = False
+        self._hear_the_user()
+        self._hear_the_slots(answers)
+        self._watch()
+        if self.recovery.committed_step < self.config.steps:
+            self._act()
         return self.recovery.latest if self.recovery.finished else None
 
     def close(self) -> None:
-        self.cluster.launcher.close()
-        self.pool.release(self.pool.slots)
+        self.proofs.close()
+        self.manager.close()
+        self.pool.release([*self.pool.pending, *self.pool.locations])
 
     @property
     def _ending(self) -> bool:
-        at_the_end = any(generation.step >= self.config.steps for generation in self.manager.generations.values())
-        return self.early_end is not None or at_the_end
+        running = self.manager.running
+        return (
+            self.early_end is not None
+            or max(self.recovery.safe_step, running.step if running else 0) >= self.config.steps
+        )
+
+    def _take_bounds(self, config: Config) -> None:
+        self.sizes = scaling.useful_sizes(config.world_sizes, self._micro_batches)
+        self.capacity.min_workers = self.health.min_workers = self.sizes[0]
+        self.reporter.sizes(config, self.sizes)
 
     # Observing
 
-    def _observe(self, envelopes: list[messages.Envelope]) -> None:
-        self.now = self.cluster.clock()
+    def _hear_the_user(self) -> None:
         self.committer.poll(self.now)
         if self.early_end is None and (self.stop.is_set() or self.committer.stop_requested):
             self.bus.emit("stopping", "stopping after a save")
             self.early_end = Stopped()
-        self._observe_slots()
-        for id_, rank, message in envelopes:
-            if generation := self.manager.generations.get(id_):
-                self._receive(generation, rank, message)
-        for generation in list(self.manager.generations.values()):
-            if fault := self.health.fault_of(generation, self.now):
-                self._fail(generation, fault)
-        self.early_end = self.early_end or self.health.reason_to_give_up()
-        self.health.avoid_bad_nodes(self.capacity.unusable, self.now)
-        idle = not (self.manager.running or self._ending)
-        self.capacity.say_if_waiting(self.now, idle=idle, trained=self.reporter.trained)
-        for attempt in self.recovery.poll(self.now, ending=self._ending):
-            if attempt.generation is not None:
-                self.manager.order(self.manager.generations[attempt.generation], messages.Settled(attempt.directory))
+        for request in self.committer.take_requests():
+            running = self.manager.running
+            match request:
+                case requests.SaveRequest():
+                    self.recovery.saves.soon = "it was asked for"
+                case requests.ScaleRequest(workers=(fewest, most)):
+                    message = f"from now on the job takes {fewest} to {most} workers"
+                    self.bus.emit("scale", message, min_workers=fewest, max_workers=most)
+                    self._take_bounds(self.config.model_copy(update={"workers": request.workers}))
+                    self.capacity.ask_again()
+                case requests.ProfileRequest() if running and request.rank < running.size:
+                    self.workers.send(running.workers[request.rank], messages.ProfileOrder(request.steps))
+                case requests.ProfileRequest():
+                    self.bus.warn(f"there is no rank {request.rank} to profile just now; ask again once it trains")
 
-    def _observe_slots(self) -> None:
-        for lost in self.capacity.poll(self.now, trained=self.reporter.trained):
-            self.health.slot_lost(lost.slot, self.now)
-            self.reporter.cause = "node lost"
-            if isinstance(lost.error, SlotOutOfMemory):
-                self._fail_outside_workers(Fault("crash", "a slot's node ran out of memory", str(lost.error)))
-        self.recovery.snapshots.forget_lost_replicas()
+    def _hear_the_slots(self, answers: Mapping[int, Answer | SlotLost]) -> None:
+        if lost := list(self.capacity.take(answers, self.now, trained=self.reporter.trained)):
+            self.incidents.slots_lost(lost, self.now)
+        self.pool.release(self.pool.lost)
+        for slot, answer in answers.items():
+            if isinstance(answer, Answer) and slot in self.pool.locations:
+                for group, heartbeat in answer.heartbeats.items():
+                    if worker := self.workers.get(slot, group):
+                        worker.heartbeat = heartbeat
+                for group_id, message in answer.envelopes:
+                    self._receive(slot, group_id, message)
         if self.now >= self._next_drain_poll:
             self._next_drain_poll = self.now + _DRAIN_POLL_SECONDS
             self._note_drains(self.cluster.slots.drains())
 
+    def _watch(self) -> None:
+        self.incidents.poll(self.now)
+        running = self.manager.running
+        training = running if running and running.phase is Phase.TRAINING else None
+        for group, problem in self.proofs.poll(training, self.now):
+            self.incidents.failed_proof(group, problem, self.now)
+        if training and not self.workers.booting:
+            slow = self.slow_nodes.poll(training, self.now, self.timing.step_seconds, self.sizes)
+            self.health.leave_out_slow(slow, self.now)
+        self.early_end = self.early_end or self.incidents.fatal or self.health.reason_to_give_up()
+        self.health.avoid_bad_nodes(self.capacity.unusable, self.now)
+        self.capacity.say_if_waiting(self.now, idle=not (running or self._ending), trained=self.reporter.trained)
+        if self.recovery.poll(self.now, running, ending=self._ending) and running:
+            self.manager.end(running, self.now)
+        elif running and running.restored:
+            self.manager.allow(running, self.recovery.permit(running))
+        self.reporter.watch_spares(self.manager.running, self.manager.numbers, self.now)
+
     def _note_drains(self, seconds_left: Mapping[str, float]) -> None:
         if self.capacity.note_drains(seconds_left, self.now):
             # Insurance, and a fresh measure of how early the workers must halt.
-            self.recovery.save_soon = "a node is being drained"
-            self._boot_spares_after = 0.0
+            self.recovery.saves.soon = "a node is being drained"
+            self.incidents.boot_after = 0.0
 
-    def _receive(self, generation: Generation, rank: int, message: object) -> None:
+    def _receive(self, slot: int, group: int | None, message: object) -> None:
+        match message:
+            case messages.Copied():
+                self.recovery.copied(slot, message)
+            case messages.Saved():
+                self.recovery.saves.tracker.record(slot, message)
+            case messages.Preempted():
+                self._note_drains(message.seconds_left)
+            case messages.Gone() if group is not None:
+                if message.by_itself:
+                    self.incidents.died(slot, group, self.now)
+                self.manager.note_out(slot, group)
+            case messages.GroupEnded() if group is not None:
+                self.incidents.group_ended(group, message, self.now)
+            case _ if worker := self.workers.get(slot, group):
+                self._from_worker(worker, message)
+            case messages.CheckIn() if group is not None:  # Its group was ended while it started.
+                self.pool.send(slot, messages.Dismiss(group))
+
+    def _from_worker(self, worker: Worker, message: object) -> None:
+        generation = self.manager.running if worker.state is State.BUSY else None
         match message:
             case messages.CheckIn():
-                generation.workers[rank] = message
-                self.health.limit.observe_launch(self.now - generation.boot_began)
-            case messages.Ready() if generation.all_reported(message, rank):
-                generation.phase = Phase.READY
-                self._spare_failures = 0
-                self.timing.boot_seconds = self.now - generation.boot_began
-                self.health.booted(generation)
-                self.reporter.ready(generation, self.timing.boot_seconds)
-            case messages.Restored() if rank == 0:
+                worker.pid = message.pid
+                self.incidents.limit.observe_launch(self.now - worker.group.boot_began)
+            case messages.Idle():
+                self.manager.note_out(worker.slot, worker.group.id)
+                if self.workers.note_idle(worker, self.now, has_model=message.has_model):
+                    self.timing.boot_seconds = self.now - worker.group.boot_began
+                    self.incidents.booted()
+            case messages.Proved():
+                self.proofs.record(message)
+            case messages.Frozen():
+                self.incidents.frozen(worker, message.stack, self.now)
+            case messages.Spent():
+                self.incidents.spent(worker, message.reason, self.now)
+            case messages.Failed(error=CheckpointDamaged()) if (
+                generation and generation.source and not generation.restored
+            ):
+                self.recovery.unreadable(generation.source, str(message.error))
+                self.manager.end(generation, self.now)
+            case messages.Failed():
+                self.incidents.raised(worker, message, self.now)
+            case messages.Output() | reports.Notice() | reports.Profiled():
+                current = self.manager.current
+                self.reporter.relay(worker, current.rank_of(worker.slot, worker.group.id) if current else None, message)
+            case _ if generation:
+                self._from_rank(generation, generation.rank_at[worker.slot], message)
+
+    def _from_rank(self, generation: Generation, rank: int, message: object) -> None:
+        match message:
+            case messages.Built():
+                self.workers.factory_seconds = message.factory_seconds
+                self.reporter.ready(generation, self.now - generation.began)
+            case messages.Restored():
+                generation.restored = True
                 generation.step = message.step
                 self.recovery.restored(generation, message)
                 self.reporter.resumed(generation, self.health.progress)
             case reports.Stepped():
                 self._stepped(generation, message)
-            case reports.Halted() if generation.all_reported(message, rank):
-                generation.phase = Phase.HALTED
-                generation.step = message.step
-            case messages.Snapshotted():
-                if message.no_room and generation.snapshots_fit:
-                    self.manager.order(generation, messages.StopSnapshots())
-                self.recovery.snapshotted(generation, rank, message)
-            case reports.Saving():
-                generation.save_ordered = False
-                self.recovery.saving(generation, message, self.now)
-            case reports.Saved():
-                self.recovery.saves.record(rank, message)
-            case messages.Preempted():
-                self._note_drains(message.seconds_left)
-            case messages.Failed():
-                self._worker_failed(generation, rank, message)
-            case messages.GenerationEnded():
-                excused = message.placement_timed_out and self.health.excuses_placement_timeout(self.now)
-                self._fail(generation, self.health.explain_end(generation, message), counts=not excused)
-            case _:
-                self.reporter.relay(generation, rank, message)
+            case reports.Evaluated():
+                self.reporter.evaluated(message)
+            case reports.Snapshotted():
+                self.recovery.snapshotted(generation, rank, message, ending=self._ending)
+            case reports.Halted():
+                generation.halted.add(rank)
+                if len(generation.halted) == generation.size:
+                    self.manager.end(generation, self.now)
 
     def _stepped(self, generation: Generation, report: reports.Stepped) -> None:
         first = generation.phase is Phase.RESTORING
         if first:
             generation.phase = Phase.TRAINING
+            self.workers.proven.update(group.node for group in generation.groups)
         else:
             self.timing.observe_step(report.seconds)
         generation.step = report.step
         self.health.progress = max(self.health.progress, report.step)
-        self.health.limit.observe(report.seconds, first=first)
+        self.incidents.limit.observe(report.seconds, first=first, beside_a_boot=bool(self.workers.booting))
         self.reporter.stepped(generation, report, first=first)
-        if rollback := self.recovery.bad_steps.observe(report):
-            self._roll_back(generation, rollback)
-        else:
+        rollback = self.recovery.bad_steps.observe(report)
+        if rollback is None:
             self.recovery.stepped()
-
-    def _roll_back(self, generation: Generation, rollback: Rollback) -> None:
-        self._end(generation)
-        self.reporter.cause = "rollback"
-        if not rollback.one_too_many:
-            self.recovery.roll_back(rollback)
             return
-        self.recovery.snapshots.drop()
-        self.early_end = self.early_end or TrainingFailed(
-            f"giving up after {MAX_ROLLBACKS} rollbacks within {ROLLBACK_STEPS} steps: {rollback.reason}. Check the "
-            "data, or go back with `elastic-fsdp rewind` and lower the learning rate"
-        )
-
-    # Faults
-
-    def _worker_failed(self, generation: Generation, rank: int, report: messages.Failed) -> None:
-        error = report.error
-        if isinstance(error, CheckpointDamaged) and generation.phase is Phase.RESTORING and generation.source:
-            self.recovery.unreadable(generation.source, str(error))
-            self._end(generation)
-        elif error and not error.retryable and not self._is_spare(generation):
-            self.early_end = self.early_end or error
-            self._end(generation)
-        else:
-            fault = self.health.explain(generation, rank, report)
-            if not self.reporter.trained and (fault.signature or generation.raised):
-                generation.raised.append(replace(fault, time=self.now))
-            else:
-                self._fail(generation, fault, counts=not isinstance(error, StorageUnavailable))
-
-    def _is_spare(self, generation: Generation) -> bool:
-        """Whether training goes on without this generation."""
-        return generation.phase in SPARE and self.manager.running is not None
-
-    def _fail(self, generation: Generation, fault: Fault, *, counts: bool = True) -> None:
-        """Report a fault and end its generation. One that `counts` may lead to giving up, or to leaving a node."""
-        fault = joined(generation.raised, generation.size) if generation.raised else fault
-        # Where a slot has gone, the user has been told of the node, and no worker is to blame.
-        if generation.nodes.keys() <= self.pool.slots.keys():
-            spare = self._is_spare(generation)
-            running = self.manager.running
-            standby = spare and running is not None and running.nodes == generation.nodes
-            self.reporter.fault(generation, fault, spare=spare)
-            if counts and not standby:
-                # What ends the running generation may end its spares too, and that is one try.
-                is_try = generation.phase not in SPARE or not generation.booted_as_spare
-                self.health.record(fault, generation.nodes, self.now, halts_training=is_try)
-                self.health.suspect_new_nodes(fault, generation, self.now)
-            if spare:
-                self._boot_spares_after = self.now + min(5.0 * 2**self._spare_failures, 600.0)
-                self._spare_failures = min(self._spare_failures + 1, 10)
-        self._end(generation)
-
-    def _fail_outside_workers(self, fault: Fault) -> None:
-        self.reporter.fault(None, fault, spare=False)
-        self.health.record(fault, (), self.now, halts_training=True)
-
-    def _replace_launcher(self, error: LauncherLost) -> None:
-        self.committer.check(_CHECK_TIMEOUT)
-        self.now = self.cluster.clock()
-        if reason := self.health.reason_to_give_up():
-            raise reason
-        self._fail_outside_workers(Fault("crash", "an actor on the driver's node died", str(error)))
-        for generation in list(self.manager.generations.values()):
-            self._end(generation)
-        self.cluster.launcher.close()
-        self.cluster.launcher.open()
-
-    def _end(self, generation: Generation) -> None:
-        self.manager.end(generation)
-        self.recovery.generation_ended(generation)
-        self.reporter.ended(generation)
+        self.manager.end(generation, self.now)
+        self.reporter.cause = "rollback"
+        self.recovery.roll_back(rollback)
+        if rollback.one_too_many:
+            self.early_end = self.early_end or TrainingFailed(
+                f"giving up after {MAX_ROLLBACKS} rollbacks within {ROLLBACK_STEPS} steps: {rollback.reason}. Check "
+                "the data, or go back with `elastic-fsdp rewind` and lower the learning rate"
+            )
 
     # Deciding and acting
 
     def _act(self) -> None:
-        if self.early_end and not (self.manager.generations or self.recovery.saves.attempts or self.recovery.unsaved):
+        if self.early_end and not (self.manager.running or self.recovery.saves.busy or self.recovery.unsaved):
             raise self.early_end
-        used = {slot for generation in self.manager.generations.values() for slot in generation.nodes}
-        self.capacity.note_use(used, self.now)
-        for action in scaling.decide(self._view(), self.rules):
+        self.capacity.note_use(self.manager.used, self.now)
+        # Without a spare, a recipe whose workers serve only once would have every resize wait for a boot.
+        rules = Rules(self.sizes, standby=self.config.standby or not self.workers.reusable)
+        for action in scaling.decide(self._view(), rules):
             self.reporter.decided(action)
             if not isinstance(action, actions.Stay):
                 self._just_acted = True
-                with suppress(SlotLost):  # The policy decides again, once the pool has noticed.
+                with suppress(SlotLost):  # The policy decides again.
                     self._carry_out(action)
 
     def _view(self) -> View:
-        recovery = self.recovery
-        running = self.manager.running
+        recovery, saves, current = self.recovery, self.recovery.saves, self.manager.current
+        attempt = saves.tracker.attempt
         return View(
             now=self.now,
-            slots=tuple(self.pool.views()),
-            generations=tuple(map(self._view_of, self.manager.generations.values())),
+            slots=tuple(self.workers.views()),
+            generation=current.view if current else None,
+            used=self.manager.used,
+            started=self.manager.started,
             ending=self._ending,
-            ends_before_a_boot=self.timing.ends_before_a_boot(self.config.steps - running.step) if running else False,
+            ends_before_a_boot=self.timing.ends_before_a_boot(self.config.steps - current.step) if current else False,
             flaps=self.pool.flaps(self.now),
             nodes_left_out=len(self.pool.avoided),
-            time_to_leave=self.timing.time_to_leave(recovery.save_seconds(self.now)),
-            replicas=recovery.needed_replicas(restoring=running is not None and running.phase is Phase.RESTORING),
-            awaited_slots=self.health.awaited_slots(),
+            time_to_leave=self.timing.time_to_leave(saves.seconds(self.now)),
+            replicas=recovery.needed_replicas(),
+            awaited_slots=self.health.awaited_slots(self.now),
             can_restore=recovery.can_restore,
-            can_hand_over=running is None or recovery.can_hand_over(running),
-            can_save=recovery.can_save(self.now),
-            reason_to_save=recovery.reason_to_save(self.now),
-            unsaved_snapshot=recovery.unsaved is not None and not recovery.saves.attempts,
-            boot_spares_after=self._boot_spares_after,
+            can_hand_over=recovery.can_hand_over,
+            can_save=saves.can_begin(self.now),
+            reason_to_save=saves.reason(self.now),
+            kept_save_failed=attempt is not None and attempt.awaits_retry,
+            unsaved_snapshot=recovery.unsaved is not None and recovery.unsaved not in saves.wanted,
+            boot_after=self.incidents.boot_after,
             ask_after=self.capacity.ask_after,
             give_back_after=self.capacity.give_back_after,
         )
 
-    def _view_of(self, generation: Generation) -> GenerationView:
-        attempt = self.recovery.saves.of(generation.id)
-        return GenerationView(
-            generation.id,
-            frozenset(generation.nodes),
-            generation.phase,
-            halting_urgently=generation.halting_urgently,
-            saving=not attempt.awaits_retry if attempt else generation.save_ordered,
-            kept_save_failed=attempt is not None and attempt.awaits_retry,
-            secured=generation.phase is Phase.HALTED and self.recovery.secured(generation.step),
-        )
-
     def _carry_out(self, action: actions.Action) -> None:
-        generations = self.manager.generations
+        generation = self.manager.running
         match action:
             case actions.Ask(count):
                 self.pool.ask(count)
@@ -311,19 +306,30 @@ class Supervisor:
                 self.pool.release(slots)
             case actions.GiveBack(slots):
                 self.capacity.give_back(slots, self.now)
-            case actions.Boot(slots):
-                self.reporter.booting(self.manager.boot(slots, self.now), self.manager.running)
-            case actions.Start(id_):
-                self.manager.start(generations[id_], self.recovery.source(), self.recovery.skip)
-            case actions.Halt(id_, urgent):
-                leaving = not generations[id_].nodes.keys() <= self.pool.staying.keys()
-                self.reporter.cause = "node leaving" if leaving else "growth"
-                self.manager.halt(generations[id_], urgent=urgent, snapshot=not self._ending)
-            case actions.Save(id_):
-                self.manager.save(generations[id_])
-            case actions.RetrySave(id_):
-                self.manager.order(generations[id_], messages.UploadAgain(self.recovery.saves.retry(id_)))
-            case actions.SaveSnapshot():
-                self.recovery.save_snapshot(self.now)
-            case actions.End(id_):
-                self._end(generations[id_])
+            case actions.Shed(slots):
+                self.pool.shed(slots)
+            case actions.Boot(slots, spare):
+                groups = self.workers.boot(slots, self.now, spare=spare, build_ahead=generation is not None)
+                self.reporter.launched(groups, generation)
+            case actions.Start(slots):
+                source = self.recovery.source()
+                partial = source is None or (isinstance(source, Commit) and "model" in self.config.allow_changes)
+                generation = self.manager.start(slots, source, self.recovery.skip, self.now, restores_all=not partial)
+                self.reporter.formed(generation)
+            case actions.Halt(urgent=urgent) if generation:
+                self.reporter.cause = self._cause_of_halt(generation)
+                self.manager.halt(generation, urgent=urgent)
+            case actions.Save() if generation:
+                self.manager.save(generation)
+            case actions.End() if generation:
+                self.manager.end(generation, self.now)
+            case actions.RetrySave():
+                self.recovery.saves.tracker.retry()
+            case actions.SaveSnapshot() if self.recovery.unsaved:
+                self.recovery.saves.want(self.recovery.unsaved, afterwards=True)
+
+    def _cause_of_halt(self, generation: Generation) -> str:
+        leaving = generation.slots - self.pool.staying.keys()
+        if any(self.health.is_slow(self.pool.locations[slot].node) for slot in leaving):
+            return "straggler"
+        return "growth" if not leaving else "scale" if self.pool.all_shed(leaving) else "node leaving"

@@ -12,9 +12,9 @@ from elastic_fsdp.cluster.driver.committer import Committer
 from elastic_fsdp.cluster.driver.supervisor import Supervisor
 from elastic_fsdp.cluster.hardware import choose_hardware
 from elastic_fsdp.cluster.in_process.captured import copying_captured_modules
-from elastic_fsdp.cluster.in_process.launcher import LocalLauncher
 from elastic_fsdp.cluster.in_process.process import borrowed_process
 from elastic_fsdp.cluster.in_process.slots import LocalSlots
+from elastic_fsdp.cluster.in_process.worker import LocalWorker
 from elastic_fsdp.cluster.interfaces import Cluster, Hardware
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ConfigError
@@ -36,6 +36,8 @@ _ONE_WORKER: dict[str, object] = {
 
 
 class InProcess:
+    room = 1  # The most workers that the job can ever have.
+
     def __init__(self, recipe: Recipe, config: Config) -> None:
         if dist.is_initialized():
             raise ConfigError(
@@ -67,8 +69,10 @@ class InProcess:
     def supervise(
         self, driver: str, marker: str | None, committer: Committer, bus: EventBus, stop: threading.Event
     ) -> Commit:
-        with copying_captured_modules(self._recipe) as recipe:
-            launcher = LocalLauncher(recipe, self._config, self._hardware.device_type)
-            cluster = Cluster(self._hardware, LocalSlots(), launcher)
-            with closing(Supervisor(self._config, cluster, committer, bus, stop)) as supervisor:
-                return launcher.run(supervisor.tick)
+        config, device_type = self._config, self._hardware.device_type
+        with (
+            copying_captured_modules(self._recipe) as recipe,
+            closing(LocalSlots(config.run, device_type)) as slots,
+            closing(Supervisor(config, Cluster(self._hardware, slots), committer, bus, stop)) as supervisor,
+        ):
+            return LocalWorker(recipe, config, device_type, slots).run(supervisor.tick)

@@ -26,13 +26,25 @@ class GiveBack(Action):
 
 
 @dataclass(frozen=True)
-class Boot(Action):
+class Shed(Action):
+    """Treat slots as leaving, although their nodes stay."""
+
     slots: frozenset[int]
 
 
 @dataclass(frozen=True)
+class Boot(Action):
+    """Boot one more worker for each slot, in one group for each node."""
+
+    slots: frozenset[int]
+    spare: bool = False
+
+
+@dataclass(frozen=True)
 class Start(Action):
-    generation: int
+    """Form a generation from one idle worker of each slot."""
+
+    slots: frozenset[int]
 
 
 @dataclass(frozen=True)
@@ -48,12 +60,12 @@ class Save(Action):
 
 @dataclass(frozen=True)
 class RetrySave(Action):
-    generation: int
+    pass
 
 
 @dataclass(frozen=True)
 class SaveSnapshot(Action):
-    """Have the slots write their snapshot to storage."""
+    """Have the slots write the newest snapshot to storage."""
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """When to give up, and which nodes to leave out: pure functions of the faults so far."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence, Set
+from dataclasses import dataclass
 from typing import Literal
 
 MAX_TRIES = 3
@@ -11,9 +11,6 @@ SUSPECT_SECONDS = 1800.0  # How long a fault counts against its node.
 # slots have answered this long after it, and is forgotten if one is lost within the longer time.
 VERDICT_DELAY = 5.0
 _LOSS_EXPLAINS = 60.0
-# After an error in a job's first step, how long its generation has to show the error again: on the other ranks, or in
-# a lone worker's second attempt. Either takes far less than new workers do.
-REPEAT_SECONDS = 10.0
 
 Kind = Literal["exception", "hang", "crash", "collective"]
 _ROOT_CAUSE_ORDER: tuple[Kind, ...] = ("exception", "hang", "crash", "collective")
@@ -27,17 +24,17 @@ class Fault:
     node: str | None = None  # The node of the rank that caused it, where that is known.
     time: float = 0.0
     progress: int = 0  # The highest step that the run had reached.
-    slots: frozenset[int] = frozenset()  # The slots of the generation that it ended.
+    slots: frozenset[int] = frozenset()  # The slots of the generation or the group that it ended.
     signature: str = ""  # As in `Failed`.
-    repeated: bool = False  # Every rank of its generation raised it, or a lone worker did twice.
+    group: int | None = None  # The one in which a worker died.
 
 
-def without_lost_node(faults: Sequence[Fault], slot: int, now: float) -> list[Fault]:
-    """Forget the faults that the loss of `slot` explains."""
+def without_lost_node(faults: Sequence[Fault], slots: Set[int], now: float) -> list[Fault]:
+    """Forget the faults that the loss of `slots` explains."""
     return [
         fault
         for fault in faults
-        if fault.kind == "exception" or slot not in fault.slots or now - fault.time > _LOSS_EXPLAINS
+        if fault.kind == "exception" or slots.isdisjoint(fault.slots) or now - fault.time > _LOSS_EXPLAINS
     ]
 
 
@@ -56,15 +53,6 @@ def reason_to_give_up(faults: Sequence[Fault], progress: int, last_heard: Mappin
     return min(reversed(stuck), key=lambda fault: _ROOT_CAUSE_ORDER.index(fault.kind))
 
 
-def joined(raised: Sequence[Fault], ranks: int) -> Fault:
-    """The errors of one generation as one fault, which is the first.
-
-    One that spared a rank may be a race, as where the others read a file that it is still writing.
-    """
-    same = [fault for fault in raised if fault.signature == raised[0].signature]
-    return replace(raised[0], repeated=len(same) >= max(ranks, 2), node=_only_node(same))
-
-
 def _only_node(faults: Sequence[Fault]) -> str | None:
     nodes = {fault.node for fault in faults}
     return nodes.pop() if len(nodes) == 1 else None
@@ -75,7 +63,7 @@ def repeating_error(faults: Sequence[Fault], progress: int, dispensable: Collect
     stuck = [fault for fault in faults if fault.progress == progress and fault.signature]
     for fault in stuck:
         same = [other for other in stuck if other.signature == fault.signature]
-        if (fault.repeated or len(same) > 1) and _only_node(same) not in dispensable:
+        if len(same) > 1 and _only_node(same) not in dispensable:
             return fault
     return None
 

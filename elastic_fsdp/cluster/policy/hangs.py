@@ -17,8 +17,9 @@ _FACTOR = 10
 _STEPS_REMEMBERED = 500
 _STARTING = ("boot", "restore", "warm-up")
 _MAX_NATIVE_CALL = 120.0  # Loading and compiling may hold the GIL, and so the heartbeat, for this long.
-_MAY_FALL_SILENT = (*_STARTING, "compile")
+_MAY_FALL_SILENT = (*_STARTING, "compile", "profile", "ready")
 _OURS = re.compile(r"elastic_fsdp/(checkpoint|cluster|data|distributed|storage|training)/")
+_WRAPPER = "measure/own_work.py"  # It times every wait.
 _PLUMBING = re.compile(r"/torch/|/lib/python3\.\d+/(?!site-packages/|dist-packages/)|^<frozen ")
 
 
@@ -29,21 +30,28 @@ class HangLimit:
         self._fixed = fixed
         self._steps: deque[float] = deque(maxlen=_STEPS_REMEMBERED)
         self._first_step = 0.0
+        self._beside_a_boot = 0.0
         self._floor = SHORTEST_LIMIT
         self._steps_since_relaxed = 0
         self.starting = STARTING_LIMIT  # Seconds that a boot, a restore or a first step may take.
-        # Seconds for Ray to start a generation's processes, which give no sign of life until then.
+        # Seconds for Ray to start a group's processes, which give no sign of life until then.
         self.launching = LAUNCH_LIMIT
         self._slowest_launch = 0.0
 
     @property
     def seconds(self) -> float:
-        return self._fixed or max(self._floor, _FACTOR * max(self._steps, default=self._first_step))
+        return self._fixed or max(
+            self._floor, _FACTOR * max(self._steps, default=self._beside_a_boot or self._first_step)
+        )
 
-    def observe(self, seconds: float, *, first: bool) -> None:
+    def observe(self, seconds: float, *, first: bool, beside_a_boot: bool = False) -> None:
+        """A boot takes processors from the steps beside it, so those count only while no other has been seen."""
         if first:
             self._first_step = seconds
             self.starting = max(self.starting, _FACTOR * seconds)
+            return
+        if beside_a_boot:
+            self._beside_a_boot = seconds
             return
         self._steps.append(seconds)
         self._steps_since_relaxed += 1
@@ -69,7 +77,7 @@ class HangLimit:
 @dataclass(frozen=True)
 class Hang:
     ranks: tuple[int, ...]  # Those whose stacks say the most.
-    frozen: bool  # The ranks have stopped answering altogether.
+    frozen: bool  # The ranks have stopped answering, as where a native call holds the GIL for good.
 
 
 def find_hang(beats: Mapping[int, Heartbeat], limit: float, starting: float = STARTING_LIMIT) -> Hang | None:
@@ -83,9 +91,8 @@ def find_hang(beats: Mapping[int, Heartbeat], limit: float, starting: float = ST
     working = {rank: beat for rank, beat in beats.items() if beat.activity in ("step", *_STARTING)}
     # A rank that has just frozen shows less time than the limit here, and is named above a moment later.
     if working and all(beat.seconds > allowed.get(beat.activity, math.inf) for beat in beats.values()):
-        suspicion = {rank: _suspicion(beat.stack) for rank, beat in working.items()}
-        highest = max(suspicion.values())
-        return Hang(tuple(sorted(rank for rank in working if suspicion[rank] == highest)), frozen=False)
+        highest = max(beat.suspicion for beat in working.values())
+        return Hang(tuple(sorted(rank for rank, beat in working.items() if beat.suspicion == highest)), frozen=False)
     return None
 
 
@@ -93,13 +100,13 @@ def _allowed_silence(beat: Heartbeat) -> float:
     return _MAX_NATIVE_CALL if beat.activity in _MAY_FALL_SILENT else 2.0
 
 
-def _suspicion(stack: str) -> tuple[bool, bool, bool]:
+def suspicion(stack: str) -> int:
     """Greater for a rank that is more likely to hold up the others, and then for one that is in the user's code."""
-    files = re.findall(r'^  File "(.*?)"', stack, re.MULTILINE)
+    files = [file for file in re.findall(r'^  File "(.*?)"', stack, re.MULTILINE) if not file.endswith(_WRAPPER)]
     below = list(takewhile(lambda file: _OURS.search(file) or _PLUMBING.search(file), reversed(files)))
     in_users_code = len(below) < len(files)
     in_collective = any(place in file for file in below for place in ("torch/distributed/", "torch/autograd/"))
     waits = in_collective or any(TRAINING_FOLDER in file for file in below[:1])
     # Every rank waits in FSDP's collectives sooner or later, while one that the user called may have no partner.
     called_by_user = in_users_code and not any("/fsdp/" in file or _OURS.search(file) for file in below)
-    return not waits, called_by_user, in_users_code
+    return 4 * (not waits) + 2 * called_by_user + in_users_code

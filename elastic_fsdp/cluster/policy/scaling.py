@@ -1,6 +1,7 @@
-"""When to grow, shrink, hand over and save: pure functions from a `View` to actions, each with its reason."""
+"""When to boot, grow, shrink, hand over and save: pure functions from a `View` to actions, each with its reason."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from elastic_fsdp.cluster.policy.actions import (
@@ -14,15 +15,16 @@ from elastic_fsdp.cluster.policy.actions import (
     RetrySave,
     Save,
     SaveSnapshot,
+    Shed,
     Start,
     Stay,
 )
-from elastic_fsdp.cluster.policy.view import SPARE, GenerationView, Phase, Rules, View
+from elastic_fsdp.cluster.policy.view import GenerationView, Phase, Rules, SlotView, Supply, View
 from elastic_fsdp.text import count, duration
 
-# Seconds without a new slot before the job uses those that it has, so that nodes which arrive together cause one boot.
-SETTLE_WHILE_IDLE = 3.0
-SETTLE_WHILE_TRAINING = 10.0
+GATHER = 0.3  # Seconds without a new slot on a node before it boots, so that its slots share one group.
+FIRST_START_PATIENCE = 20.0  # Seconds for which the job's first workers wait for others that are still booting.
+SETTLE = 10.0  # Seconds without a new slot before the job grows, so that nodes which arrive together cause one pause.
 MAX_SETTLE = 600.0
 
 
@@ -33,102 +35,87 @@ def useful_sizes(allowed: Sequence[int], micro_batches: int) -> tuple[int, ...]:
 
 
 def decide(view: View, rules: Rules) -> list[Action]:
-    """Actions that are valid together. Generations that must go are ended before anything else is decided."""
-    reasons = {generation.id: _reason_to_end(generation, view) for generation in view.generations}
-    if endings := [End(id_, reason=reason) for id_, reason in reasons.items() if reason]:
-        return list(endings)
-    generations = _while_running(view.running, view, rules) if view.running else _while_idle(view, rules)
-    chosen = [*_saves(view), *generations]
-    # The view does not show yet which slots a start will read from.
-    return chosen if any(isinstance(action, Start) for action in chosen) else [*chosen, *_slots(view, rules)]
+    """Actions that are valid together. One that starts or ends a generation comes alone."""
+    generation = view.generation
+    chosen: list[Action] = []
+    if generation is None:
+        if start := _start(view, rules):
+            return [start]
+        if view.unsaved_snapshot and view.can_save and (view.can_restore or view.ending):
+            chosen.append(SaveSnapshot(reason="no generation trains, and the snapshot is newer than every checkpoint"))
+    elif generation.phase is Phase.RESTORING:
+        if reason := _reason_to_halt_now(generation, view):
+            return [End(generation.id, reason=reason)]
+    elif generation.phase is not Phase.ENDED:
+        chosen += _while_training(generation, view, rules)
+    if view.kept_save_failed and view.can_save:
+        chosen.append(RetrySave(reason="its step is one to keep"))
+    slots = list(_slots(view, rules))
+    # The view does not show yet which slots are about to go.
+    return [*chosen, *slots] if slots else [*chosen, *_boots(view, rules)]
 
 
-def _reason_to_end(generation: GenerationView, view: View) -> str | None:
-    if not generation.slots <= {slot.id for slot in view.slots}:
-        return "one of its slots was lost"
-    if generation.phase is Phase.RESTORING:
-        return _reason_to_halt_now(generation, view)
-    if generation.phase is Phase.HALTED and generation.secured and not generation.saving:
-        return "it has halted, and its state is safe"
-    if generation.phase in SPARE:
-        if view.ending:
-            return "the job is ending"
-        if view.is_leaving(generation):
-            return "one of its nodes is leaving"
-        running = view.running
-        if running and not view.is_leaving(running) and len(generation.slots) < len(running.slots):
-            return "the job has grown past it"
-    return None
+def _start(view: View, rules: Rules) -> Start | None:
+    if view.ending or not view.can_restore:
+        return None
+    ready = view.supplying(Supply.READY)
+    if len(ready) < rules.sizes[0]:  # No training is at stake, so a new node may as well prove itself by training.
+        ready = view.supplying(Supply.READY, Supply.UNPROVEN)
+    size = rules.largest_size(len(ready))
+    if not size:
+        return None
+    more_to_come = rules.largest_size(len(view.staying)) > size
+    if more_to_come and not view.started and view.now < min(s.idle_since for s in ready) + FIRST_START_PATIENCE:
+        return None
+    return Start(_oldest(ready, size), reason=f"no generation trains, and {count(size, 'worker')} can")
+
+
+def _oldest(slots: Iterable[SlotView], number: int) -> frozenset[int]:
+    """Whole nodes before parts of nodes, and of a node the slots that own its groups."""
+    ordered = sorted(slots, key=lambda slot: slot.id)
+    on_node = defaultdict(list)
+    for slot in ordered:
+        on_node[slot.node].append(slot.id)
+    return frozenset([id_ for ids in on_node.values() for id_ in ids][:number])
 
 
 def _reason_to_halt_now(generation: GenerationView, view: View) -> str | None:
     if view.ending:
         return "the job is ending"
-    deadlines = [slot.deadline for slot in view.slots if slot.id in generation.slots and slot.deadline is not None]
+    deadlines = [slot.deadline for slot in view.slots if slot.deadline is not None and slot.id in generation.slots]
     if view.now >= min(deadlines, default=math.inf) - view.time_to_leave:
         return f"a node's notice is running out, and getting off it may take {duration(view.time_to_leave)}"
     return None
 
 
-def _saves(view: View) -> Iterator[Action]:
-    if not view.can_save:
+def _while_training(generation: GenerationView, view: View, rules: Rules) -> Iterator[Action]:
+    if reason := _reason_to_halt_now(generation, view):
+        if not generation.halting_urgently:
+            yield Halt(generation.id, urgent=True, reason=reason)
         return
-    for generation in view.generations:
-        if generation.saving:
-            continue
-        if generation.kept_save_failed:
-            yield RetrySave(generation.id, reason="its step is one to keep")
-        elif generation.phase is Phase.HALTED:
-            yield Save(generation.id, reason="it has halted, and no snapshot on the staying nodes has its state")
-        elif generation.phase is Phase.TRAINING and view.reason_to_save:
-            yield Save(generation.id, reason=view.reason_to_save)
-
-
-def _while_idle(view: View, rules: Rules) -> Iterator[Action]:
-    halted = view.in_phase(Phase.HALTED)
-    if ready := view.in_phase(Phase.READY):
-        if view.can_restore and all(old.secured and not rules.exclusive for old in halted):
-            largest = max(ready, key=lambda spare: len(spare.slots))
-            yield Start(largest.id, reason="it is the largest generation that is ready, and none trains")
+    if generation.phase is Phase.HALTING:
         return
-    if not view.in_phase(Phase.BOOTING) and not view.ending:
-        yield from _boot_soon(view, rules, "no generation trains or is on its way")
-    if view.unsaved_snapshot and view.can_save and not halted:
-        yield SaveSnapshot(reason="no generation trains, and the snapshot is newer than every checkpoint")
+    size = len(generation.slots)
+    change = _resize(generation, view, rules)
+    if isinstance(change, Halt) and not view.can_hand_over:
+        change = Stay(size, reason="the hand-over must wait for a save, and saves are failing")
+    if change:
+        yield change
+    if view.reason_to_save and view.can_save and not (generation.save_ordered or isinstance(change, Halt)):
+        yield Save(generation.id, reason=view.reason_to_save)
 
 
-def _while_running(running: GenerationView, view: View, rules: Rules) -> Iterator[Action]:
-    leaving = view.is_leaving(running)
-    successors = [spare for spare in view.in_phase(*SPARE) if leaving or len(spare.slots) > len(running.slots)]
-
-    if running.phase is not Phase.RESTORING:
-        if reason := _reason_to_halt_now(running, view):
-            if not running.halting_urgently:
-                yield Halt(running.id, urgent=True, reason=reason)
-        elif running.phase is Phase.TRAINING and any(spare.phase is Phase.READY for spare in successors):
-            if view.can_hand_over:
-                yield Halt(running.id, urgent=False, reason="its successor is ready")
-            else:
-                yield Stay(len(running.slots), reason="the hand-over must wait for a save, and saves are failing")
-    if view.ending or successors:
-        return
-
-    may_boot = view.now >= view.boot_spares_after
-    if leaving and may_boot:
-        yield from _boot_soon(view, rules, "a node of the running generation is leaving")
-    if leaving or running.phase is not Phase.TRAINING or view.ends_before_a_boot is None:
-        return
-    growth = _grow(len(running.slots), view, rules)
-    if growth:
-        yield growth
-    wants_standby = rules.standby and not view.in_phase(*SPARE) and not isinstance(growth, Boot)
-    if wants_standby and may_boot and not view.ends_before_a_boot:
-        yield Boot(running.slots, reason="there is no standby")
-
-
-def _grow(size: int, view: View, rules: Rules) -> Boot | Stay | None:
-    """Boot a larger generation, or say why not. None at the largest size."""
-    if size == rules.sizes[-1]:
+def _resize(generation: GenerationView, view: View, rules: Rules) -> Halt | Stay | None:
+    """Hand over to another generation, or say why the job does not grow. None at the largest size."""
+    size = len(generation.slots)
+    ready = view.supplying(Supply.READY)
+    if not generation.slots <= view.staying.keys():
+        successor = rules.largest_size(len(ready))
+        # Workers that are on their way may spare the job a second pause, and it can train until they are here.
+        if successor and successor >= min(size, rules.largest_size(len(view.staying))):
+            return Halt(generation.id, urgent=False, reason=f"slots are leaving, and {successor} can take over")
+        return None
+    if size >= rules.sizes[-1] or view.ends_before_a_boot is None:
         return None
     room = len(view.staying)
     if rules.largest_size(room) <= size:
@@ -141,56 +128,79 @@ def _grow(size: int, view: View, rules: Rules) -> Boot | Stay | None:
         return Stay(size, reason=reason)
     if view.ends_before_a_boot:
         return Stay(size, reason="the run will end before more workers could start")
-    if view.now < view.boot_spares_after:
-        return Stay(size, reason="the last spare workers failed, so new ones are started after a pause")
-    settle = min(SETTLE_WHILE_TRAINING * 2 ** min(view.flaps, 10), MAX_SETTLE)
-    slots = _settled_slots(view, rules, settle)
-    if len(slots) > size:
-        return Boot(slots, reason=f"the job can grow from {size} to {len(slots)} workers")
-    because = f", since {count(view.flaps, 'node')} left soon after joining" if view.flaps else ""
-    return Stay(size, reason=f"it grows once no node has arrived for {duration(settle)}{because}")
+    larger = rules.largest_size(len(ready))
+    settle = min(SETTLE * 2 ** min(view.flaps, 10), MAX_SETTLE)
+    # A steady trickle, or one slow boot, must not put growth off for ever.
+    patient = [slot for slot in ready if slot.id not in generation.slots and view.now - slot.idle_since >= 6 * settle]
+    if larger <= size or rules.largest_size(size + len(patient)) <= size:
+        if larger < rules.largest_size(room):
+            if view.now < view.boot_after:
+                return Stay(size, reason="the last new workers failed, so others are started after a pause")
+            return Stay(size, reason="it grows once the new workers have started, and their nodes have been tried")
+        newest = max(slot.arrived for slot in ready if slot.id not in generation.slots)
+        if (larger < rules.sizes[-1] or view.flaps) and view.now - newest < settle:
+            because = f", since {count(view.flaps, 'node')} left soon after joining" if view.flaps else ""
+            return Stay(size, reason=f"it grows once no node has arrived for {duration(settle)}{because}")
+    return Halt(generation.id, urgent=False, reason=f"the job can grow from {size} to {larger} workers")
 
 
-def _boot_soon(view: View, rules: Rules, reason: str) -> Iterator[Boot]:
-    if slots := _settled_slots(view, rules, SETTLE_WHILE_IDLE):
-        yield Boot(slots, reason=reason)
-
-
-def _settled_slots(view: View, rules: Rules, settle: float) -> frozenset[int]:
-    """The slots for the largest generation that can be had now. New slots count once arrivals have paused."""
-    ages = {id_: math.inf if id_ in view.used else view.now - slot.arrived for id_, slot in view.staying.items()}
-    complete = len(ages) >= rules.sizes[-1] and not view.flaps
-    if not complete and min(ages.values(), default=0) < settle:
-        # A steady trickle must not put growth off for ever.
-        ages = {id_: age for id_, age in ages.items() if age >= 6 * settle}
-    oldest_first = sorted(ages, key=lambda id_: (-ages[id_], id_))
-    return frozenset(oldest_first[: rules.largest_size(len(ages))])
+def _boots(view: View, rules: Rules) -> Iterator[Boot]:
+    generation = view.generation
+    trains = generation is not None and generation.phase is not Phase.ENDED
+    if view.ending or len(view.staying) < rules.sizes[0] or (trains and view.now < view.boot_after):
+        return
+    stays = generation is not None and trains and generation.slots <= view.staying.keys()
+    if stays and view.ends_before_a_boot:
+        return
+    gathering = {slot.node for slot in view.staying.values() if view.pending and view.now - slot.arrived < GATHER}
+    if empty := frozenset(s.id for s in view.staying.values() if not s.workers and s.node not in gathering):
+        yield Boot(empty, reason="they have no worker")
+    # A boot would slow a restore and a first step.
+    if generation and generation.phase is Phase.TRAINING and rules.standby and view.ends_before_a_boot is not None:
+        alone = frozenset(s.id for s in view.staying.values() if s.workers == 1 and s.id in generation.slots)
+        if alone:
+            yield Boot(alone, spare=True, reason="they have no spare")
 
 
 def _slots(view: View, rules: Rules) -> Iterator[Action]:
     departing = [slot.id for slot in view.slots if slot.deadline is not None and slot.id not in view.used]
     if free := _not_needed(departing, view):
-        yield Release(free, reason="their nodes are leaving, and nothing needs them")
+        yield Release(free, reason="they are leaving, and nothing needs them")
         return
     if view.ending:
         return
 
-    pending = {slot.id for slot in view.slots if slot.node is None}
-    missing = rules.sizes[-1] - len(view.staying) - len(pending)
+    largest = rules.sizes[-1]
+    missing = largest - len(view.staying) - len(view.pending)
     if missing > 0 and view.now >= view.ask_after:
-        yield Ask(missing, reason=f"the largest useful size is {rules.sizes[-1]}")
+        yield Ask(missing, reason=f"the largest useful size is {largest}")
+    elif missing < 0 and view.pending:
+        yield Release(frozenset(sorted(view.pending)[missing:]), reason=f"the largest useful size is {largest}")
+        return
+    elif missing < 0:
+        surplus = view.staying.keys() - _oldest(view.staying.values(), largest)
+        yield Shed(frozenset(surplus), reason=f"the largest useful size is {largest}")
+        return
 
     idle = [id_ for id_ in view.staying if id_ not in view.used]
     of_no_use = rules.largest_size(len(view.staying)) <= len(view.staying) - len(idle)
     if of_no_use and view.now >= view.give_back_after and (free := _not_needed(idle, view)):
         # Our own pending slots would take them straight back.
-        yield GiveBack(free | pending, reason="they are of no use until more arrive, and another job may need them")
+        reason = "they are of no use until more arrive, and another job may need them"
+        yield GiveBack(free | view.pending, reason=reason)
 
 
-def _not_needed(slots: Iterable[int], view: View) -> frozenset[int]:
-    """As many of `slots` as can go without losing a part of the snapshot, or an answer that is awaited."""
+def _not_needed(slots: Sequence[int], view: View) -> frozenset[int]:
+    """As many of `slots` as can go without losing a part of a snapshot, or an answer that is awaited."""
+    if not slots:
+        return frozenset()
+    parts_at = defaultdict(list)
+    for holders in view.replicas:
+        for slot in holders:
+            parts_at[slot].append(holders)
     free: set[int] = set()
     for slot in slots:
-        if slot not in view.awaited_slots and all(set(replicas) - free - {slot} for replicas in view.replicas):
+        has_others = (any(other != slot and other not in free for other in holders) for holders in parts_at[slot])
+        if slot not in view.awaited_slots and all(has_others):
             free.add(slot)
     return frozenset(free)

@@ -10,18 +10,18 @@ class Timing:
     def __init__(self) -> None:
         self.boot_seconds = 0.0
         self._steps: deque[float] = deque(maxlen=20)
-        self._step_seconds = 0.0
+        self.step_seconds = 0.0
 
     def observe_step(self, seconds: float) -> None:
         self._steps.append(seconds)
-        self._step_seconds = statistics.median(self._steps)
+        self.step_seconds = statistics.median(self._steps)
 
     def ends_before_a_boot(self, steps_left: int) -> bool | None:
         """Whether the run would end before new workers had started. None until a few steps have been timed."""
         if len(self._steps) < 2:
             return None
-        return steps_left * self._step_seconds < self.boot_seconds
+        return steps_left * self.step_seconds < self.boot_seconds
 
     def time_to_leave(self, save_seconds: float) -> float:
         """Seconds to allow for finishing a step and getting the state off a node."""
-        return _LEAVING_MARGIN + 2 * (self._step_seconds + save_seconds)
+        return _LEAVING_MARGIN + 2 * (self.step_seconds + save_seconds)

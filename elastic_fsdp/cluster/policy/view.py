@@ -1,41 +1,49 @@
 """What the scaling policy knows of the job and the cluster."""
 
+import bisect
 import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
+from typing import NamedTuple
 
 
 class Phase(Enum):
-    BOOTING = auto()
-    READY = auto()
     RESTORING = auto()
     TRAINING = auto()
     HALTING = auto()
-    HALTED = auto()
+    ENDED = auto()  # Its workers are leaving it, or are being killed.
 
 
-SPARE = (Phase.BOOTING, Phase.READY)
-RUNNING = (Phase.RESTORING, Phase.TRAINING, Phase.HALTING)
+class Supply(Enum):
+    """Whether a slot could give the next generation a worker."""
+
+    NONE = auto()
+    BOOTING = auto()
+    UNPROVEN = auto()  # It has one, on a node that has yet to show that it works.
+    READY = auto()
 
 
 @dataclass(frozen=True)
 class Rules:
     sizes: tuple[int, ...]
     standby: bool
-    exclusive: bool  # A generation may start only once the one before has gone, as on GPUs.
 
     def largest_size(self, slots: int) -> int:
         """The largest size that fits into `slots`, or 0."""
-        return max((size for size in self.sizes if size <= slots), default=0)
+        fitting = bisect.bisect_right(self.sizes, slots)
+        return self.sizes[fitting - 1] if fitting else 0
 
 
-@dataclass(frozen=True)
-class SlotView:
+class SlotView(NamedTuple):
     id: int
     node: str | None = None  # None while the slot is pending.
     arrived: float = 0.0
-    deadline: float | None = None  # When a node that the job must leave goes away. Infinite where it has no deadline.
+    deadline: float | None = None  # When a slot that the job must leave goes away. Infinite where it has no deadline.
+    supply: Supply = Supply.NONE
+    workers: int = 0  # Booting ones too.
+    idle_since: float = 0.0  # Of the worker that it would give.
 
 
 @dataclass(frozen=True)
@@ -44,49 +52,43 @@ class GenerationView:
     slots: frozenset[int]
     phase: Phase
     halting_urgently: bool = False
-    saving: bool = False
-    kept_save_failed: bool = False  # The workers still hold a step that is to be kept, whose save has failed.
-    secured: bool = False  # A halted generation's state exists outside its workers and the departing nodes.
+    save_ordered: bool = False
 
 
 @dataclass(frozen=True)
 class View:
     now: float
     slots: tuple[SlotView, ...]
-    generations: tuple[GenerationView, ...] = ()
+    generation: GenerationView | None = None
+    used: frozenset[int] = frozenset()  # The generation's slots, and those that own its workers' groups.
+    started: bool = True  # The job has had a generation.
     ending: bool = False  # The run has reached its last step, been told to stop, or given up.
     ends_before_a_boot: bool | None = False  # None until a few steps have been timed.
     flaps: int = 0  # Nodes that were lately lost soon after they joined.
     nodes_left_out: int = 0
     time_to_leave: float = 0.0  # Seconds needed to finish a step and get the state off a node.
-    # For each rank, the slots with its part of a snapshot that is still needed.
-    replicas: tuple[tuple[int, ...], ...] = ()
+    # Of each of these sets of slots, one must stay: they hold a part of a snapshot that is still needed.
+    replicas: Sequence[Collection[int]] = ()
     # Their next answer, or their loss, tells whether a fault was a lost node.
     awaited_slots: frozenset[int] = frozenset()
     can_restore: bool = True
     can_save: bool = True
     can_hand_over: bool = True
     reason_to_save: str | None = None
+    kept_save_failed: bool = False
     unsaved_snapshot: bool = False
-    boot_spares_after: float = 0.0
+    boot_after: float = 0.0  # While training goes on.
     ask_after: float = 0.0
     give_back_after: float = math.inf
 
     @cached_property
     def staying(self) -> dict[int, SlotView]:
-        """The slots that have a node which the job need not leave."""
+        """The slots that have a node, and that the job need not leave."""
         return {slot.id: slot for slot in self.slots if slot.node and slot.deadline is None}
 
     @cached_property
-    def used(self) -> frozenset[int]:
-        return frozenset().union(*(generation.slots for generation in self.generations))
+    def pending(self) -> frozenset[int]:
+        return frozenset(slot.id for slot in self.slots if slot.node is None)
 
-    @cached_property
-    def running(self) -> GenerationView | None:
-        return next(iter(self.in_phase(*RUNNING)), None)
-
-    def in_phase(self, *phases: Phase) -> list[GenerationView]:
-        return [generation for generation in self.generations if generation.phase in phases]
-
-    def is_leaving(self, generation: GenerationView) -> bool:
-        return not generation.slots <= self.staying.keys()
+    def supplying(self, *supplies: Supply) -> list[SlotView]:
+        return [slot for slot in self.staying.values() if slot.supply in supplies]

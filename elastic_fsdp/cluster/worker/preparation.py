@@ -52,6 +52,11 @@ class Preparation:
         self._leftovers = Leftovers()
         self._compiled = CompiledCode()
 
+    @property
+    def has_model(self) -> bool:
+        """Whether the next engine's model has been built ahead."""
+        return self._blank is not None
+
     def prepare(self, *, model: bool, local_world: int) -> None:
         """Do what needs no rank. Without `model`, only what the next generation would have to do anyway."""
         if model and not self._warm:

@@ -1,107 +1,113 @@
-"""A worker's side of snapshots: the objects of a checkpoint, written to slots and read from them."""
+"""A worker's side of snapshots: borrowing its slot's memory, and restoring from the slots."""
 
-import pickle
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import ray
+import torch.distributed as dist
 from ray.exceptions import RayError
 
-from elastic_fsdp.checkpoint.io.writer import Staged, write
-from elastic_fsdp.cluster.messages import FromSnapshot, SnapshotId
-from elastic_fsdp.errors import ObjectMissing
-
-# A worker never has more than PIECE * IN_FLIGHT bytes in Ray's object store, however large its shard.
-_PIECE = 8 * 2**20
-_IN_FLIGHT = 3
-_INLINE = 64 * 2**10
-_TIMEOUT = 60.0
-
-
-class NoRoom(Exception):
-    """A node has too little memory for snapshots."""
+from elastic_fsdp.checkpoint.format.manifest import Receipt, assemble
+from elastic_fsdp.checkpoint.io.buffers import Buffer, Part
+from elastic_fsdp.checkpoint.io.reader import Checkpoint
+from elastic_fsdp.checkpoint.io.writer import InMemory
+from elastic_fsdp.cluster.messages import FromSnapshot, Holder, SnapshotId
+from elastic_fsdp.cluster.worker.peers import IN_FLIGHT, Peers, fetch
+from elastic_fsdp.distributed.collectives import raise_on_all_ranks
+from elastic_fsdp.distributed.mesh import global_rank, world_size
+from elastic_fsdp.errors import CheckpointDamaged, ObjectMissing
 
 
-def send_snapshot(
-    staged: Staged, snapshot: SnapshotId, rank: int, slots: dict[int, Any], local_world: int
-) -> tuple[int, ...]:
-    """Write a rank's part to `slots`, and return those that have all of it."""
-    store = _SlotWriter(slots, snapshot, rank)
-    # Every slot on a node is about to take its own rank's part and, on average, one replica.
-    for problem in store.call("begin", staged.nbytes * local_world * len(slots)):
-        if problem:
-            raise NoRoom(problem)
-    store.call("finish", pickle.dumps(write(staged, store)))
-    return tuple(store.slots)
+class SlotKeeper:
+    """The `Keeper` of one rank of one generation."""
+
+    def __init__(self, slot: Any, group: int, generation: int, local_world: int) -> None:
+        self._slot = slot
+        self._group = group
+        self._generation = generation
+        self._local_world = local_world
+        self._mapped: dict[int, Buffer] = {}
+
+    def lend(self, nbytes: int) -> Buffer:
+        loan = ray.get(self._slot.lend.remote(self._group, nbytes))
+        self._mapped = {number: buffer for number, buffer in self._mapped.items() if number in loan.alive}
+        if loan.number not in self._mapped:
+            self._mapped[loan.number] = Buffer.shared(loan.path, touch=True)
+        return self._mapped[loan.number]
+
+    def keep(self, step: int, part: Part) -> str | None:
+        return ray.get(self._slot.keep.remote(self._group, SnapshotId(self._generation, step), part, self._local_world))
 
 
-class _SlotWriter:
-    def __init__(self, slots: dict[int, Any], snapshot: SnapshotId, rank: int) -> None:
-        self.slots = dict(slots)
-        self._snapshot = snapshot
-        self._rank = rank
-        self._in_flight = threading.Semaphore(_IN_FLIGHT)
-
-    def call(self, method: str, *arguments: Any) -> list[Any]:
-        """Call every slot. One that fails drops out, and the others go on."""
-        slots = dict(self.slots)
-        calls = {id_: getattr(slots[id_], method).remote(self._snapshot, self._rank, *arguments) for id_ in slots}
-        answers = []
-        for id_, call in calls.items():
-            try:
-                answers.append(ray.get(call, timeout=_TIMEOUT))
-            except RayError:
-                self.slots.pop(id_, None)
-        return answers
-
-    def put(self, name: str, parts: Sequence[bytes | memoryview]) -> None:
-        views = [memoryview(part).cast("B") for part in parts]
-        size = sum(map(len, views))
-        start = 0
-        for group in _pieces(views):
-            with self._in_flight:
-                piece = np.frombuffer(group[0] if len(group) == 1 else b"".join(group), np.uint8)
-                self.call("write", name, size, start, piece if len(piece) <= _INLINE else ray.put(piece))
-            start += len(piece)
+def open_snapshot(source: FromSnapshot, peers: Peers, node: str) -> Checkpoint:
+    """It is collective: each rank fetches a few receipts, and the first assembles the manifest for all."""
+    with raise_on_all_ranks():
+        own = [(_receipt(source.id, rank, holders, peers), holders) for rank, holders in source.holders.items()]
+    gathered: list[Any] | None = [None] * world_size() if global_rank() == 0 else None
+    dist.gather_object(own, gathered)
+    shared: list[Any] = [None]
+    with raise_on_all_ranks():
+        if gathered is not None:
+            parts = [part for each in gathered for part in each]
+            manifest = assemble([receipt for receipt, _ in parts], {"step": source.id.step, "world_size": len(parts)})
+            shared = [(manifest, {receipt.rank: holders for receipt, holders in parts})]
+    dist.broadcast_object_list(shared, src=0)
+    manifest, holders = shared[0]
+    return Checkpoint(SlotReader(source.id, holders, peers, node), manifest)
 
 
-def _pieces(views: list[memoryview]) -> Iterator[list[memoryview]]:
-    """Regroup the bytes of `views` into lists of `_PIECE` bytes each."""
-    group: list[memoryview] = []
-    room = _PIECE
-    for view in views:
-        while len(view) > room:
-            yield [*group, view[:room]]
-            view = view[room:]
-            group = []
-            room = _PIECE
-        group.append(view)
-        room -= len(view)
-    yield group
+def _receipt(snapshot: SnapshotId, rank: int, holders: tuple[Holder, ...], peers: Peers) -> Receipt:
+    for holder in holders:
+        with suppress(RayError, ObjectMissing):
+            return peers.call(holder.slot, "receipt", snapshot, rank)
+    raise CheckpointDamaged(f"no slot has the part of rank {rank} any more")
 
 
 class SlotReader:
-    """Reads each object from the first slot that answers, the rank's own slot before the others."""
+    """Maps the parts that a slot on this node has. Of the others it fetches the bytes that are asked for."""
 
-    def __init__(self, source: FromSnapshot, slots: dict[int, Any], own: int) -> None:
-        self._source = source
-        self._slots = dict(slots)
-        self._own = own
-        self._in_flight = threading.Semaphore(_IN_FLIGHT)
+    def __init__(
+        self, snapshot: SnapshotId, holders: Mapping[int, tuple[Holder, ...]], peers: Peers, node: str
+    ) -> None:
+        self._snapshot = snapshot
+        self._holders = holders
+        self._peers = peers
+        self._node = node
+        self._mapped: dict[int, InMemory | None] = {}
+        self._failed: set[int] = set()
+        self._mapping = threading.Lock()
+        self._in_flight = threading.Semaphore(IN_FLIGHT)
+        self._turn = global_rank()
 
     def read_into(self, name: str, start: int, out: memoryview) -> None:
-        for offset in range(0, len(out), _PIECE):
-            with self._in_flight:
-                self._read_piece(name, start + offset, out[offset : offset + _PIECE])
+        rank = int(name.partition("-")[0])
+        if objects := self._map(rank):
+            objects.read_into(name, start, out)
+            return
+        slots = [holder.slot for holder in self._holders[rank]]
+        self._turn += 1  # The replicas share the work.
+        first = self._turn % len(slots)
+        for slot in slots[first:] + slots[:first]:
+            if slot not in self._failed:
+                with suppress(RayError, ObjectMissing), self._in_flight:
+                    self._fetch(slot, rank, name, start, out)
+                    return
+                self._failed.add(slot)
+        raise ObjectMissing(f"no slot has {name} of the snapshot of step {self._snapshot.step} any more")
 
-    def _read_piece(self, name: str, start: int, out: memoryview) -> None:
-        for id_ in sorted(self._source.objects[name], key=lambda id_: id_ != self._own):
-            with suppress(RayError, KeyError):
-                call = self._slots[id_].read.remote(self._source.id, name, start, start + len(out))
-                out[:] = ray.get(call, timeout=_TIMEOUT).data
-                return
-            self._slots.pop(id_, None)
-        raise ObjectMissing(f"no slot has {name} of the snapshot of step {self._source.id.step} any more")
+    def _fetch(self, slot: int, rank: int, name: str, start: int, out: memoryview) -> None:
+        read = self._peers[slot].read_object
+        fetch(lambda low, high: read.remote(self._snapshot, rank, name, start + low, start + high), out, in_flight=1)
+
+    def _map(self, rank: int) -> InMemory | None:
+        with self._mapping:
+            if rank not in self._mapped:
+                self._mapped[rank] = None
+                for slot in (holder.slot for holder in self._holders[rank] if holder.node == self._node):
+                    with suppress(RayError, ObjectMissing, OSError):
+                        part, path = self._peers.call(slot, "describe", self._snapshot, rank)
+                        self._mapped[rank] = InMemory(part.in_buffer(Buffer.shared(path, touch=False)))
+                        break
+            return self._mapped[rank]

@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
+from elastic_fsdp.checkpoint.run.requests import profile_name
 from elastic_fsdp.storage import Storage, redact
 
 _CLOSE_SECONDS = 5.0  # For uploads to end. Longer would hold up a restart.
@@ -122,7 +123,7 @@ class StepProfiler:
         self._uploads = [*(other for other in self._uploads if other.is_alive()), upload]
 
     def _upload(self, folder: tempfile.TemporaryDirectory[str], first_step: int) -> None:
-        name = f"profiles/step-{first_step:08d}-rank-{self._rank}.json.gz"
+        name = profile_name(first_step, self._rank)
         packed = io.BytesIO()
         try:
             with (

@@ -1,0 +1,119 @@
+"""The one worker of an in-process job. It runs on the calling thread, and gives the driver its turns there."""
+
+import gc
+import math
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import replace
+
+import torch
+
+from elastic_fsdp.checkpoint.format.manifest import assemble
+from elastic_fsdp.checkpoint.io.buffers import Buffer, Part
+from elastic_fsdp.checkpoint.io.reader import Checkpoint
+from elastic_fsdp.checkpoint.run.records import Commit
+from elastic_fsdp.cluster import messages
+from elastic_fsdp.cluster.console import notices_to
+from elastic_fsdp.cluster.in_process.process import group_of_one
+from elastic_fsdp.cluster.in_process.slots import LocalSlots
+from elastic_fsdp.cluster.worker.failure_report import describe_exception
+from elastic_fsdp.cluster.worker.life import serve
+from elastic_fsdp.config import Config
+from elastic_fsdp.errors import TrainingFailed
+from elastic_fsdp.recipe import Recipe
+from elastic_fsdp.training.control import Control, GenerationEnded
+from elastic_fsdp.training.engine import Engine
+from elastic_fsdp.training.reports import Notice
+
+
+class _TakingTurns(Control):
+    def __init__(self, send: Callable[[object], None], drivers_turn: Callable[[bool], None]) -> None:
+        super().__init__(send)
+        self._drivers_turn = drivers_turn
+
+    def refresh(self) -> None:
+        self._drivers_turn(False)
+        super().refresh()
+
+    def wait_for(self, condition: Callable[[], bool], timeout: float | None = None) -> None:
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while not condition() and time.monotonic() < deadline:
+            self._drivers_turn(True)
+            super().refresh()
+
+
+class LocalWorker:
+    def __init__(self, recipe: Recipe, config: Config, device_type: str, slots: LocalSlots) -> None:
+        self._recipe = recipe
+        self._config = config
+        self._device_type = device_type
+        self._slots = slots
+        self._generation = 0
+        self._outcome: Commit | Exception | None = None
+        self._users_error: Exception | None = None
+
+    def run(self, tick: Callable[[], Commit | None]) -> Commit:
+        """Run the driver's `tick` and each generation that it starts, until it has a commit or raises."""
+        self._tick = tick
+        while self._outcome is None:
+            self._drive(may_wait=True)
+            if self._slots.join and self._outcome is None:
+                with suppress(GenerationEnded), group_of_one(self._device_type):
+                    self._work(self._slots.join)
+                self._slots.leave()
+                gc.collect()  # Cycles hold the model's memory, and the group's threads and sockets.
+        outcome = self._users_error or self._outcome
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def lend(self, nbytes: int) -> Buffer:
+        return self._slots.store.lend_here(self._slots.group, nbytes)
+
+    def keep(self, step: int, part: Part) -> str | None:
+        return self._slots.store.keep(self._slots.group, messages.SnapshotId(self._generation, step), part, 1)
+
+    def _drive(self, may_wait: bool) -> None:
+        self._slots.may_wait = may_wait
+        try:
+            self._outcome = self._tick()
+        except Exception as error:
+            self._outcome = error
+        if self._outcome is not None and self._slots.control:
+            self._slots.control.end()
+
+    def _work(self, join: messages.Join) -> None:
+        tell = self._slots.tell
+        control = _TakingTurns(tell, self._drive)
+        self._slots.take_up(control)
+        self._generation = join.generation
+
+        def notify(text: str) -> None:
+            tell(Notice(text))
+
+        try:
+            with (
+                notices_to(notify),
+                closing(Engine(self._recipe, self._config, self._device_type, notify=notify)) as engine,
+            ):
+                on_gpu = self._device_type == "cuda"
+                device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+                engine.activate(device)
+                tell(messages.Built(0.0))
+                serve(engine, self._config, device, join, control, self, self._open_snapshot)
+        except Exception as error:
+            tell(self._report(error))
+        control.wait_for(lambda: False)
+
+    def _open_snapshot(self, source: messages.FromSnapshot) -> Checkpoint:
+        objects = self._slots.store.find(source.id, 0).objects
+        return Checkpoint(objects, assemble([objects.receipt], {"step": source.id.step, "world_size": 1}))
+
+    def _report(self, error: Exception) -> messages.Failed:
+        report = describe_exception(error)
+        if report.error:
+            return replace(report, error=report.error.with_traceback(error.__traceback__))
+        # The user's own error is not tried again, since whoever trains in-process wants to look at it.
+        self._users_error = error
+        return replace(report, error=TrainingFailed(report.summary))
