@@ -1,10 +1,11 @@
 """A seeded campaign of faults against one run, on a local cluster of several nodes and MinIO behind a proxy.
 
-    python -m benchmarks.chaos [--seed 0] [--faults 100]
+    python -m benchmarks.chaos [--seed 0] [--faults 100] [--every SECONDS]
 
 Each round strikes one to four times, seconds apart, so that faults also land in boots, restores and saves. The
 job must then commit a new step in time. At the end nothing may be left behind, and the weights must be those of
-an undisturbed run. The seed fixes the faults, but not the moments in the job's life that they hit.
+an undisturbed run. The seed fixes the faults, but not the moments in the job's life that they hit. With --every,
+single faults come at that interval instead, which shows the goodput at a given rate of faults.
 """
 
 import argparse
@@ -90,7 +91,7 @@ class Campaign:
 
     def strike_process(self, name, number):
         processes = sorted(job_processes(name), key=lambda process: process.pid)
-        # The oldest are those that train. Now and then a standby or a booting worker is hit instead.
+        # The oldest are those that train. Now and then a spare or a booting worker is hit instead.
         candidates = processes[:2] if self.random.random() < 0.7 else processes
         with suppress(IndexError, psutil.NoSuchProcess):
             self.random.choice(candidates).send_signal(number)
@@ -107,7 +108,7 @@ class Campaign:
         return self.strike_process("Slot", signal.SIGKILL)
 
     def kill_helper(self):
-        return self.strike_process(self.random.choice(["Mailbox", "Launcher", "TrainController"]), signal.SIGKILL)
+        return self.strike_process(self.random.choice(["TrainController", "SynchronizationActor"]), signal.SIGKILL)
 
     def join(self):
         return len(self.cluster.nodes.keys() - self.doomed) < 3 and self.cluster.add_node()
@@ -227,12 +228,13 @@ def tool(*arguments):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def conduct(campaign, faults):
+def conduct(campaign, faults, every):
     struck, recoveries, shared_memory = Counter(), [campaign.recover()], set(os.listdir("/dev/shm"))
-    while struck.total() < faults or WEIGHTS.keys() - struck.keys():
-        names, wanted = [], campaign.random.randint(1, 4)
+    began, required = time.time(), set() if every else set(WEIGHTS)
+    while struck.total() < faults or required - struck.keys():
+        names, wanted = [], 1 if every else campaign.random.randint(1, 4)
         while len(names) < wanted:
-            missing = sorted(WEIGHTS.keys() - struck.keys() - set(names)) if struck.total() >= 0.7 * faults else []
+            missing = sorted(required - struck.keys() - set(names)) if struck.total() >= 0.7 * faults else []
             [name] = campaign.random.choices([*WEIGHTS, *missing], [*WEIGHTS.values(), *[20] * len(missing)])
             if getattr(campaign, name)():
                 names.append(name)
@@ -241,6 +243,7 @@ def conduct(campaign, faults):
         recoveries.append(campaign.recover())
         campaign.check_no_commit_was_lost()
         print(f"{struck.total():4} {', '.join(names)}: a new commit after {recoveries[-1]:.0f} s", flush=True)
+        time.sleep(max(0.0, began + struck.total() * every - time.time()))
 
     campaign.proxy.heal()
     campaign.job.process.terminate()
@@ -267,6 +270,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--every", type=float, default=0.0, metavar="SECONDS")
     parser.add_argument("--keep", type=Path, help="a directory in which to leave the drivers' logs and a report")
     options = parser.parse_args()
     with ExitStack() as stack:
@@ -277,7 +281,7 @@ def main():
         campaign = Campaign(options.seed, options.keep or scratch, s3.new_bucket() + "/run", proxy)
         stack.callback(campaign.stack.close)
         stack.callback(lambda: kill_all(job.process for job in campaign.jobs))
-        struck, recoveries = conduct(campaign, options.faults)
+        struck, recoveries = conduct(campaign, options.faults, options.every)
         print(f"{struck.total()} faults under {len(campaign.jobs)} drivers: {json.dumps(struck)}")
         print(f"the longest wait for a new commit was {max(recoveries):.0f} s")
         judge(campaign)
