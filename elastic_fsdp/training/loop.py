@@ -89,6 +89,7 @@ def _snapshot(
         control.send(Notice("storage is slower than checkpoint_every, so saves are being postponed"))
     if plan.snapshot:
         saver.snapshot(metrics, save=plan.save, last=plan.halt)
+    saver.measure()
     return plan.halt
 
 

@@ -42,12 +42,12 @@ class Saver:
         self._stager = Stager()
         self._background = ThreadPoolExecutor(1, thread_name_prefix="snapshot")
         self._last: Snapshotted | None = None
-        self._nbytes = 0
+        self._nbytes: int | None = None
         self._handing_back: Future[None] | None = None
         self._borrowed: Future[Buffer] | None = None
         self._save_began = time.monotonic()
         self._orders_answered = 0
-        # The first snapshot pays for the buffer and the plan; the zero keeps it from setting the pace.
+        # The first snapshot is the slowest; the zero keeps it from setting the pace.
         self._snapshot_costs = deque([0.0], maxlen=5)
         self._next_snapshot = 0.0
         self._waited = 0.0
@@ -72,9 +72,9 @@ class Saver:
             self._handing_back.result()
         now = time.monotonic()
         room, saving = self._has_room, self._saving
-        if room and self._last and self._borrowed is None and control.permit.snapshots:
+        if room and self._nbytes is not None and self._borrowed is None and control.permit.snapshots:
             self._borrowed = self._background.submit(self._keeper.lend, self._nbytes)
-        has_buffer = room and (self._borrowed is None or self._borrowed.done())
+        has_buffer = self._borrowed is not None and self._borrowed.done()
         return Votes(
             halt=control.halt and (control.urgent or room or not saving),
             save_ordered=control.saves_ordered > self._orders_answered,
@@ -83,6 +83,11 @@ class Saver:
             saving=saving,
             save_overdue=now - self._save_began >= SAVE_TIMEOUT,
         )
+
+    def measure(self) -> None:
+        """Find the state's size, so that the first buffer too is made ready beside training. It is collective."""
+        if self._paced and self._nbytes is None:
+            self._nbytes = self._stager.size(self._engine.state(), global_rank())
 
     def before_update(self) -> None:
         """Wait until the state has been copied off the device."""

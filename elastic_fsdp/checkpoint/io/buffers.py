@@ -11,6 +11,11 @@ from typing import Any
 from elastic_fsdp.checkpoint.format.packing import Layout, Piece, Shard, lay_out
 from elastic_fsdp.checkpoint.io.writer import Staged
 
+STREAMING_BYTES = 2**20
+# glibc's memcpy goes past the cache only for blocks of about the cache's size, although a state of many smaller tensors
+# gains as much: it is copied 1.7 times as fast. Only a process that starts with this in its environment has it.
+STREAMING_COPIES = {"GLIBC_TUNABLES": f"glibc.cpu.x86_non_temporal_threshold={STREAMING_BYTES - 1}"}
+
 
 class Buffer:
     """Pages of its own, which CUDA can pin in place. Torch's pinned allocator would round up to a power of two."""

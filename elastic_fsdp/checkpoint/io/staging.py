@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 
@@ -14,8 +15,9 @@ from elastic_fsdp.checkpoint.format import values
 from elastic_fsdp.checkpoint.format.manifest import Entry, Key, State, catalogue, dotted, is_key
 from elastic_fsdp.checkpoint.format.packing import Shard, changing_keys, is_optimizer_state, lay_out
 from elastic_fsdp.checkpoint.format.spec import MAX_NESTING
-from elastic_fsdp.checkpoint.io.buffers import Buffer, Part, TensorPlan
+from elastic_fsdp.checkpoint.io.buffers import STREAMING_BYTES, Buffer, Part, TensorPlan
 from elastic_fsdp.checkpoint.io.local_shards import ShardLocator, entry_for, is_dense, is_writer
+from elastic_fsdp.checkpoint.io.read_plan import raw_bytes
 from elastic_fsdp.checkpoint.io.writer import Staged
 from elastic_fsdp.errors import CheckpointError
 
@@ -60,6 +62,27 @@ class Stager:
     @torch.no_grad()
     def stage_into(self, borrow: Callable[[int], Buffer], state: State, rank: int) -> tuple[Part, Callable[[], None]]:
         """`borrow` gives a buffer of at least that size. The function in the result waits for the device's copy."""
+        keys, items = self._follow(state, rank)
+        plan = self._plan
+        self._values = {keys[n]: values.dump(dotted(keys[n]), items[n], self._values.get(keys[n])) for n in plan.opaque}
+        buffer = borrow(plan.tensors.starts[-1])
+        ready = self._copy([(keys[shard.entry], items[shard.entry]) for shard in plan.shards], buffer)
+        return Part(rank, plan.tensors, dict(zip(plan.opaque, self._values.values(), strict=True))), ready
+
+    @torch.no_grad()
+    def size(self, state: State, rank: int) -> int:
+        """That of the buffer which `stage_into` would ask for."""
+        self._follow(state, rank)
+        return self._plan.tensors.starts[-1]
+
+    def wait(self) -> None:
+        """Make the GPU, not the host, wait for the copy. Call it before weights or optimizer state change."""
+        for device, event in self._pending.items():
+            torch.cuda.current_stream(device).wait_event(event)
+        self._pending = {}
+
+    def _follow(self, state: State, rank: int) -> tuple[list[Key], list[Any]]:
+        """Make a new plan if the state needs one. Returns its keys and its items."""
         owned = {key for key, item in state.items() if isinstance(item, values.Owned)}
         state = state | {key: state[key].value for key in owned}
         keys, items = list(state), list(state.values())
@@ -69,17 +92,7 @@ class Stager:
             self._views = {}
             self._plan = _make_plan(state, rank, owned)
             self._signature = signature
-        plan = self._plan
-        self._values = {keys[n]: values.dump(dotted(keys[n]), items[n], self._values.get(keys[n])) for n in plan.opaque}
-        buffer = borrow(plan.tensors.starts[-1])
-        ready = self._copy([(keys[shard.entry], items[shard.entry]) for shard in plan.shards], buffer)
-        return Part(rank, plan.tensors, dict(zip(plan.opaque, self._values.values(), strict=True))), ready
-
-    def wait(self) -> None:
-        """Make the GPU, not the host, wait for the copy. Call it before weights or optimizer state change."""
-        for device, event in self._pending.items():
-            torch.cuda.current_stream(device).wait_event(event)
-        self._pending = {}
+        return keys, items
 
     def _own_buffer(self, size: int) -> Buffer:
         if self._own is None or not size <= len(self._own.memory) <= 2 * size + mmap.PAGESIZE:
@@ -103,7 +116,7 @@ class Stager:
         for view, (key, tensor) in zip(self._views_of(buffer), tensors, strict=True):
             local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
             if not local.is_cuda:
-                view.copy_(local)
+                _copy_on_host(view, local)
             # Only the optimizer step changes these. A buffer may change in the very next forward pass.
             elif local is not tensor or tensor.requires_grad or is_optimizer_state(key):
                 later.setdefault(local.device, []).append((view, local))
@@ -138,6 +151,15 @@ class Stager:
             event.record(stream)
         self._pending[device] = event
         return event
+
+
+def _copy_on_host(view: torch.Tensor, tensor: torch.Tensor) -> None:
+    # torch's loop reads each line of the target into the cache first. For a long block, libc's memcpy does not.
+    source = raw_bytes(tensor.detach()) if view.nbytes >= STREAMING_BYTES and torch.get_num_threads() == 1 else None
+    if source is None:
+        view.copy_(tensor)
+    else:
+        np.copyto(view.view(-1).view(torch.uint8).numpy(), np.frombuffer(source, np.uint8))
 
 
 def _pin(buffer: Buffer) -> None:

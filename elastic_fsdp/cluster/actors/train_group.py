@@ -4,12 +4,17 @@ Ray Train's actors belong to the process that calls `fit()`, and its controller 
 needs nothing outside its node, and ends with its slot.
 """
 
+import functools
+import gc
+import importlib
+import os
 import tempfile
 import uuid
 from typing import Any
 
 import ray
 
+from elastic_fsdp.checkpoint.io.buffers import STREAMING_COPIES
 from elastic_fsdp.cluster.actors.actor_options import NODE_LABEL
 from elastic_fsdp.cluster.messages import BootGroup, GroupEnded
 
@@ -30,6 +35,16 @@ def train_environment(*, watch_preemption: bool) -> dict[str, str]:
     }
 
 
+@functools.cache
+def _import_ray_train() -> None:
+    gc.disable()  # Collections would walk the imports again and again, and Ray asks for one every ten seconds.
+    try:
+        importlib.import_module("ray.train")
+        gc.freeze()
+    finally:
+        gc.enable()
+
+
 def run_group(driver: str, order: BootGroup, threads: int) -> GroupEnded:
     """Returns once a worker has died, or been killed."""
 
@@ -40,6 +55,7 @@ def run_group(driver: str, order: BootGroup, threads: int) -> GroupEnded:
         run_worker(driver, order)
 
     try:
+        _import_ray_train()
         _fit(work, order, threads)
     except Exception as failure:
         causes = [str(error) for error in getattr(failure, "worker_failures", {}).values()]
@@ -66,6 +82,7 @@ def _fit(work: Any, order: BootGroup, threads: int) -> None:
             unused = ("DatasetsCallback", "PlacementGroupCleanerCallback")
             return [each for each in super()._create_default_callbacks() if type(each).__name__ not in unused]
 
+    tuning = {name: os.environ.get(name, value) for name, value in STREAMING_COPIES.items()}
     with tempfile.TemporaryDirectory(prefix="elastic-fsdp-") as unused_results:
         Trainer(
             work,
@@ -80,6 +97,6 @@ def _fit(work: Any, order: BootGroup, threads: int) -> None:
                 storage_path=unused_results,
                 # The driver decides whether and where to start others.
                 failure_config=FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0),
-                worker_runtime_env={"env_vars": {"OMP_NUM_THREADS": str(threads)}},
+                worker_runtime_env={"env_vars": {"OMP_NUM_THREADS": str(threads), **tuning}},
             ),
         ).fit()
