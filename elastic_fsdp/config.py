@@ -68,7 +68,7 @@ class Config(BaseModel):
     node_labels: dict[str, str] = {}
     """Use only nodes that match this Ray label selector."""
     standby: bool = True
-    """Keep a second set of workers warm, to take over after a crash."""
+    """Keep a spare process for each worker, to take over after a crash."""
     snapshot_every: NonNegativeInt | None = None
     """Steps between in-memory snapshots. By default as often as 3% of the time allows; 0 turns them off."""
     hang_timeout: _Positive | None = None
