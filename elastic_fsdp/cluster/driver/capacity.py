@@ -20,6 +20,7 @@ _MAX_PAUSE_SURPLUS = 600.0
 _PAUSE_UNFIT_NODE = 60.0
 _FIRST_REMINDER = 10.0  # A new job says nothing of waiting while its first slots may still be starting.
 _REMINDER = 60.0
+_NODES_REMEMBERED = 16  # Beyond those in use. A node whose slots were given back is not announced a second time.
 
 
 class Capacity:
@@ -43,6 +44,8 @@ class Capacity:
 
     def take(self, answers: Mapping[int, Answer | SlotLost], now: float, *, trained: bool) -> Iterator[SlotEvent]:
         """Yield the slots that have been lost. Until the job has `trained`, an unfit node is the user's mistake."""
+        if len(self._hosts) > 2 * len(self._pool.locations) + _NODES_REMEMBERED:
+            self._hosts = {location.node: location.host for location in self._pool.locations.values()}
         for event in self._pool.take(answers, now):
             if problem := self._why_unfit(event):
                 if not trained:

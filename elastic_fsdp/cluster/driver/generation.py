@@ -34,6 +34,8 @@ class Generation:
     symptom: Fault | None = None  # A failed collective, while its cause may yet show.
 
     def __post_init__(self) -> None:
+        if self.source:
+            self.step = self.source.step if isinstance(self.source, Commit) else self.source.id.step
         self.rank_at = {worker.slot: rank for rank, worker in enumerate(self.workers)}
         self.slots = frozenset(self.rank_at)
         self.groups = {worker.group for worker in self.workers}

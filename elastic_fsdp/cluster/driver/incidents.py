@@ -131,12 +131,12 @@ class Incidents:
 
     def poll(self, now: float) -> None:
         """Look for hangs, and give the verdict on a generation that is rid of its workers."""
-        if (generation := self._manager.poll(now)) and generation.symptom:
-            self._report(generation, generation.symptom, now)
+        if (generation := self._manager.poll(now)) and (symptom := generation.symptom):
+            self._report(generation, symptom, now)
             # With no rank to blame it is laid to the nodes that were added, which a firewall may cut off.
             nodes = {group.node for group in generation.groups}
             for node in nodes - self._workers.proven if nodes & self._workers.proven else ():
-                self._health.record(replace(generation.symptom, node=node), generation.slots, now, is_try=False)
+                self._health.record(replace(symptom, node=node), generation.slots, now, is_try=False)
         if now >= self._next_look:
             self._next_look = now + _LOOK_SECONDS
             if generation := self._manager.running:

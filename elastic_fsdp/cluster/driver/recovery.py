@@ -86,7 +86,9 @@ class Recovery:
 
     @property
     def _pinned(self) -> list[Snapshot]:
-        return [*self.saves.wanted, self._restoring] if self._restoring else self.saves.wanted
+        attempt = self.saves.tracker.attempt
+        pinned = [*self.saves.wanted, self._restoring, attempt.snapshot if attempt else None]
+        return [each for each in dict.fromkeys(pinned) if each]
 
     def needed_replicas(self) -> Sequence[Collection[int]]:
         """Sets of slots of which one each must stay."""
@@ -175,14 +177,14 @@ class Recovery:
             self.saves.want(unsaved, afterwards=True)
         if lost := self.saves.poll(now, ending=ending):
             self._bus.warn(f"step {lost.id.step} is one to keep, but was lost before it was saved, so it is redone")
-            self.snapshots.drop([each for each in self.snapshots.held if each.id > lost.id])
+            self.snapshots.drop([each for each in self.snapshots.held if each.id.step >= lost.id.step])
         if self.latest:
             self._begins_again = False
         if self._rollback and not self.saves.busy:
             self._rewind(self._rollback)
         training = generation is not None and generation.restored and not generation.took_last_snapshot
         self.snapshots.tidy(self._pinned, self.committed_step, training=training)
-        return lost is not None
+        return lost is not None and generation is not None and generation.step >= lost.id.step
 
     def _note_room(self, problem: str | None) -> None:
         if problem and self.snapshots.enabled:

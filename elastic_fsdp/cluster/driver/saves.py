@@ -78,10 +78,11 @@ class Saves:
             self._afterwards = snapshot if afterwards else None
             self.soon = None
 
-    def abandon(self) -> None:
-        """Save none of the present snapshots, but for one that is already on its way."""
-        self.wanted = []
-        if self.tracker.attempt and self.tracker.attempt.awaits_retry:
+    def abandon(self, from_step: int = 0) -> None:
+        """Save none of the present snapshots from that step on, but for one that is already on its way."""
+        self.wanted = [each for each in self.wanted if each.id.step < from_step]
+        attempt = self.tracker.attempt
+        if attempt and attempt.awaits_retry and attempt.step >= from_step:
             self.tracker.finish(committed=False)
 
     def poll(self, now: float, *, ending: bool) -> Snapshot | None:
@@ -103,11 +104,11 @@ class Saves:
         for snapshot in list(self.wanted):
             if snapshot not in self._snapshots.held and (not self._is_in_flight(snapshot) or _needs_slots(attempt)):
                 if self._is_kept(snapshot):
-                    self.abandon()
+                    self.abandon(snapshot.id.step)
                     return snapshot
                 self.wanted.remove(snapshot)
                 self.soon = "the last save was lost with its slots"
-        if self.wanted and attempt is None:
+        if self.wanted and self.tracker.attempt is None:
             self.tracker.begin(self.wanted[0], self._bad_steps.history(self.wanted[0].id.step), now)
         return None
 
@@ -162,4 +163,4 @@ class Saves:
 
 
 def _needs_slots(attempt: Attempt | None) -> bool:
-    return attempt is not None and attempt.awaits_retry and any(report.error for report in attempt.reports.values())
+    return attempt is not None and any(report.error for report in attempt.reports.values())

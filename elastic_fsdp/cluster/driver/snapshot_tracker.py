@@ -37,6 +37,7 @@ class SnapshotTracker:
         self.decided = SnapshotId(-1, -1)
         self._pool = pool
         self._parts: dict[SnapshotId, dict[int, Snapshotted]] = {}
+        self._remnants: list[Snapshot] = []  # No longer whole or of use, but their parts are being uploaded.
         self._retained: Retain | None = None
         pool.on_release.append(self._forget)
 
@@ -68,11 +69,12 @@ class SnapshotTracker:
         useful = [each for each in self.held if each.id.step >= committed_step and (self.enabled or not training)]
         needed = {*pinned, *useful[-1:]}
         fallback = [each for each in useful if each.replicated and self.enabled][-1:]
-        shards = sum(each.shards for each in self.held if each in needed or each in fallback)
+        shards = sum(each.shards for each in needed.union(fallback))
         if shards < MAX_SHARDS or not training or any(each.copying for each in useful[-1:]):
             needed.update(fallback)
         self.held = [each for each in self.held if each in needed]
-        retain = Retain(frozenset(each.id for each in self.held), self.decided, self._room)
+        self._remnants = [each for each in pinned if each not in self.held]
+        retain = Retain(frozenset(each.id for each in needed), self.decided, self._room)
         if retain != self._retained:
             self._retained = retain
             for slot in self._pool.locations:
@@ -82,18 +84,16 @@ class SnapshotTracker:
         """Whether the slots can take one more. An `urgent` one does not wait for saves to free the room."""
         if any(each.copying for each in self.held):
             return False
-        return sum(each.shards for each in self.held) < self._room or (urgent and self.enabled)
+        return self._shards < self._room or (urgent and self.enabled)
 
     def replicate(self, snapshot: Snapshot, pinned: Collection[Snapshot]) -> None:
         """Copy each part to another node, if that leaves room for the snapshots to come."""
-        lasting = sum(each.shards for each in self.held if each in pinned and each is not snapshot)
-        if self.enabled and lasting + 2 < MAX_SHARDS and sum(each.shards for each in self.held) < MAX_SHARDS:
-            partner = partners(self._pool.staying)
-            others = itertools.cycle(self._pool.staying)
-            targets = [
-                partner.get(own) if own in self._pool.staying else next(others, None) for [own] in snapshot.replicas
-            ]
-            self._copy(snapshot, {rank: target for rank, target in enumerate(targets) if target is not None})
+        lasting = sum(each.shards for each in pinned if each is not snapshot)
+        if self.enabled and lasting + 2 < MAX_SHARDS and self._shards < MAX_SHARDS:
+            # Slots that are leaving take a copy too, or those that stay would get two.
+            owners = [own for [own] in snapshot.replicas]
+            partner = partners(self._pool.staying | {own: self._pool.locations[own].node for own in owners})
+            self._copy(snapshot, {rank: partner[own] for rank, own in enumerate(owners) if partner})
 
     def stranded(self, snapshot: Snapshot) -> list[int]:
         """The ranks whose parts only slots that are leaving have."""
@@ -134,6 +134,10 @@ class SnapshotTracker:
         return [
             [slot] for each in self.held for (_, target), source in each.copying.items() for slot in (source, target)
         ]
+
+    @property
+    def _shards(self) -> int:
+        return sum(each.shards for each in (*self.held, *self._remnants))
 
     @property
     def _room(self) -> int:

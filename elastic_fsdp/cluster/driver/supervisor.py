@@ -181,6 +181,7 @@ class Supervisor:
                 self.pool.send(slot, messages.Dismiss(group))
 
     def _from_worker(self, worker: Worker, message: object) -> None:
+        current = self.manager.current
         generation = self.manager.running if worker.state is State.BUSY else None
         match message:
             case messages.CheckIn():
@@ -198,14 +199,14 @@ class Supervisor:
             case messages.Spent():
                 self.incidents.spent(worker, message.reason, self.now)
             case messages.Failed(error=CheckpointDamaged()) if (
-                generation and generation.source and not generation.restored
+                worker.state is State.BUSY and current and current.source and not current.restored
             ):
-                self.recovery.unreadable(generation.source, str(message.error))
-                self.manager.end(generation, self.now)
+                if generation:  # Otherwise another rank has said the same, or a lost slot explains it.
+                    self.recovery.unreadable(current.source, str(message.error))
+                    self.manager.end(generation, self.now)
             case messages.Failed():
                 self.incidents.raised(worker, message, self.now)
             case messages.Output() | reports.Notice() | reports.Profiled():
-                current = self.manager.current
                 self.reporter.relay(worker, current.rank_of(worker.slot, worker.group.id) if current else None, message)
             case _ if generation:
                 self._from_rank(generation, generation.rank_at[worker.slot], message)
@@ -315,6 +316,7 @@ class Supervisor:
                 source = self.recovery.source()
                 partial = source is None or (isinstance(source, Commit) and "model" in self.config.allow_changes)
                 generation = self.manager.start(slots, source, self.recovery.skip, self.now, restores_all=not partial)
+                self.incidents.limit.rounds = math.ceil(self._micro_batches / generation.size)
                 self.reporter.formed(generation)
             case actions.Halt(urgent=urgent) if generation:
                 self.reporter.cause = self._cause_of_halt(generation)

@@ -24,13 +24,14 @@ _PLUMBING = re.compile(r"/torch/|/lib/python3\.\d+/(?!site-packages/|dist-packag
 
 
 class HangLimit:
-    """Seconds that a step may take: `fixed`, or ten times the slowest recent step."""
+    """Seconds that a step may take: `fixed`, or ten times the slowest recent step, scaled up after a shrink."""
 
     def __init__(self, fixed: float | None) -> None:
+        self.rounds = 1  # The micro-batches that a rank now takes in a step.
         self._fixed = fixed
-        self._steps: deque[float] = deque(maxlen=_STEPS_REMEMBERED)
+        self._steps: deque[tuple[float, int]] = deque(maxlen=_STEPS_REMEMBERED)  # The seconds and the rounds of each.
+        self._stand_in = (0.0, 1)  # The last first step or step beside a boot.
         self._first_step = 0.0
-        self._beside_a_boot = 0.0
         self._floor = SHORTEST_LIMIT
         self._steps_since_relaxed = 0
         self.starting = STARTING_LIMIT  # Seconds that a boot, a restore or a first step may take.
@@ -40,20 +41,19 @@ class HangLimit:
 
     @property
     def seconds(self) -> float:
-        return self._fixed or max(
-            self._floor, _FACTOR * max(self._steps, default=self._beside_a_boot or self._first_step)
-        )
+        steps = self._steps or [self._stand_in]
+        slowest = max(seconds * max(1, self.rounds / rounds) for seconds, rounds in steps)
+        return self._fixed or max(self._floor, _FACTOR * slowest)
 
     def observe(self, seconds: float, *, first: bool, beside_a_boot: bool = False) -> None:
         """A boot takes processors from the steps beside it, so those count only while no other has been seen."""
         if first:
             self._first_step = seconds
             self.starting = max(self.starting, _FACTOR * seconds)
+        if first or beside_a_boot:
+            self._stand_in = (seconds, self.rounds)
             return
-        if beside_a_boot:
-            self._beside_a_boot = seconds
-            return
-        self._steps.append(seconds)
+        self._steps.append((seconds, self.rounds))
         self._steps_since_relaxed += 1
         if self._steps_since_relaxed == _STEPS_REMEMBERED:
             self._floor = SHORTEST_LIMIT
