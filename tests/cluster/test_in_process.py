@@ -19,9 +19,9 @@ import torch.distributed as dist
 from elastic_fsdp import load_full
 from elastic_fsdp.checkpoint.run.log import RunLog
 from elastic_fsdp.cluster.in_process.process import group_of_one
+from elastic_fsdp.cluster.slot import snapshots
 from elastic_fsdp.errors import ConfigError, RecipeError, StorageUnavailable, TakenOver
 from elastic_fsdp.storage import Storage
-from elastic_fsdp.training import saver
 from tests.support import workload
 from tests.support.cluster import ROOT
 from tests.support.in_process import fit, of_kind
@@ -108,7 +108,7 @@ def test_a_kept_step_is_saved_after_an_outage(run, monkeypatch):
         monkeypatch.undo()
         raise StorageUnavailable("the storage did not answer")
 
-    monkeypatch.setattr(saver, "write", write)
+    monkeypatch.setattr(snapshots, "write", write)
     events = fit(run, steps=5, keep_every=2)
     assert any("is tried again" in event.message for event in events)
     assert saved_steps(run) == [2, 4, 5]

@@ -8,47 +8,48 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from elastic_fsdp import Config
-from elastic_fsdp.cluster.actors.ray_launcher import first_casualty
-from elastic_fsdp.cluster.actors.slot import shortfall
+from elastic_fsdp.cluster.actors.train_group import own_death
 from elastic_fsdp.cluster.driver.connection import on_loopback
-from elastic_fsdp.cluster.driver.generation import match_slots
-from elastic_fsdp.cluster.driver.snapshot_tracker import choose_replicas
 from elastic_fsdp.cluster.hardware import choose_hardware
 from elastic_fsdp.cluster.interfaces import Hardware
-from elastic_fsdp.cluster.worker.main import device_index
+from elastic_fsdp.cluster.policy.placement import order_ranks, partners
+from elastic_fsdp.cluster.slot.snapshots import shortfall
+from elastic_fsdp.cluster.worker.service import device_index
 from elastic_fsdp.distributed.memory import usage
 from elastic_fsdp.errors import ConfigError
 
 
-@given(st.lists(st.sampled_from("abcd"), min_size=1, max_size=12), st.sets(st.sampled_from("abcd")))
-def test_every_part_is_kept_on_two_nodes_that_stay(nodes, leaving):
-    staying = {slot: node for slot, node in enumerate(nodes) if node not in leaving}
-    replicas = choose_replicas(range(len(nodes)), staying)
-    if not staying:
-        assert replicas is None
+NODES = st.lists(st.sampled_from("abcd"), min_size=1, max_size=12).map(lambda nodes: dict(enumerate(nodes)))
+
+
+@given(NODES)
+def test_every_slot_has_a_partner_on_another_node_and_they_share_the_load(nodes):
+    chosen = partners(nodes)
+    if len(set(nodes.values())) == 1:
+        assert chosen == {}
         return
-    for own, slots in enumerate(replicas):
-        assert len({staying[slot] for slot in slots}) == len(slots) == min(2, len(set(staying.values())))
-        assert own not in staying or slots[0] == own
+    assert chosen.keys() == nodes.keys()
+    assert all(nodes[slot] != nodes[partner] for slot, partner in chosen.items())
+    if 2 * max(Counter(nodes.values()).values()) <= len(nodes):
+        assert set(chosen.values()) == nodes.keys()
 
 
-@given(st.integers(2, 8), st.integers(1, 8))
-def test_on_equal_nodes_each_slot_keeps_exactly_one_replica(nodes, per_node):
-    staying = {slot: f"node-{slot // per_node}" for slot in range(nodes * per_node)}
-    load = Counter(slot for slots in choose_replicas(list(staying), staying) for slot in slots)
-    assert set(load.values()) == {2}
+@given(NODES, st.lists(st.integers(0, 15), unique=True))
+def test_every_slot_gets_one_rank_beside_those_of_its_node(nodes, before):
+    ordered = order_ranks(nodes, before)
+    assert sorted(slot for slots in ordered for slot in slots) == list(nodes)
+    assert sorted(node for slots in ordered for node in {nodes[slot] for slot in slots}) == sorted({*nodes.values()})
 
 
-def test_workers_meet_their_slots_however_ray_orders_the_ranks():
-    workers = {0: "b", 1: "a", 2: "a"}
-    assert match_slots(workers, {7: "a", 3: "b", 5: "a"}) == (3, 5, 7)
+def test_a_new_node_takes_the_ranks_of_the_one_that_it_replaces():
+    nodes = {0: "a", 1: "a", 4: "c", 5: "c", 6: "new", 7: "new"}
+    assert order_ranks(nodes, before=[4, 5, 2, 3, 0, 1]) == [[4, 5], [6, 7], [0, 1]]
 
 
 def test_the_workers_that_ray_train_ended_are_not_blamed():
     ended, crashed = "The actor is dead because it was killed by `ray.kill`.", "Worker exit type: SYSTEM_ERROR"
-    assert first_casualty({0: ended, 1: "", 2: crashed}) == (2, crashed)
-    assert first_casualty({0: ended, 1: ""}) == (1, "")
-    assert first_casualty({0: ended}) is None
+    assert own_death([ended, crashed]) == crashed
+    assert own_death([ended]) == ""
 
 
 def test_a_gpu_is_found_among_the_visible_ones():
@@ -93,8 +94,9 @@ def test_a_local_cluster_takes_the_loopback_address(monkeypatch):
         assert ray.util.get_node_ip_address() == "127.0.0.1"
 
 
-def test_ray_trains_controller_need_not_import_torch():
-    check = "import sys; from elastic_fsdp.cluster.actors import launcher, process_group; exit('torch' in sys.modules)"
+def test_a_slot_and_a_worker_that_checks_in_need_not_import_torch():
+    modules = "elastic_fsdp.cluster.actors.slot_actor, elastic_fsdp.cluster.worker.main"
+    check = f"import sys, {modules}; exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 
 

@@ -1,153 +1,157 @@
-"""The loop on real gloo ranks, with a stand-in for the driver that acts on each rank's own reports."""
+"""The loop on real gloo ranks, each with a real store of snapshots, and a stand-in for the driver."""
 
 import pickle
 import threading
+from contextlib import closing
 from dataclasses import replace
 
+import pytest
 import torch
 import torch.distributed as dist
 
 from elastic_fsdp import Config
 from elastic_fsdp.checkpoint.format.manifest import assemble
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
-from elastic_fsdp.errors import StorageError
+from elastic_fsdp.cluster.messages import Saved, SnapshotId, Upload
+from elastic_fsdp.cluster.slot.snapshots import SnapshotStore
 from elastic_fsdp.storage import Storage
 from elastic_fsdp.training import loop
 from elastic_fsdp.training import saver as saver_module
-from elastic_fsdp.training.control import Control
+from elastic_fsdp.training.control import Control, GenerationEnded, Permit
 from elastic_fsdp.training.engine import Engine
-from elastic_fsdp.training.reports import Evaluated, Halted, Notice, Saved, Saving
+from elastic_fsdp.training.reports import Evaluated, Halted, Notice, Snapshotted
 from elastic_fsdp.training.saver import Saver
 from tests.support import workload
 from tests.support.ranks import run_ranks
 
 
-def train(run, after_step=lambda step, control, reports: None, settle=True, **settings):
-    """Returns this rank's reports, with ("snapshot", step) for each snapshot."""
-    reports = []
+class Driver:
+    """One rank's driver and keeper. With `slow`, a save stays in flight, and with `crowded` it leaves no room."""
 
-    def send(report):
-        reports.append(report)
-        if isinstance(report, Saved) and settle:
-            control.settle(report.directory)
+    def __init__(self, run, slow, crowded):
+        self.reports = []
+        self.control = Control(self.hear)
+        self.control.allow(Permit(room=True))
+        self.store = SnapshotStore(run)
+        self.slow = slow
+        self.crowded = crowded
 
-    class Driver:
+    def lend(self, nbytes):
+        return self.store.lend_here(0, nbytes)
+
+    def keep(self, step, part):
+        return self.store.keep(0, SnapshotId(0, step), part, 1)
+
+    def hear(self, report):
+        self.reports.append(report)
+        if isinstance(report, Snapshotted):
+            if report.save:
+                order = Upload(SnapshotId(0, report.step), dist.get_rank(), f"step-{report.step}")
+                self.reports.append(self.store.uploader(order)())
+            saving = self.slow and (report.save or self.control.permit.saving)
+            self.permit(after=report.step, saving=saving, room=not (saving and self.crowded))
+
+    def permit(self, **changes):
+        self.control.allow(replace(self.control.permit, **changes))
+
+
+def train(run, script=lambda step, driver: None, slow=False, crowded=False, **settings):
+    """Returns this rank's reports. `script` runs at the end of each step, after the rank has voted."""
+    driver = Driver(run, slow, crowded)
+
+    class Script:
         def after_step(self, step):
-            after_step(step, control, reports)
+            driver.saver.wait_for_slot()  # So the next vote knows of every earlier snapshot.
+            script(step, driver)
 
-    control = Control(send)
     recipe = replace(
         workload.recipe(),
         eval_data=lambda: torch.utils.data.Subset(workload.Counting(), range(5)),
-        extras=lambda model: {"driver": Driver()},
+        extras=lambda model: {"script": Script()},
     )
     config = Config(run=run, loaders=0, **({"steps": 9} | workload.SETTINGS | settings))
     engine = Engine(recipe, config, "cpu", notify=print)
     engine.initialize()
-    saver = Saver(engine, Storage(run), control, paced=False, on_cpu=True)
-    saver.keep_snapshot = lambda staged, step, metrics, blocked: reports.append(("snapshot", step))
-    loop.train(engine, config, control, saver)
-    if settle:
-        control.wait_for(lambda: not saver.saving)
-    return reports
+    driver.saver = Saver(engine, driver, driver.control, paced=False, on_cpu=True)
+    with closing(driver.store), closing(driver.saver):
+        loop.train(engine, config, driver.control, driver.saver, torch.device("cpu"))
+    return driver.reports
 
 
-def steps_of(reports, kind):
-    if kind == "snapshot":
-        return [report[1] for report in reports if isinstance(report, tuple)]
-    return [report.step for report in reports if isinstance(report, kind)]
+def steps_of(reports, kind, **fields):
+    return [each.step for each in reports if isinstance(each, kind) and fields.items() <= vars(each).items()]
 
 
 def test_saves_and_evaluations_follow_their_schedules_and_hold_their_own_step(tmp_path):
     ranks = run_ranks(2, train, tmp_path, checkpoint_every=4, keep_every=7, eval_every=3, keep_best="loss")
-    assert steps_of(ranks[0], Saving) == steps_of(ranks[1], Saving) == [3, 4, 6, 7, 8]
+    assert [steps_of(reports, Snapshotted, save=True) for reports in ranks] == [[3, 4, 6, 7, 8, 9]] * 2
     assert steps_of(ranks[0], Evaluated) == [3, 6, 9]
-    assert [save.step for save in ranks[0] if isinstance(save, Saving) and "eval/loss" in save.metrics] == [3, 6]
+    snapshots = [report for report in ranks[0] if isinstance(report, Snapshotted)]
+    assert [snapshot.step for snapshot in snapshots if "eval/loss" in snapshot.metrics] == [3, 6, 9]
 
-    directory = next(save.directory for save in ranks[0] if isinstance(save, Saving) and save.step == 4)
     saved = [report for reports in ranks for report in reports if isinstance(report, Saved)]
-    manifest = assemble([pickle.loads(report.receipt) for report in saved if report.directory == directory], {})
+    manifest = assemble([pickle.loads(report.receipt) for report in saved if report.directory == "step-4"], {})
     expected = workload.undisturbed(4)
-    found = Checkpoint(Storage(tmp_path).child(directory), manifest).read(expected)
+    found = Checkpoint(Storage(tmp_path).child("step-4"), manifest).read(expected)
     assert all(torch.equal(found[key], expected[key]) for key in expected)
 
 
 def test_orders_take_effect_once_every_rank_has_them(tmp_path):
-    def orders_arrive_late_on_rank_1(step, control, reports):
+    def orders_arrive_late_on_rank_1(step, driver):
         if step == 1 + dist.get_rank():
-            control.order_save()
+            driver.control.order_save()
         if step == 4 + 2 * dist.get_rank():
-            control.wait_for(lambda: control.settled)
-            control.order_halt(urgent=False)
+            driver.control.order_halt(urgent=False)
 
     for reports in run_ranks(2, train, tmp_path, orders_arrive_late_on_rank_1, snapshot_every=2):
-        assert steps_of(reports, Saving) == [3]
-        assert steps_of(reports, Halted) == [7]
-        assert {2, 7} <= set(steps_of(reports, "snapshot"))
+        assert steps_of(reports, Snapshotted) == [2, 3, 4, 6, 7]
+        assert steps_of(reports, Snapshotted, save=True) == [3]
+        assert steps_of(reports, Halted) == steps_of(reports, Snapshotted, last=True) == [7]
 
 
-def test_slow_storage_postpones_saves_and_never_queues_them(tmp_path):
+def test_slow_storage_postpones_saves_and_holds_up_no_snapshot(tmp_path):
+    def script(step, driver):
+        if step == 7:
+            driver.permit(saving=False)
+
     def job():
-        def commit_lands_at_step_7(step, control, reports):
-            if step == 7:
-                while not (saved := [report for report in reports if isinstance(report, Saved)]):
-                    threading.Event().wait(0.01)
-                control.settle(saved[0].directory)
-
         saver_module.SAVE_TIMEOUT = 0
-        return train(tmp_path, commit_lands_at_step_7, settle=False, checkpoint_every=3)
+        return train(tmp_path, script, slow=True, checkpoint_every=3, snapshot_every=1)
 
     for reports in run_ranks(2, job):
-        assert steps_of(reports, Saving) == [3, 8]
+        assert steps_of(reports, Snapshotted) == list(range(1, 10))
+        assert steps_of(reports, Snapshotted, save=True) == [3, 8, 9]
         assert any("postponed" in report.text for report in reports if isinstance(report, Notice))
 
 
-def test_only_an_urgent_halt_interrupts_a_save(tmp_path):
-    def halts(step, control, reports):
-        if step in (5, 7):
-            control.order_halt(urgent=step == 7)
+def test_only_an_urgent_halt_stops_while_a_save_leaves_no_room(tmp_path):
+    def script(step, driver):
+        if step in (6, 7):
+            driver.control.order_halt(urgent=step == 7)
+        if step == 8:
+            driver.permit(room=True)
 
-    [reports] = run_ranks(1, train, tmp_path, halts, settle=False, checkpoint_every=5, steps=20)
-    assert steps_of(reports, Halted) == steps_of(reports, "snapshot") == [8]
-
-
-def test_a_failed_upload_is_reported_and_training_goes_on(tmp_path):
-    (tmp_path / "checkpoints").write_text("a file where the directory should be")
-    [reports] = run_ranks(1, train, tmp_path, checkpoint_every=4)
-    failures = [(report.receipt, type(report.error)) for report in reports if isinstance(report, Saved)]
-    assert failures == [(None, StorageError)] * 2
-    assert steps_of(reports, Halted) == [9]
+    settings = {"checkpoint_every": 5, "snapshot_every": 1, "steps": 20}
+    [reports] = run_ranks(1, train, tmp_path, script, slow=True, crowded=True, **settings)
+    assert steps_of(reports, Snapshotted) == [1, 2, 3, 4, 5, 8]
+    assert steps_of(reports, Halted) == [8]
 
 
-def test_a_failed_save_of_a_kept_step_is_uploaded_again_with_that_steps_state(tmp_path):
-    obstacle = tmp_path / "checkpoints"
-    obstacle.write_text("a file where the directory should be")
+def test_without_snapshots_the_state_is_copied_only_to_be_saved(tmp_path):
+    def script(step, driver):
+        driver.permit(snapshots=False)
 
+    [reports] = run_ranks(1, train, tmp_path, script, checkpoint_every=4, snapshot_every=2)
+    assert steps_of(reports, Snapshotted) == steps_of(reports, Snapshotted, save=True) == [4, 8, 9]
+
+
+def test_a_rank_that_waits_for_room_can_be_told_to_leave(tmp_path):
     def job():
-        reports = []
+        def script(step, driver):
+            driver.permit(room=False)
+            threading.Timer(0.2, driver.control.end).start()
 
-        def wait_for_uploads(count):
-            while sum(isinstance(report, Saved) for report in reports) < count:
-                threading.Event().wait(0.01)
+        with pytest.raises(GenerationEnded):
+            train(tmp_path, script, snapshot_every=1)
 
-        control = Control(reports.append)
-        config = Config(run=tmp_path, loaders=0, steps=7, keep_every=4, snapshot_every=1, **workload.SETTINGS)
-        engine = Engine(workload.recipe(), config, "cpu", notify=print)
-        engine.initialize()
-        saver = Saver(engine, Storage(tmp_path), control, paced=False, on_cpu=True)
-        saver.keep_snapshot = lambda staged, step, metrics, blocked: reports.append(("snapshot", step))
-        loop.train(engine, config, control, saver)
-        wait_for_uploads(1)
-        obstacle.unlink()
-        saver.upload()
-        wait_for_uploads(2)
-        return reports
-
-    [reports] = run_ranks(1, job)
-    failed, saved = (report for report in reports if isinstance(report, Saved))
-    assert failed.error and failed.directory == saved.directory
-    assert steps_of(reports, "snapshot") == [1, 2, 3, 4]
-    expected = workload.undisturbed(4)
-    manifest = assemble([pickle.loads(saved.receipt)], {})
-    found = Checkpoint(Storage(tmp_path).child(saved.directory), manifest).read(expected)
-    assert all(torch.equal(found[key], expected[key]) for key in expected)
+    run_ranks(1, job)

@@ -1,0 +1,75 @@
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from elastic_fsdp.cluster.slot.watch import LOOK_SECONDS, ProcessWatch
+from tests.support.jobs import wait_for
+
+# A call through PyDLL keeps the GIL. The hashing needs none, and stands for Ray's own threads.
+HOLDS_THE_GIL = """
+import ctypes, hashlib, threading, time
+
+threading.Thread(target=hashlib.pbkdf2_hmac, args=("sha256", b"", b"", 2**31 - 1), daemon=True).start()
+time.sleep(0.2)
+print(flush=True)
+ctypes.PyDLL(None).sleep(600)
+"""
+
+
+@pytest.fixture
+def start():
+    processes = []
+
+    def start(code="import time; print(flush=True); time.sleep(600)"):
+        processes.append(subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE))
+        processes[-1].stdout.readline()
+        return processes[-1], ProcessWatch(processes[-1].pid)
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.communicate()
+
+
+def looks(watch, count):
+    return [watch.look() for _ in range(count)]
+
+
+def test_a_dead_process_is_gone_before_and_after_its_parent_has_reaped_it(start):
+    process, watch = start()
+    assert (watch.look(), watch.is_ending()) == ("alive", False)
+    watch.kill()
+    wait_for(lambda: watch.look() == "gone", "its end")
+    process.wait()
+    assert (watch.look(), watch.is_ending()) == ("gone", True)
+    watch.kill()
+
+
+def test_a_stopped_process_is_frozen_after_a_while(start):
+    process, watch = start()
+    process.send_signal(signal.SIGSTOP)
+    wait_for(watch.is_stopped, "it to stop")
+    seen = looks(watch, round(3 / LOOK_SECONDS))
+    assert (seen[0], seen[-1]) == ("alive", "frozen")
+
+    process.send_signal(signal.SIGCONT)
+    wait_for(lambda: not watch.is_stopped(), "it to go on")
+    assert watch.look() == "alive"
+
+
+def test_a_process_that_gets_no_cpu_time_is_frozen_unless_it_is_heard(start):
+    _, watch = start()
+    for _ in range(10):
+        watch.heard()
+        assert "frozen" not in looks(watch, round(5 / LOOK_SECONDS))
+    assert looks(watch, round(10 / LOOK_SECONDS))[-1] == "frozen"
+
+
+def test_a_process_that_only_holds_the_gil_is_not_frozen(start):
+    _, watch = start(HOLDS_THE_GIL)
+    for _ in range(round(10 / LOOK_SECONDS)):
+        assert watch.look() == "alive"
+        time.sleep(LOOK_SECONDS / 4)
