@@ -1,11 +1,13 @@
 """The driver's `SlotProvider` on Ray: one `Slot` actor for each slot."""
 
 import math
+import os
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,6 +77,7 @@ class RaySlots:
         # By the slot that owns it and by its number, each group's placement group once a worker has told of it.
         self._groups: dict[int, dict[int, Any]] = defaultdict(dict)
         self._owners: dict[int, int] = {}
+        self._has_opened_store = False
         self._cleaner = ThreadPoolExecutor(1, thread_name_prefix="placement-groups")
 
     def request(self, slot: int, avoid: frozenset[str]) -> None:
@@ -120,7 +123,9 @@ class RaySlots:
     @contextmanager
     def rendezvous(self) -> Iterator[messages.Rendezvous]:
         host = ray.util.get_node_ip_address()
-        store = open_store(host)
+        with nullcontext() if self._has_opened_store else _without_dns_warning():
+            store = open_store(host)
+        self._has_opened_store = True
         yield messages.Rendezvous(host, store.port)
         del store
 
@@ -158,6 +163,22 @@ class RaySlots:
         """A controller that was killed leaves its placement group, which would keep the autoscaler off the node."""
         if placement_group := self._groups[self._owners.pop(group)].pop(group):
             self._cleaner.submit(_remove, placement_group)
+
+
+@contextmanager
+def _without_dns_warning() -> Iterator[None]:
+    """A process's first store warns if its address has no name, which only torch's logs would have used.
+
+    It writes from C++, whose log level is fixed once torch is imported. So all else is held back, and then passed on.
+    """
+    with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as stderr:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
+            held.seek(0)
+            stderr.writelines(line for line in held if b"hostname of the client socket" not in line)
 
 
 def _remove(placement_group: Any) -> None:
