@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import ray
-from ray.exceptions import RayError
 
 from elastic_fsdp.checkpoint.io.buffers import Part
 from elastic_fsdp.cluster import messages, program
@@ -25,10 +24,10 @@ from elastic_fsdp.cluster.messages import Envelope, Heartbeat, SnapshotId
 from elastic_fsdp.cluster.slot.snapshots import Loan, SnapshotStore
 from elastic_fsdp.cluster.slot.watch import LOOK_SECONDS, ProcessWatch
 from elastic_fsdp.cluster.worker.peers import Peers, fetch
-from elastic_fsdp.errors import ObjectMissing
 
 _SHARING_TIMEOUT = 3.0
 _KILL_SECONDS = 0.5
+_EXIT_SECONDS = 2.0
 
 
 @dataclass
@@ -162,7 +161,7 @@ class Slot:
                 worker.orders.append(order.order)
                 worker.has_orders.set()
             case messages.BootGroup():
-                self._on_thread(order.group, lambda: run_group(self._driver, order, self._setup.threads))
+                self._on_thread(order.group, lambda: self._run_group(order))
             case messages.Dismiss():
                 self._spawn(self._dismiss(order.group))
             case messages.Retain():
@@ -194,7 +193,7 @@ class Slot:
             if state == "frozen" and not named:
                 named = True
                 self._tell(group, messages.Frozen(await asyncio.to_thread(worker.process.stack)))
-            await asyncio.sleep(LOOK_SECONDS / 10 if worker.dismissed else LOOK_SECONDS)
+            await worker.process.pause()
         del self._workers[group]
         worker.has_orders.set()
         self._store.end_loan(group)
@@ -212,6 +211,15 @@ class Slot:
                 await asyncio.sleep(_KILL_SECONDS)
             worker.process.kill()
 
+    def _run_group(self, order: messages.BootGroup) -> messages.GroupEnded:
+        ended = run_group(self._driver, order, self._setup.threads)
+        # Only a worker's own slot can say which one has died, so the slots get the time to speak first.
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while order.group in self._workers and time.monotonic() < deadline:
+            time.sleep(LOOK_SECONDS)
+        time.sleep(2 * LOOK_SECONDS)
+        return ended
+
     def _copy(self, order: messages.Copy) -> messages.Copied:
         try:
             source = self._peers[order.source]
@@ -221,5 +229,5 @@ class Slot:
                 fetch(lambda start, stop: source.read_buffer.remote(order.snapshot, order.rank, start, stop), out)
 
             return self._store.copy(order.snapshot, part, fill)
-        except (RayError, ObjectMissing, OSError):
+        except Exception:  # The driver allows no other snapshot until it has an answer.
             return messages.Copied(order.snapshot, order.rank, done=False)

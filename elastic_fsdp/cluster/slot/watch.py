@@ -1,5 +1,6 @@
 """Watching a worker's process from outside, so that its end or its freezing is known whatever the step time."""
 
+import asyncio
 import os
 import shutil
 import subprocess
@@ -27,7 +28,7 @@ class ProcessWatch:
         self._stopped = self._without_cpu = 0
 
     def look(self) -> Literal["alive", "frozen", "gone"]:
-        """Call this every LOOK_SECONDS.
+        """Call this after each `pause`.
 
         A frozen process is stopped, or gets no CPU time at all, as in a frozen cgroup. One that only holds the GIL in
         a long call is silent too, but Ray's own threads in it go on.
@@ -45,6 +46,22 @@ class ProcessWatch:
         self._without_cpu = self._without_cpu + 1 if cpu == self._cpu else 0
         self._cpu = cpu
         return "frozen" if self._stopped >= _LOOKS_STOPPED or self._without_cpu >= _LOOKS_WITHOUT_CPU else "alive"
+
+    async def pause(self) -> None:
+        """Wait for the next look. On Linux that is at once if the process ends, before Ray Train kills its group."""
+        try:
+            descriptor = os.pidfd_open(self._process.pid)
+        except (AttributeError, OSError):
+            await asyncio.sleep(LOOK_SECONDS)
+            return
+        loop, ended = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(descriptor, ended.set)
+        try:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(ended.wait(), LOOK_SECONDS)
+        finally:
+            loop.remove_reader(descriptor)
+            os.close(descriptor)
 
     def is_ending(self) -> bool:
         return self._status() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)

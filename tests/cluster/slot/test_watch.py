@@ -1,3 +1,4 @@
+import asyncio
 import signal
 import subprocess
 import sys
@@ -46,6 +47,20 @@ def test_a_dead_process_is_gone_before_and_after_its_parent_has_reaped_it(start)
     process.wait()
     assert (watch.look(), watch.is_ending()) == ("gone", True)
     watch.kill()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells of another process's end")
+@pytest.mark.timeout(60)
+def test_a_pause_ends_with_the_process(start, monkeypatch):
+    _, watch = start()
+    monkeypatch.setattr("elastic_fsdp.cluster.slot.watch.LOOK_SECONDS", 3600)
+
+    async def kill_meanwhile():
+        asyncio.get_running_loop().call_soon(watch.kill)
+        await watch.pause()
+
+    asyncio.run(kill_meanwhile())
+    assert watch.look() == "gone"
 
 
 def test_a_stopped_process_is_frozen_after_a_while(start):
