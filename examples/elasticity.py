@@ -72,7 +72,7 @@ def disturb(cluster, nodes, timeline):
     say(">>> adding a node")
     cluster.add_node(num_cpus=1)
     timeline.wait("step", workers=3)
-    timeline.wait("snapshot")
+    timeline.wait("snapshot", replicated=True)
 
     say(">>> removing a node, without notice")
     cluster.remove_node(nodes[0], allow_graceful=False)

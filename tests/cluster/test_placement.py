@@ -18,7 +18,6 @@ from elastic_fsdp.cluster.worker.service import device_index
 from elastic_fsdp.distributed.memory import usage
 from elastic_fsdp.errors import ConfigError
 
-
 NODES = st.lists(st.sampled_from("abcd"), min_size=1, max_size=12).map(lambda nodes: dict(enumerate(nodes)))
 
 

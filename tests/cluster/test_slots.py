@@ -10,18 +10,21 @@ import ray
 import torch
 
 from elastic_fsdp import Config
+from elastic_fsdp.checkpoint.format.manifest import assemble
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.io.staging import Stager
+from elastic_fsdp.cluster import messages, program
 from elastic_fsdp.cluster.actors.ray_slots import RaySlots, drain_deadlines
 from elastic_fsdp.cluster.driver.capacity import Capacity
 from elastic_fsdp.cluster.driver.slot_pool import SlotPool
-from elastic_fsdp.cluster.driver.snapshot_tracker import SnapshotTracker
-from elastic_fsdp.cluster.interfaces import Cluster, Hardware, SlotLost
-from elastic_fsdp.cluster.messages import SnapshotId, Snapshotted
-from elastic_fsdp.cluster.worker.main import device_index
-from elastic_fsdp.cluster.worker.snapshot_client import NoRoom, SlotReader, send_snapshot
-from elastic_fsdp.errors import CheckpointDamaged, ConfigError, ObjectMissing
+from elastic_fsdp.cluster.interfaces import Answer, Cluster, Hardware, SlotLost
+from elastic_fsdp.cluster.messages import Holder, SnapshotId
+from elastic_fsdp.cluster.worker.peers import Peers
+from elastic_fsdp.cluster.worker.service import device_index
+from elastic_fsdp.cluster.worker.snapshot_client import SlotKeeper, SlotReader
+from elastic_fsdp.errors import CheckpointDamaged, ConfigError
 from elastic_fsdp.observe.events import EventBus
+from elastic_fsdp.storage import Storage
 from tests.support.cluster import cluster
 from tests.support.jobs import wait_for
 
@@ -39,24 +42,43 @@ def nodes():
         ray.shutdown()
 
 
+@pytest.fixture(scope="module")
+def code():
+    return program.capture()
+
+
 @pytest.fixture
-def new_pool(nodes, request, tmp_path):
+def new_pool(nodes, code, request, tmp_path):
+    """The driver's name is the test's."""
     pools = []
 
     def new_pool(count, resources=None, labels=None, marker=None, ready=None):
-        config = Config(run=tmp_path, steps=1, node_labels=labels or {})
-        pool = SlotPool(
-            RaySlots(f"{request.node.name}-{len(pools)}", config, {"CPU": 1} | (resources or {}), {}, marker)
-        )
+        setup = messages.Setup(b"", code, str(tmp_path), "", (), {}, b"", "cpu", 1, False, False)
+        pool = SlotPool(RaySlots(request.node.name, setup, {"CPU": 1} | (resources or {}), labels or {}, marker))
         pools.append(pool)
         pool.ask(count)
         wanted = count if ready is None else ready
-        wait_for(lambda: len(pool.locations) == wanted or list(pool.poll(time.monotonic())) is None, "slots")
+        wait_for(lambda: len(pool.locations) == wanted or poll(pool) is None, "slots")
         return pool
 
     yield new_pool
     for pool in pools:
-        pool.release(list(pool.slots))
+        pool.release([*pool.pending, *pool.locations])
+        pool.provider.close()
+
+
+def poll(pool):
+    return list(pool.take(pool.provider.poll(0.1), time.monotonic()))
+
+
+def reply_to(pool, slot, order):
+    def replies():
+        answer = pool.provider.poll(0.1).get(slot)
+        return isinstance(answer, Answer) and answer.envelopes
+
+    pool.send(slot, order)
+    [envelope] = wait_for(replies, f"a reply to {order}")
+    return envelope.message
 
 
 def test_slots_get_distinct_gpus_that_workers_find_on_a_narrowed_node(nodes, new_pool):
@@ -68,48 +90,38 @@ def test_slots_get_distinct_gpus_that_workers_find_on_a_narrowed_node(nodes, new
 
 def test_a_directory_that_a_node_does_not_share_is_refused(new_pool, tmp_path):
     pool = new_pool(1, marker=str(tmp_path / "only-the-driver-has-this"), ready=0)
-    capacity = Capacity(
-        Config(run=tmp_path, steps=1), Cluster(Hardware("cpu", {"CPU": 1}), pool.provider, None), pool, EventBus()
-    )
+    capacity = Capacity(Config(run=tmp_path, steps=1), Cluster(Hardware("cpu", {}), pool.provider), pool, EventBus())
     with pytest.raises(ConfigError, match=f"does not share the directory {tmp_path}"):
-        wait_for(lambda: list(capacity.poll(time.monotonic(), trained=False)), "the slot")
+        wait_for(lambda: list(capacity.take(pool.provider.poll(0.1), time.monotonic(), trained=False)), "the slot")
 
 
-def test_snapshots_survive_a_slot_and_only_whole_ones_are_kept(new_pool):
-    pool = new_pool(2)
-    snapshots, stager = SnapshotTracker(pool), Stager()
-    slots = pool.handles()
-    weights = torch.randn(5_000_000, generator=torch.Generator().manual_seed(0))  # several pieces
+def test_a_replica_outlives_its_source_and_can_be_mapped_fetched_and_uploaded(new_pool, request, tmp_path):
+    pool, peers, snapshot = new_pool(2), Peers(request.node.name), SnapshotId(1, 5)
+    weights = torch.randn(8_000_000, generator=torch.Generator().manual_seed(0))  # more pieces than are in flight
+    keeper = SlotKeeper(peers[0], group=1, generation=1, local_world=1)
+    part, _ = Stager().stage_into(keeper.lend, {("w",): weights, ("step",): 5}, 0)
+    assert keeper.keep(5, part) is None
+    receipt = peers.call(0, "receipt", snapshot, 0)
+    manifest = assemble([receipt], {})
 
-    def send(step, local_world=1):
-        staged = stager.stage({("model", "w"): weights + step, ("step",): step}, 0)
-        return Snapshotted(step, send_snapshot(staged, SnapshotId(0, step), 0, slots, local_world), {}, 0.0)
+    def is_whole(objects):
+        return torch.equal(Checkpoint(objects, manifest).read([("w",)])["w",], weights)
 
-    def read(source):
-        return Checkpoint(SlotReader(source, slots, own=0), pickle.loads(source.manifest)).read([("model", "w")])
+    def reader(on_node):
+        return SlotReader(snapshot, {0: (Holder(0, "a"), Holder(1, "b"))}, peers, on_node)
 
-    assert snapshots.record(SnapshotId(0, 1), 1, 0, send(1))
-    first = snapshots.describe(snapshots.confirmed, must_save=False)
-    assert snapshots.record(SnapshotId(0, 2), 1, 0, send(2))
-    assert not snapshots.record(SnapshotId(0, 3), 2, 0, send(3))  # its other rank never reports
-    assert snapshots.confirmed.id.step == 2
-    with pytest.raises(CheckpointDamaged):
-        read(first)
-    with pytest.raises(ObjectMissing):
-        pool.provider.receipts(first.id, [0])
-
-    snapshots.free_up_to(SnapshotId(0, 3))
-    with pytest.raises(NoRoom, match="GiB more"):
-        send(4, local_world=10**6)
-
-    source = snapshots.describe(snapshots.confirmed, must_save=False)
+    assert not reply_to(pool, 1, messages.Copy(SnapshotId(1, 4), 0, source=0)).done
+    assert reply_to(pool, 1, messages.Copy(snapshot, 0, source=0)).done
     pool.release([0])
-    assert torch.equal(read(source)["model", "w"], weights + 2)
-    snapshots.forget_lost_replicas()
-    assert snapshots.confirmed.replicas == ((1,),)
-    pool.release([1])
-    snapshots.forget_lost_replicas()
-    assert snapshots.confirmed is None
+    assert all(is_whole(reader(node)) for node in "abc")
+    saved = reply_to(pool, 1, messages.Upload(snapshot, 0, "saved"))
+    assert pickle.loads(saved.receipt).objects == receipt.objects
+    assert is_whole(Storage(tmp_path).child("saved"))
+
+    pool.send(1, messages.Retain(frozenset(), snapshot, buffers=0))
+    assert reply_to(pool, 1, messages.Upload(snapshot, 0, "late")).receipt is None
+    with pytest.raises(CheckpointDamaged):
+        is_whole(reader("b"))
 
 
 def test_a_labelled_node_is_chosen_and_its_drain_and_loss_are_seen(nodes, new_pool):
@@ -123,5 +135,5 @@ def test_a_labelled_node_is_chosen_and_its_drain_and_loss_are_seen(nodes, new_po
     assert pool.staying == {}
 
     nodes.kill_node(nodes.spot_node)
-    [event] = wait_for(lambda: list(pool.poll(time.monotonic())), "the loss")
+    [event] = wait_for(lambda: poll(pool), "the loss")
     assert (type(event.error), event.location.node) == (SlotLost, nodes.spot_node)

@@ -14,7 +14,7 @@ import psutil
 
 ROOT = Path(__file__).parents[2]
 RAY = str(Path(sys.executable).with_name("ray"))
-_OURS = ("Slot", "Mailbox", "Launcher")
+_OURS = ("Slot",)
 _RAY_TRAINS = ("RayTrainWorker", "TrainController", "SynchronizationActor", "DatasetManager", "PlacementGroupCleaner")
 
 
@@ -83,6 +83,18 @@ class Cluster:
         subprocess.run([*command, "--deadline-remaining-seconds", str(seconds)], check=True, capture_output=True)
         self._timers.append(threading.Timer(seconds, self.kill_node, [node_id]))
         self._timers[-1].start()
+
+    def placement_groups(self):
+        """Those that have not been removed."""
+        from ray._private.state import GlobalState
+        from ray._raylet import GcsClientOptions
+
+        state = GlobalState()  # This needs no driver, which takes seconds to connect.
+        state._initialize_global_state(GcsClientOptions.create(self.address, None, True, False))
+        try:
+            return [group for group in state.placement_group_table().values() if group["state"] != "REMOVED"]
+        finally:
+            state.disconnect()
 
     def shutdown(self):
         for timer in self._timers:

@@ -2,12 +2,15 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 from tests.support.cluster import ROOT
+
+_NOISE = re.compile(r"c10d|gloo|raylet|pid=|Traceback|Warning|WARNING|ERROR|\x1b\[|^\[[WEI]\d{4} ", re.MULTILINE)
 
 
 def wait_for(condition, what, timeout=240):
@@ -61,6 +64,11 @@ class Job:
     def output(self):
         return self._log.read_text()
 
+    @property
+    def noise(self):
+        """The lines of the output that come from Ray or torch."""
+        return [line for line in self.output.splitlines() if _NOISE.search(line)]
+
     def mark(self):
         self._mark = len(self._events.read())
 
@@ -90,6 +98,16 @@ class Job:
     def workers(self):
         """The `ready` event of the generation that started last, with its pids and nodes by rank."""
         return self.events("ready", ever=True, generation=self.events("resume", ever=True)[-1]["generation"])[0]
+
+    def pid_on(self, node):
+        return self.workers["pids"][self.workers["nodes"].index(node)]
+
+    def wait_for_replicas(self):
+        """Wait until a snapshot of the present generation would outlast a node."""
+        resumed = self.events("resume", ever=True)[-1]["step"]
+        self.until(
+            lambda: any(event["step"] > resumed for event in self.events("snapshot", replicated=True)), "replicas"
+        )
 
     def standby(self):
         """The `ready` event of a standby that is waiting, or None."""

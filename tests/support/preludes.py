@@ -14,8 +14,8 @@ def fill_the_nodes():
     """Nodes with no memory to spare for snapshots."""
 
     def leave_no_room():
-        from elastic_fsdp.cluster.actors import slot
+        from elastic_fsdp.cluster.slot import snapshots
 
-        slot.MAX_MEMORY_FRACTION = 0.0
+        snapshots.MAX_MEMORY_FRACTION = 0.0
 
     ray.init(runtime_env={"worker_process_setup_hook": leave_no_room}, log_to_driver=False)

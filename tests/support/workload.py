@@ -5,6 +5,7 @@ The format-1 fixture was trained with it, so the model and the data must stay as
 
 import json
 import os
+import pkgutil
 import random
 import sys
 import time
@@ -87,8 +88,9 @@ class Witness:
         pass
 
 
-def recipe(width=16, layers=1, poisoned=(), **witness):
-    return Recipe(
+def recipe(width=16, layers=1, poisoned=(), variant=None, **witness):
+    """`variant` names a function, as "module:name", that makes another recipe of this one."""
+    plain = Recipe(
         model=lambda: Model(width, layers),
         optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=3e-3),
         scheduler=lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9995),
@@ -96,6 +98,7 @@ def recipe(width=16, layers=1, poisoned=(), **witness):
         loss=loss,
         extras=lambda model: {"witness": Witness(**witness)},
     )
+    return pkgutil.resolve_name(variant)(plain) if variant else plain
 
 
 def undisturbed(steps, recipe_arguments=None, **settings):
