@@ -1,7 +1,7 @@
 """Forming a generation from idle workers, giving it orders, and getting the workers back. There is one at a time."""
 
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
 
 from elastic_fsdp.checkpoint.run.records import Commit
@@ -59,13 +59,14 @@ class GenerationManager:
         workers = [chosen[slot] for on_node in by_node for slot in on_node]
         generation = self.current = Generation(id_, workers, source, now, ExitStack())
         self.started = True
+        left_out = tuple(skip)
         rendezvous = generation.rendezvous.enter_context(self._slots.provider.rendezvous())
         places = ((local, len(on_node), node) for node, on_node in enumerate(by_node) for local in range(len(on_node)))
-        for rank, (worker, place) in enumerate(zip(workers, places, strict=True)):
-            own = self._share(source, rank, len(workers)) if isinstance(source, Snapshot) else source
-            self._workers.send(
-                worker, messages.Join(id_, rendezvous, rank, len(workers), *place, own, restores_all, tuple(skip))
-            )
+        joins = (
+            messages.Join(id_, rendezvous, rank, len(workers), *place, own, restores_all, left_out)
+            for rank, (place, own) in enumerate(zip(places, self._shares(source, len(workers)), strict=True))
+        )
+        self._workers.send_each(workers, joins)
         return generation
 
     def halt(self, generation: Generation, *, urgent: bool) -> None:
@@ -92,7 +93,7 @@ class GenerationManager:
             worker.slot: worker for worker in generation.workers if worker.slot in self._slots.locations
         }
         halted = len(generation.halted) == generation.size
-        has_spares = all(map(self._workers.idle_at, generation.inside))
+        has_spares = self._workers.all_have_idle(generation.inside.keys())
         generation.time_to_leave = _LEAVE_WITH_SPARE if has_spares and not halted else _LEAVE
         if self._workers.reusable and (halted or not self.exclusive if reuse is None else reuse):
             self._order(generation, messages.Leave())
@@ -132,13 +133,15 @@ class GenerationManager:
                 self.current.inside.pop(slot, None)
 
     def _order(self, generation: Generation, order: messages.WorkerOrder) -> None:
-        for worker in generation.workers:
-            self._workers.send(worker, order)
+        self._workers.send_each(generation.workers, itertools.repeat(order))
 
-    def _share(self, snapshot: Snapshot, rank: int, world: int) -> messages.FromSnapshot:
-        locations = self._slots.locations
-        holders = {
-            part: tuple(messages.Holder(slot, locations[slot].node) for slot in snapshot.replicas[part])
-            for part in range(rank, len(snapshot.replicas), world)
-        }
-        return messages.FromSnapshot(snapshot.id, holders)
+    def _shares(self, source: Snapshot | Commit | None, world: int) -> Iterable[messages.FromSnapshot | Commit | None]:
+        """What each rank is told of the source."""
+        if not isinstance(source, Snapshot):
+            return itertools.repeat(source, world)
+        holder = {slot: messages.Holder(slot, location.node) for slot, location in self._slots.locations.items()}
+        holders = [tuple(map(holder.__getitem__, slots)) for slots in source.replicas]
+        return (
+            messages.FromSnapshot(source.id, {part: holders[part] for part in range(rank, len(holders), world)})
+            for rank in range(world)
+        )

@@ -12,7 +12,7 @@ from elastic_fsdp.cluster.driver.slot_pool import SlotEvent, SlotPool
 from elastic_fsdp.cluster.driver.worker_pool import Group, State, Worker, WorkerPool
 from elastic_fsdp.cluster.interfaces import SlotOutOfMemory
 from elastic_fsdp.cluster.policy.faults import Fault
-from elastic_fsdp.cluster.policy.hangs import HangLimit, find_hang
+from elastic_fsdp.cluster.policy.hangs import HangLimit, find_hang, is_stuck
 from elastic_fsdp.cluster.policy.view import Phase
 from elastic_fsdp.errors import ElasticError, StorageUnavailable
 from elastic_fsdp.text import duration
@@ -87,7 +87,7 @@ class Incidents:
         self._group_failed(worker.group, fault, now)
 
     def spent(self, worker: Worker, reason: str, now: float) -> None:
-        self._workers.reusable = False
+        self._workers.never_reuse()
         self._reporter.spent(reason)
         self._end_for(worker.group, self._generation_of(worker), now)
 
@@ -141,8 +141,7 @@ class Incidents:
             self._next_look = now + _LOOK_SECONDS
             if generation := self._manager.running:
                 self._look_for_hang(generation, now)
-            for group in list(self._workers.groups.values()):
-                self._look_at_boot(group, now)
+            self._look_at_the_rest(now)
 
     def _look_for_hang(self, generation: Generation, now: float) -> None:
         limit = self.limit.seconds
@@ -166,26 +165,26 @@ class Incidents:
         for group in groups:
             self._workers.end(group)
 
-    def _look_at_boot(self, group: Group, now: float) -> None:
-        workers = list(group.workers.values())
-        if any(worker.pid is None for worker in workers) and now - group.boot_began > self.limit.launching:
-            summary = f"the workers on {self._node(group)} did not start within {duration(self.limit.launching)}"
-            self.limit.relax_launch()
-            self._group_failed(group, Fault("hang", summary, node=group.node), now)
-            return
-        for worker in workers:
-            beat = worker.heartbeat
-            if (
-                beat
-                and worker.state is not State.BUSY
-                and find_hang({0: beat}, self.limit.seconds, self.limit.starting)
-            ):
-                stack = self._slots.provider.stack_of(worker.slot, group.id).rstrip()
-                state = "finished its boot" if worker.state is State.BOOTING else "answered for minutes"
-                self._group_failed(
-                    group, Fault("hang", f"{self._name(worker)} has not {state}", stack, group.node), now
-                )
-                return
+    def _look_at_the_rest(self, now: float) -> None:
+        """Look at the workers that have no rank."""
+        workers, launching = self._workers, self.limit.launching
+        late = [group for group in workers.booting if now - group.boot_began > launching]
+        for group in sorted(late, key=lambda group: group.id):
+            if any(worker.pid is None for worker in group.workers.values()):
+                summary = f"the workers on {self._node(group)} did not start within {duration(launching)}"
+                self.limit.relax_launch()
+                self._group_failed(group, Fault("hang", summary, node=group.node), now)
+        limit, starting = self.limit.seconds, self.limit.starting
+        stuck = {
+            group: worker
+            for group in workers.groups.values()
+            for worker in group.workers.values()
+            if worker.state is not State.BUSY and worker.heartbeat and is_stuck(worker.heartbeat, limit, starting)
+        }
+        for group, worker in stuck.items():
+            stack = self._slots.provider.stack_of(worker.slot, group.id).rstrip()
+            state = "finished its boot" if worker.state is State.BOOTING else "answered for minutes"
+            self._group_failed(group, Fault("hang", f"{self._name(worker)} has not {state}", stack, group.node), now)
 
     def _group_failed(self, group: Group, fault: Fault, now: float, *, counts: bool = True) -> None:
         """Report a fault and end its group. One that `counts` may lead to giving up, or to leaving a node."""

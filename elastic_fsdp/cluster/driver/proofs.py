@@ -39,6 +39,7 @@ class Proofs:
     def poll(self, training: Generation | None, now: float) -> Iterator[tuple[Group, str]]:
         """Begin the proofs that are due, and yield each group that has failed its own, with the reason."""
         groups = self._workers.groups
+        passed = []
         for id_, proof in list(self._proofs.items()):
             if now - proof.began > 2 * PROOF_TIMEOUT:
                 proof.problem = proof.problem or f"it gave no result within {duration(2 * PROOF_TIMEOUT)}"
@@ -49,7 +50,8 @@ class Proofs:
                 if not void and proof.problem:
                     yield proof.group, proof.problem
                 elif not void:
-                    self._workers.proven.add(proof.group.node)
+                    passed.append(proof.group.node)
+        self._workers.prove(passed)
         if training:
             known = self._workers.proven | {proof.group.node for proof in self._proofs.values()}
             new = {group.node: group for group in groups.values() if group.node not in known and _is_idle(group)}

@@ -60,11 +60,10 @@ class Reporter:
 
     def watch_spares(self, running: Generation | None, numbers: Iterator[int], now: float) -> None:
         """Announce the standby, as a generation that never starts, while every rank has a spare."""
-        idle = [self._workers.idle_at(slot) for slot in running.rank_at] if running else []
-        complete = bool(idle) and all(idle)
-        if complete and self._standby is None:
+        complete = running is not None and self._workers.all_have_idle(running.slots)
+        if running and complete and self._standby is None:
             self._standby = next(numbers)
-            spares = [workers[0] for workers in idle]
+            spares = [self._workers.idle_at(slot)[0] for slot in running.rank_at]
             self._bus.emit("boot", generation=self._standby, workers=len(spares), standby=True)
             self._ready(self._standby, spares, now - max(spare.group.boot_began for spare in spares))
         elif not complete and self._standby is not None:

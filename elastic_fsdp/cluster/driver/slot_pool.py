@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 
 from elastic_fsdp.cluster.interfaces import Answer, SlotLocation, SlotLost, SlotProvider
@@ -10,6 +11,7 @@ from elastic_fsdp.cluster.messages import SlotOrder
 
 MAX_SILENCE = 10.0  # A node that drops off without closing its sockets counts as lost after this long.
 _MAX_TICK = 4.0  # In a longer one the driver itself was held up, and that time is nobody's silence.
+_ORDERS_PER_TICK = 1024
 _SHORT_STAY = 300.0  # A node that is lost sooner than this after it joined has flapped.
 _FLAP_MEMORY = 1800.0
 
@@ -34,9 +36,11 @@ class SlotPool:
         self.avoided: frozenset[str] = frozenset()
         self.on_release: list[Callable[[frozenset[int]], None]] = []  # Told of the slots that have gone.
         self._staying: dict[int, str] | None = None
+        self._changed: set[int] = set()
         self._shed: set[int] = set()
         self._deadlines: dict[str, float] = {}
         self._flapped_at: dict[str, float] = {}
+        self._unsent: deque[Iterator[tuple[int, SlotOrder]]] = deque()
         self._ids = itertools.count()
         self._last_poll = math.inf
         self._listening_since = -math.inf
@@ -52,13 +56,36 @@ class SlotPool:
         node = self.locations[slot].node
         return self._deadlines.get(node, math.inf if node in self.avoided or slot in self._shed else None)
 
+    def take_changed(self) -> set[int]:
+        """The slots that have come, gone or got another deadline since the last call."""
+        changed, self._changed = self._changed, set()
+        return changed
+
     def flaps(self, now: float) -> int:
         self._flapped_at = {node: when for node, when in self._flapped_at.items() if now - when < _FLAP_MEMORY}
         return len(self._flapped_at)
 
     def send(self, slot: int, order: SlotOrder) -> None:
-        if slot in self.locations:
-            self.provider.send(slot, order)
+        self.send_each([(slot, order)])
+
+    def send_each(self, orders: Iterable[tuple[int, SlotOrder]]) -> None:
+        """Queue orders, with the slot of each. They are taken from `orders` only as `flush` sends them."""
+        self._unsent.append(iter(orders))
+
+    def flush(self) -> None:
+        """Send a tick's share of the queued orders, in sequence."""
+        quota = _ORDERS_PER_TICK
+        while self._unsent and quota:
+            for slot, order in itertools.islice(self._unsent[0], quota):
+                quota -= 1
+                if slot in self.locations:
+                    self.provider.send(slot, order)
+            if quota:
+                self._unsent.popleft()
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._unsent)
 
     def ask(self, count: int) -> None:
         for slot in itertools.islice(self._ids, count):
@@ -74,13 +101,13 @@ class SlotPool:
                 record.pop(slot, None)
             self.provider.release(slot)
         if gone:
-            self._staying = None
+            self._note_change(gone)
             for listener in self.on_release:
                 listener(gone)
 
     def shed(self, slots: Iterable[int]) -> None:
         self._shed.update(slots)
-        self._staying = None
+        self._note_change(self._shed)
 
     def all_shed(self, slots: Iterable[int]) -> bool:
         return self._shed.issuperset(slots)
@@ -88,8 +115,8 @@ class SlotPool:
     def avoid(self, nodes: frozenset[str]) -> None:
         """Leave `nodes`, and ask for no slot there."""
         if nodes != self.avoided:
+            self._note_change(self._slots_on(nodes ^ self.avoided))
             self.avoided = nodes
-            self._staying = None
             self.release(self.pending)  # They are asked for anew.
 
     def note_drains(self, seconds_left: Mapping[str, float], now: float) -> dict[str, float]:
@@ -102,6 +129,7 @@ class SlotPool:
         known = {node: deadline for node, deadline in self._deadlines.items() if node in ours}
         self._deadlines = known | {node: now + left for node, left in notices.items()}
         news = {node: left for node, left in notices.items() if node not in known}
+        self._changed.update(self._slots_on(notices.keys()))
         if news:
             self._staying = None
         return news
@@ -119,7 +147,7 @@ class SlotPool:
                     self.pending.remove(slot)
                     self.locations[slot] = answer.location
                     self.arrived[slot] = now
-                    self._staying = None
+                    self._note_change([slot])
                     yield SlotEvent(slot, answer.location)
         if now - self._listening_since > MAX_SILENCE:
             silent = (slot for slot, heard in self.last_heard.items() if now - heard > MAX_SILENCE)
@@ -130,3 +158,10 @@ class SlotPool:
             if location and now - self.arrived[slot] < _SHORT_STAY:
                 self._flapped_at[location.node] = now
             yield SlotEvent(slot, location, error)
+
+    def _slots_on(self, nodes: Set[str]) -> list[int]:
+        return [slot for slot, location in self.locations.items() if location.node in nodes]
+
+    def _note_change(self, slots: Iterable[int]) -> None:
+        self._changed.update(slots)
+        self._staying = None

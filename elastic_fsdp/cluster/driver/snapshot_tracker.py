@@ -77,8 +77,7 @@ class SnapshotTracker:
         retain = Retain(frozenset(each.id for each in needed), self.decided, self._room)
         if retain != self._retained:
             self._retained = retain
-            for slot in self._pool.locations:
-                self._pool.send(slot, retain)
+            self._pool.send_each(zip(list(self._pool.locations), itertools.repeat(retain)))
 
     def has_room(self, *, urgent: bool) -> bool:
         """Whether the slots can take one more. An `urgent` one does not wait for saves to free the room."""
@@ -144,10 +143,10 @@ class SnapshotTracker:
         return MAX_SHARDS if self.enabled else 1
 
     def _copy(self, snapshot: Snapshot, targets: Mapping[int, int]) -> None:
-        for rank, target in targets.items():
-            source = snapshot.copying[rank, target] = snapshot.replicas[rank][0]
+        if sources := {(rank, target): snapshot.replicas[rank][0] for rank, target in targets.items()}:
+            snapshot.copying |= sources
             snapshot.shards = 2
-            self._pool.send(target, Copy(snapshot.id, rank, source))
+            self._pool.send_each((to, Copy(snapshot.id, rank, source)) for (rank, to), source in sources.items())
 
     def _forget(self, gone: frozenset[int]) -> None:
         for snapshot in self.held:

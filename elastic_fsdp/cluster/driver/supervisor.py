@@ -2,7 +2,6 @@
 
 import math
 import threading
-from collections.abc import Mapping
 from contextlib import closing, suppress
 
 from elastic_fsdp.checkpoint.run import requests
@@ -13,25 +12,23 @@ from elastic_fsdp.cluster.driver.committer import Committer
 from elastic_fsdp.cluster.driver.generation import Generation
 from elastic_fsdp.cluster.driver.generation_manager import GenerationManager
 from elastic_fsdp.cluster.driver.health import Health
+from elastic_fsdp.cluster.driver.inbox import Inbox
 from elastic_fsdp.cluster.driver.incidents import Incidents
 from elastic_fsdp.cluster.driver.proofs import Proofs
 from elastic_fsdp.cluster.driver.recovery import Recovery
 from elastic_fsdp.cluster.driver.reporting import Reporter
 from elastic_fsdp.cluster.driver.slot_pool import SlotPool
 from elastic_fsdp.cluster.driver.slow_nodes import SlowNodes
-from elastic_fsdp.cluster.driver.worker_pool import State, Worker, WorkerPool
-from elastic_fsdp.cluster.interfaces import Answer, Cluster, SlotLost
+from elastic_fsdp.cluster.driver.worker_pool import WorkerPool
+from elastic_fsdp.cluster.interfaces import Cluster, SlotLost
 from elastic_fsdp.cluster.policy import actions, scaling
-from elastic_fsdp.cluster.policy.rollback import MAX_ROLLBACKS, ROLLBACK_STEPS
 from elastic_fsdp.cluster.policy.timing import Timing
 from elastic_fsdp.cluster.policy.view import Phase, Rules, View
 from elastic_fsdp.config import Config
-from elastic_fsdp.errors import CheckpointDamaged, ElasticError, Stopped, TrainingFailed
+from elastic_fsdp.errors import ElasticError, Stopped
 from elastic_fsdp.observe.events import EventBus
-from elastic_fsdp.training import reports
 
 _TICK_SECONDS = 0.1
-_DRAIN_POLL_SECONDS = 0.5
 
 
 class Supervisor:
@@ -57,11 +54,23 @@ class Supervisor:
         self._micro_batches = math.ceil(config.global_batch / config.micro_batch)
         self.slow_nodes = SlowNodes(pool, bus, self._micro_batches)
         self.manager.on_end += [self.recovery.generation_ended, self.reporter.ended, lambda _: self.slow_nodes.reset()]
+        self.inbox = Inbox(
+            pool,
+            self.workers,
+            self.manager,
+            self.capacity,
+            self.recovery,
+            self.health,
+            self.reporter,
+            self.incidents,
+            self.proofs,
+            self.timing,
+            ending=lambda: self._ending,
+        )
         self._take_bounds(config)
         # Why the job will end before its last step, once what can be saved has been.
         self.early_end: ElasticError | None = None
         self._just_acted = True
-        self._next_drain_poll = 0.0
 
     def run(self) -> Commit:
         """Return the last step's commit, or raise the reason why there will be none."""
@@ -72,14 +81,16 @@ class Supervisor:
 
     def tick(self) -> Commit | None:
         """Observe, decide and act once. Returns the last step's commit once there is one."""
-        answers = self.cluster.slots.poll(0 if self._just_acted else _TICK_SECONDS)
+        busy = self._just_acted or self.inbox.unread or self.pool.has_unsent
+        answers = self.cluster.slots.poll(0 if busy else _TICK_SECONDS)
         self.now = self.cluster.clock()
         self._just_acted = False
         self._hear_the_user()
-        self._hear_the_slots(answers)
+        self.inbox.take(answers, self.now)
         self._watch()
         if self.recovery.committed_step < self.config.steps:
             self._act()
+        self.pool.flush()
         return self.recovery.latest if self.recovery.finished else None
 
     def close(self) -> None:
@@ -99,8 +110,6 @@ class Supervisor:
         self.sizes = scaling.useful_sizes(config.world_sizes, self._micro_batches)
         self.capacity.min_workers = self.health.min_workers = self.sizes[0]
         self.reporter.sizes(config, self.sizes)
-
-    # Observing
 
     def _hear_the_user(self) -> None:
         self.committer.poll(self.now)
@@ -122,21 +131,6 @@ class Supervisor:
                 case requests.ProfileRequest():
                     self.bus.warn(f"there is no rank {request.rank} to profile just now; ask again once it trains")
 
-    def _hear_the_slots(self, answers: Mapping[int, Answer | SlotLost]) -> None:
-        if lost := list(self.capacity.take(answers, self.now, trained=self.reporter.trained)):
-            self.incidents.slots_lost(lost, self.now)
-        self.pool.release(self.pool.lost)
-        for slot, answer in answers.items():
-            if isinstance(answer, Answer) and slot in self.pool.locations:
-                for group, heartbeat in answer.heartbeats.items():
-                    if worker := self.workers.get(slot, group):
-                        worker.heartbeat = heartbeat
-                for group_id, message in answer.envelopes:
-                    self._receive(slot, group_id, message)
-        if self.now >= self._next_drain_poll:
-            self._next_drain_poll = self.now + _DRAIN_POLL_SECONDS
-            self._note_drains(self.cluster.slots.drains())
-
     def _watch(self) -> None:
         self.incidents.poll(self.now)
         running = self.manager.running
@@ -154,109 +148,6 @@ class Supervisor:
         elif running and running.restored:
             self.manager.allow(running, self.recovery.permit(running))
         self.reporter.watch_spares(self.manager.running, self.manager.numbers, self.now)
-
-    def _note_drains(self, seconds_left: Mapping[str, float]) -> None:
-        if self.capacity.note_drains(seconds_left, self.now):
-            # Insurance, and a fresh measure of how early the workers must halt.
-            self.recovery.saves.soon = "a node is being drained"
-            self.incidents.boot_after = 0.0
-
-    def _receive(self, slot: int, group: int | None, message: object) -> None:
-        match message:
-            case messages.Copied():
-                self.recovery.copied(slot, message)
-            case messages.Saved():
-                self.recovery.saves.tracker.record(slot, message)
-            case messages.Preempted():
-                self._note_drains(message.seconds_left)
-            case messages.Gone() if group is not None:
-                if message.by_itself:
-                    self.incidents.died(slot, group, self.now)
-                self.manager.note_out(slot, group)
-            case messages.GroupEnded() if group is not None:
-                self.incidents.group_ended(group, message, self.now)
-            case _ if worker := self.workers.get(slot, group):
-                self._from_worker(worker, message)
-            case messages.CheckIn() if group is not None:  # Its group was ended while it started.
-                self.pool.send(slot, messages.Dismiss(group))
-
-    def _from_worker(self, worker: Worker, message: object) -> None:
-        current = self.manager.current
-        generation = self.manager.running if worker.state is State.BUSY else None
-        match message:
-            case messages.CheckIn():
-                worker.pid = message.pid
-                self.incidents.limit.observe_launch(self.now - worker.group.boot_began)
-            case messages.Idle():
-                self.manager.note_out(worker.slot, worker.group.id)
-                if self.workers.note_idle(worker, self.now, has_model=message.has_model):
-                    self.timing.boot_seconds = self.now - worker.group.boot_began
-                    self.incidents.booted()
-            case messages.Proved():
-                self.proofs.record(message)
-            case messages.Frozen():
-                self.incidents.frozen(worker, message.stack, self.now)
-            case messages.Spent():
-                self.incidents.spent(worker, message.reason, self.now)
-            case messages.Failed(error=CheckpointDamaged()) if (
-                worker.state is State.BUSY and current and current.source and not current.restored
-            ):
-                if generation:  # Otherwise another rank has said the same, or a lost slot explains it.
-                    self.recovery.unreadable(current.source, str(message.error))
-                    self.manager.end(generation, self.now)
-            case messages.Failed():
-                self.incidents.raised(worker, message, self.now)
-            case messages.Output() | reports.Notice() | reports.Profiled():
-                self.reporter.relay(worker, current.rank_of(worker.slot, worker.group.id) if current else None, message)
-            case _ if generation:
-                self._from_rank(generation, generation.rank_at[worker.slot], message)
-
-    def _from_rank(self, generation: Generation, rank: int, message: object) -> None:
-        match message:
-            case messages.Built():
-                self.workers.factory_seconds = message.factory_seconds
-                self.reporter.ready(generation, self.now - generation.began)
-            case messages.Restored():
-                generation.restored = True
-                generation.step = message.step
-                self.recovery.restored(generation, message)
-                self.reporter.resumed(generation, self.health.progress)
-            case reports.Stepped():
-                self._stepped(generation, message)
-            case reports.Evaluated():
-                self.reporter.evaluated(message)
-            case reports.Snapshotted():
-                self.recovery.snapshotted(generation, rank, message, ending=self._ending)
-            case reports.Halted():
-                generation.halted.add(rank)
-                if len(generation.halted) == generation.size:
-                    self.manager.end(generation, self.now)
-
-    def _stepped(self, generation: Generation, report: reports.Stepped) -> None:
-        first = generation.phase is Phase.RESTORING
-        if first:
-            generation.phase = Phase.TRAINING
-            self.workers.proven.update(group.node for group in generation.groups)
-        else:
-            self.timing.observe_step(report.seconds)
-        generation.step = report.step
-        self.health.progress = max(self.health.progress, report.step)
-        self.incidents.limit.observe(report.seconds, first=first, beside_a_boot=bool(self.workers.booting))
-        self.reporter.stepped(generation, report, first=first)
-        rollback = self.recovery.bad_steps.observe(report)
-        if rollback is None:
-            self.recovery.stepped()
-            return
-        self.manager.end(generation, self.now)
-        self.reporter.cause = "rollback"
-        self.recovery.roll_back(rollback)
-        if rollback.one_too_many:
-            self.early_end = self.early_end or TrainingFailed(
-                f"giving up after {MAX_ROLLBACKS} rollbacks within {ROLLBACK_STEPS} steps: {rollback.reason}. Check "
-                "the data, or go back with `elastic-fsdp rewind` and lower the learning rate"
-            )
-
-    # Deciding and acting
 
     def _act(self) -> None:
         if self.early_end and not (self.manager.running or self.recovery.saves.busy or self.recovery.unsaved):
@@ -276,7 +167,7 @@ class Supervisor:
         attempt = saves.tracker.attempt
         return View(
             now=self.now,
-            slots=tuple(self.workers.views()),
+            slots=self.workers.views(),
             generation=current.view if current else None,
             used=self.manager.used,
             started=self.manager.started,
@@ -285,7 +176,7 @@ class Supervisor:
             flaps=self.pool.flaps(self.now),
             nodes_left_out=len(self.pool.avoided),
             time_to_leave=self.timing.time_to_leave(saves.seconds(self.now)),
-            replicas=recovery.needed_replicas(),
+            replicas=recovery.needed_replicas,
             awaited_slots=self.health.awaited_slots(self.now),
             can_restore=recovery.can_restore,
             can_hand_over=recovery.can_hand_over,

@@ -2,9 +2,10 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Set
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from operator import attrgetter
 
 from elastic_fsdp.cluster import messages
 from elastic_fsdp.cluster.driver.slot_pool import SlotPool
@@ -53,6 +54,9 @@ class WorkerPool:
         self.factory_seconds = 0.0
         self._slots = slots
         self._at: dict[int, dict[int, Worker]] = defaultdict(dict)  # By slot and group.
+        self._views: dict[int, SlotView] = {}
+        self._with_idle: set[int] = set()  # The slots that have an idle worker.
+        self._changed: set[int] = set()  # The slots for which those two are out of date.
         self._ids = itertools.count(1)
         self._batches = itertools.count()
         slots.on_release.append(self._forget)
@@ -63,23 +67,30 @@ class WorkerPool:
     def idle_at(self, slot: int) -> list[Worker]:
         return [worker for worker in self._at.get(slot, {}).values() if worker.state is State.IDLE]
 
+    def all_have_idle(self, slots: Set[int]) -> bool:
+        self._refresh()
+        return slots <= self._with_idle
+
     def send(self, worker: Worker, order: messages.WorkerOrder) -> None:
         self._slots.send(worker.slot, messages.ToWorker(worker.group.id, order))
 
-    def views(self) -> Iterator[SlotView]:
-        pool = self._slots
-        yield from map(SlotView, pool.pending)
-        for slot, location in pool.locations.items():
-            workers = self._at[slot].values()
-            supply, since = Supply.NONE, 0.0
-            for worker in workers:
-                if worker.state is State.IDLE or (worker.state is State.BUSY and self.reusable):
-                    supply = Supply.READY if location.node in self.proven else Supply.UNPROVEN
-                    since = worker.idle_since
-                    break
-                if worker.state is State.BOOTING:
-                    supply = Supply.BOOTING
-            yield SlotView(slot, location.node, pool.arrived[slot], pool.deadline(slot), supply, len(workers), since)
+    def send_each(self, workers: Iterable[Worker], orders: Iterable[messages.WorkerOrder]) -> None:
+        pairs = zip(workers, orders, strict=False)
+        self._slots.send_each((worker.slot, messages.ToWorker(worker.group.id, order)) for worker, order in pairs)
+
+    def never_reuse(self) -> None:
+        if self.reusable:
+            self.reusable = False
+            self._changed.update(self._views)
+
+    def prove(self, nodes: Iterable[str]) -> None:
+        if new := set(nodes) - self.proven:
+            self.proven |= new
+            self._changed.update(slot for slot, at in self._slots.locations.items() if at.node in new)
+
+    def views(self) -> tuple[SlotView, ...]:
+        self._refresh()
+        return (*map(SlotView, self._slots.pending), *self._views.values())
 
     def boot(self, slots: Iterable[int], now: float, *, spare: bool, build_ahead: bool) -> list[Group]:
         on_node = defaultdict(list)
@@ -90,6 +101,7 @@ class WorkerPool:
         for group, members in zip(groups, on_node.values(), strict=True):
             self.groups[group.id] = group
             self.booting.add(group)
+            self._changed.update(members)
             for slot in members:
                 group.workers[slot] = self._at[slot][group.id] = Worker(group, slot)
             self._slots.send(group.owner, messages.BootGroup(group.id, tuple(members), build_ahead and self.reusable))
@@ -97,6 +109,7 @@ class WorkerPool:
 
     def note_idle(self, worker: Worker, now: float, *, has_model: bool) -> bool:
         """True if this ends its group's boot."""
+        self._changed.add(worker.slot)
         worker.state = State.IDLE
         worker.idle_since = now
         worker.has_model = has_model
@@ -108,21 +121,22 @@ class WorkerPool:
 
     def enlist(self, slots: Collection[int], generation: int, *, exclusive: bool) -> dict[int, Worker]:
         """One idle worker of each slot. With `exclusive`, others that have used its device are ended."""
-        idle = {slot: self.idle_at(slot) for slot in slots}
+        self._changed.update(slots)
+        idle = [worker for slot in slots for worker in self._at[slot].values() if worker.state is State.IDLE]
         slow = self.factory_seconds >= SLOW_FACTORY
-        built_ahead = slow and all(any(worker.has_model for worker in workers) for workers in idle.values())
-
-        def merit(worker: Worker) -> tuple[bool, int, int]:
-            return built_ahead and worker.has_model, worker.generation, -worker.group.id
-
-        chosen = {slot: max(workers, key=merit) for slot, workers in idle.items()}
+        # The best come last: those that have built a slow model, if each slot has one; then survivors; then the oldest.
+        idle.sort(key=attrgetter("group.id"), reverse=True)
+        idle.sort(key=attrgetter("generation"))
+        if slow and len({worker.slot for worker in idle if worker.has_model}) == len(slots):
+            idle.sort(key=attrgetter("has_model"))
+        chosen = {worker.slot: worker for worker in idle}
         for worker in chosen.values():
             worker.state = State.BUSY
             worker.generation = generation
             worker.heartbeat = None
             worker.has_model = False
         serving = {worker.group for worker in chosen.values()}
-        for worker in (worker for workers in idle.values() for worker in workers):
+        for worker in idle:
             if worker.generation and worker.group not in serving and worker.group.id in self.groups:
                 if exclusive:
                     self.end(worker.group)
@@ -134,12 +148,38 @@ class WorkerPool:
     def end(self, group: Group) -> None:
         if self.groups.pop(group.id, None):
             self.booting.discard(group)
+            self._changed.update(group.workers)
             for slot in group.workers:
                 del self._at[slot][group.id]
                 self._slots.send(slot, messages.Dismiss(group.id))
 
     def groups_at(self, slots: Iterable[int]) -> set[Group]:
         return {worker.group for slot in slots for worker in self._at.get(slot, {}).values()}
+
+    def _refresh(self) -> None:
+        for slot in sorted(self._changed | self._slots.take_changed()):
+            if slot in self._slots.locations:
+                self._views[slot] = self._view(slot)
+            else:
+                self._views.pop(slot, None)
+            if self.idle_at(slot):
+                self._with_idle.add(slot)
+            else:
+                self._with_idle.discard(slot)
+        self._changed.clear()
+
+    def _view(self, slot: int) -> SlotView:
+        pool = self._slots
+        node, workers = pool.locations[slot].node, self._at[slot].values()
+        supply, since = Supply.NONE, 0.0
+        for worker in workers:
+            if worker.state is State.IDLE or (worker.state is State.BUSY and self.reusable):
+                supply = Supply.READY if node in self.proven else Supply.UNPROVEN
+                since = worker.idle_since
+                break
+            if worker.state is State.BOOTING:
+                supply = Supply.BOOTING
+        return SlotView(slot, node, pool.arrived[slot], pool.deadline(slot), supply, len(workers), since)
 
     def _forget(self, slots: Collection[int]) -> None:
         """Slots have gone. An idle worker of theirs lingers unused, since its end would take its group's others."""

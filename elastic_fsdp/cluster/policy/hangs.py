@@ -82,7 +82,7 @@ class Hang:
 
 def find_hang(beats: Mapping[int, Heartbeat], limit: float, starting: float = STARTING_LIMIT) -> Hang | None:
     """The ranks that are frozen or stuck. Only steps and starts have a limit while the heartbeat goes on."""
-    silent = [rank for rank, beat in beats.items() if beat.age > max(limit, _allowed_silence(beat))]
+    silent = [rank for rank, beat in beats.items() if beat.age > limit and beat.age > _allowed_silence(beat)]
     if silent:
         return Hang(tuple(sorted(silent)), frozen=True)
     # A step is held up legitimately while another rank compiles, or stages its shards.
@@ -94,6 +94,13 @@ def find_hang(beats: Mapping[int, Heartbeat], limit: float, starting: float = ST
         highest = max(beat.suspicion for beat in working.values())
         return Hang(tuple(sorted(rank for rank, beat in working.items() if beat.suspicion == highest)), frozen=False)
     return None
+
+
+def is_stuck(beat: Heartbeat, limit: float, starting: float) -> bool:
+    """Whether a worker with no rank is frozen, or will never finish its boot."""
+    if beat.age > limit and beat.age > _allowed_silence(beat):
+        return True
+    return beat.activity == "boot" and beat.seconds > max(limit, starting)
 
 
 def _allowed_silence(beat: Heartbeat) -> float:

@@ -1,8 +1,7 @@
 """When to boot, grow, shrink, hand over and save: pure functions from a `View` to actions, each with its reason."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from elastic_fsdp.cluster.policy.actions import (
     Action,
@@ -73,10 +72,9 @@ def _start(view: View, rules: Rules) -> Start | None:
 def _oldest(slots: Iterable[SlotView], number: int) -> frozenset[int]:
     """Whole nodes before parts of nodes, and of a node the slots that own its groups."""
     ordered = sorted(slots, key=lambda slot: slot.id)
-    on_node = defaultdict(list)
-    for slot in ordered:
-        on_node[slot.node].append(slot.id)
-    return frozenset([id_ for ids in on_node.values() for id_ in ids][:number])
+    first_of_node = {slot.node: slot.id for slot in reversed(ordered)}
+    ordered.sort(key=lambda slot: first_of_node[slot.node])
+    return frozenset(slot.id for slot in ordered[:number])
 
 
 def _reason_to_halt_now(generation: GenerationView, view: View) -> str | None:
@@ -194,10 +192,11 @@ def _not_needed(slots: Sequence[int], view: View) -> frozenset[int]:
     """As many of `slots` as can go without losing a part of a snapshot, or an answer that is awaited."""
     if not slots:
         return frozenset()
-    parts_at = defaultdict(list)
-    for holders in view.replicas:
+    parts_at: dict[int, list[Collection[int]]] = {slot: [] for slot in slots}
+    for holders in view.replicas():
         for slot in holders:
-            parts_at[slot].append(holders)
+            if slot in parts_at:
+                parts_at[slot].append(holders)
     free: set[int] = set()
     for slot in slots:
         has_others = (any(other != slot and other not in free for other in holders) for holders in parts_at[slot])

@@ -2,8 +2,8 @@
 
 import bisect
 import math
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple
@@ -68,7 +68,7 @@ class View:
     nodes_left_out: int = 0
     time_to_leave: float = 0.0  # Seconds needed to finish a step and get the state off a node.
     # Of each of these sets of slots, one must stay: they hold a part of a snapshot that is still needed.
-    replicas: Sequence[Collection[int]] = ()
+    replicas: Callable[[], Sequence[Collection[int]]] = field(default=tuple)
     # Their next answer, or their loss, tells whether a fault was a lost node.
     awaited_slots: frozenset[int] = frozenset()
     can_restore: bool = True
