@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster.driver.snapshot_tracker import Snapshot
-from elastic_fsdp.cluster.driver.worker_pool import Worker
+from elastic_fsdp.cluster.driver.worker_pool import Worker, groups_of
 from elastic_fsdp.cluster.messages import Heartbeat
 from elastic_fsdp.cluster.policy.faults import Fault
 from elastic_fsdp.cluster.policy.view import GenerationView, Phase
@@ -38,7 +38,7 @@ class Generation:
             self.step = self.source.step if isinstance(self.source, Commit) else self.source.id.step
         self.rank_at = {worker.slot: rank for rank, worker in enumerate(self.workers)}
         self.slots = frozenset(self.rank_at)
-        self.groups = {worker.group for worker in self.workers}
+        self.groups = groups_of(self.workers)
         self.used = self.slots | {group.owner for group in self.groups}
 
     @property

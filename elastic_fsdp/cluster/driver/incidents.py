@@ -9,7 +9,7 @@ from elastic_fsdp.cluster.driver.generation_manager import GenerationManager
 from elastic_fsdp.cluster.driver.health import Health
 from elastic_fsdp.cluster.driver.reporting import Reporter
 from elastic_fsdp.cluster.driver.slot_pool import SlotEvent, SlotPool
-from elastic_fsdp.cluster.driver.worker_pool import Group, State, Worker, WorkerPool
+from elastic_fsdp.cluster.driver.worker_pool import Group, State, Worker, WorkerPool, groups_of
 from elastic_fsdp.cluster.interfaces import SlotOutOfMemory
 from elastic_fsdp.cluster.policy.faults import Fault
 from elastic_fsdp.cluster.policy.hangs import HangLimit, find_hang, is_stuck
@@ -158,7 +158,7 @@ class Incidents:
             self.limit.relax()
         others = f" (and {len(hang.ranks) - 1} more)" if len(hang.ranks) > 1 else ""
         summary = f"{self._name(worker)}{others} {state} for {duration(limit)}"
-        groups = {generation.workers[rank].group for rank in hang.ranks}
+        groups = groups_of(generation.workers[rank] for rank in hang.ranks)
         one_node = len({group.node for group in groups}) == 1
         stack = self._slots.provider.stack_of(worker.slot, worker.group.id).rstrip()
         self._generation_failed(generation, Fault("hang", summary, stack, worker.group.node if one_node else None), now)

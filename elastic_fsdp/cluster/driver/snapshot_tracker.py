@@ -5,6 +5,7 @@ those is being saved it must stay, so the other two take turns to hold new snaps
 """
 
 import itertools
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -113,7 +114,13 @@ class SnapshotTracker:
         for slot in itertools.chain.from_iterable(snapshot.replicas):
             if slot in load:
                 load[slot] += 1
-        self._copy(snapshot, dict(zip(ranks, itertools.cycle(sorted(load, key=load.__getitem__)))))
+        targets = dict(zip(ranks, itertools.cycle(sorted(load, key=load.__getitem__))))
+        self._copy(snapshot, targets)
+        for slot in targets.values():
+            load[slot] += 1
+        # A shard of the next generation is worth several of these parts, where fewer slots stay.
+        parts_in_a_shard = max(1.0, len(snapshot.replicas) / len(staying))
+        snapshot.shards = max(snapshot.shards, math.ceil(max(load.values()) / parts_in_a_shard))
         return True
 
     def copied(self, slot: int, report: Copied) -> Snapshot | None:
@@ -145,7 +152,7 @@ class SnapshotTracker:
     def _copy(self, snapshot: Snapshot, targets: Mapping[int, int]) -> None:
         if sources := {(rank, target): snapshot.replicas[rank][0] for rank, target in targets.items()}:
             snapshot.copying |= sources
-            snapshot.shards = 2
+            snapshot.shards = max(snapshot.shards, 2)
             self._pool.send_each((to, Copy(snapshot.id, rank, source)) for (rank, to), source in sources.items())
 
     def _forget(self, gone: frozenset[int]) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Set
+from collections.abc import Collection, Iterable, KeysView, Set
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from operator import attrgetter
@@ -43,6 +43,11 @@ class Worker:
     idle_since: float = 0.0
     has_model: bool = False
     generation: int = 0  # The last one that it has joined.
+
+
+def groups_of(workers: Iterable[Worker]) -> KeysView[Group]:
+    """A set in a fixed order, so that the same events lead to the same orders."""
+    return {worker.group: None for worker in workers}.keys()
 
 
 class WorkerPool:
@@ -153,8 +158,8 @@ class WorkerPool:
                 del self._at[slot][group.id]
                 self._slots.send(slot, messages.Dismiss(group.id))
 
-    def groups_at(self, slots: Iterable[int]) -> set[Group]:
-        return {worker.group for slot in slots for worker in self._at.get(slot, {}).values()}
+    def groups_at(self, slots: Iterable[int]) -> KeysView[Group]:
+        return groups_of(worker for slot in slots for worker in self._at.get(slot, {}).values())
 
     def _refresh(self) -> None:
         for slot in sorted(self._changed | self._slots.take_changed()):
