@@ -1,10 +1,19 @@
 """What must hold whatever happens. Each check looks at the simulated cluster and the stored run, not at the driver."""
 
+import math
+import re
+from collections import Counter
+
 from elastic_fsdp.checkpoint.run.log import RunLog
 from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.errors import Stopped, StorageError, TrainingFailed
-from tests.simulation.slots import eval_loss, shard, shard_name
+from tests.simulation.script import LATEST_TICK
+from tests.simulation.state import eval_loss, shard, shard_name
 from tests.simulation.storage import RUN, SimulatedStorage
+
+MAX_SHARDS = 4
+PROCESS_KNOWN = 10.0
+SILENCE_KNOWN = 15.0
 
 
 class Invariants:
@@ -21,15 +30,23 @@ class Invariants:
         """The step of a snapshot that no fault has touched since it was confirmed."""
         self._last_snapshot = 0
         self._last_step = 0
-        self._running = None
-        self._stepped = set()
+        self._disturbed_at = 0.0
+        self._largest = 0  # The most slots that the job may hold.
+        self._sizes = ()
+        self._heirs = self._counted_at = None
+        self._scaled_at = None
+        self.proved = set()  # The nodes that have trained, or passed a proof.
+        self.slowest = {}  # By node, the worst slowdown that it has had.
+        self.came_back = {}  # By node, when its last silence ended.
         self._progress = 0
         self._ending = False  # A job that has given up may yet take a step before it halts.
         self.faults_since_progress = 0
 
     def check(self, driver):
         self.check_commits()
-        self._check_slots(driver)
+        if driver is self._world.driver:
+            self._check_slots(driver)
+            self._check_workers(driver)
         if driver.fenced_at is not None and not self._world.store.down:
             since = max(driver.fenced_at, self._world.store.down_until)
             assert self._world.now - since < 60, "a driver that has been taken over goes on"
@@ -93,7 +110,8 @@ class Invariants:
             assert source.id.step > min(self._in_memory, generation.at_least), "a snapshot went during its restore"
 
     def snapshots_are_at_risk(self):
-        """A node or the driver has gone."""
+        """A slot has gone, or its node has."""
+        self._disturbed_at = self._world.now
         self._in_memory = 0
 
     def driver_began(self):
@@ -101,6 +119,12 @@ class Invariants:
         self._in_memory = self._last_snapshot = self.faults_since_progress = 0
         self._announced = self._progress = self.committed
         self._ending = False
+        self._take_bounds(self._world.driver.bounds)
+        self._scaled_at = None
+
+    def _take_bounds(self, bounds):
+        self._sizes = self._world.sizes(bounds)
+        self._largest = self._sizes[-1]
 
     def hear(self, driver, event):
         data = event.data
@@ -110,18 +134,24 @@ class Invariants:
             return
         if event.kind == "resume":
             self._last_step = data["step"]
-            self._running = driver.launcher.generations[data["generation"]]
         elif event.kind == "step":
+            driver.slots.generation.stepped = True
             assert data["step"] == self._last_step + 1, f"a step is skipped before {data['step']}"
             self._last_step = data["step"]
-            self._stepped.add(self._running)
             if data["step"] > self._progress and not self._ending:
                 self._progress = data["step"]
                 self.faults_since_progress = self._faults_to_come(driver)
         elif event.kind == "snapshot":
             self._last_snapshot = data["step"]
-            intact = all(slot.node is None or slot.reachable for slot in driver.slots.slots.values())
-            self._in_memory = data["step"] if intact else 0
+            self._in_memory = data["step"] if self._is_intact(driver.slots) else 0
+        elif event.kind == "scale":
+            self._take_bounds((data["min_workers"], data["max_workers"]))
+            self._scaled_at = self._world.now
+        elif event.kind == "node" and "faster without" in event.message:
+            self._leaving_out_as_slow(driver, data["node"])
+        elif event.kind == "warning" and re.search("lost before it was saved|do not fit", event.message):
+            self._disturbed_at = self._world.now
+            self._in_memory = 0
         elif event.kind == "checkpoint":
             self.check_commits()
             assert self._saved.get(data["directory"]) == data["step"], "a commit is announced, and is not in the log"
@@ -131,41 +161,127 @@ class Invariants:
             assert data["reason"], f"{data['action']} has no reason"
             if data["action"] == "give_back":
                 self._giving_back(driver, data["slots"])
+            elif data["action"] == "halt" and not data["urgent"]:
+                self._handing_over(driver, int(re.findall(r"\d+", data["reason"])[-1]))
 
     def ending(self, generation):
-        self._reached = max(self._reached, generation.step)
-        intact = generation.healthy and not generation.was_frozen and all(slot.reachable for slot in generation.slots)
+        if not generation.halted and self._world.script.device == "cuda":
+            for group in generation.groups:
+                group.spoiled = True
+        calm = self._is_intact(generation.provider) and self._world.now - self._disturbed_at > 2 * LATEST_TICK
+        intact = calm and generation.healthy and not any(group.troubled for group in generation.groups)
         # A generation is ended in its first step rather than halted.
-        if intact and generation in self._stepped and self._is_current(generation):
-            self.check_commits()
-            safe = max(self.committed, self._last_snapshot)
-            assert generation.step <= safe, (
-                f"work is lost: workers are ended at step {generation.step}, with {safe} safe"
-            )
+        if intact and generation.stepped and self._is_current(generation):
+            assert generation.halted, f"work is lost: workers are ended at step {generation.step} without a halt"
+            self._in_memory = generation.step  # So a planned change redoes no step.
 
-    # No two generations train
+    def stepped(self, generation):
+        self._reached = max(self._reached, generation.step)
+        self.proved.update(rank.node for rank in generation.ranks)
+        generation.steps_without_snapshot += 1
+        if self._world.now - self._disturbed_at < 45 or not self._is_intact(generation.provider):
+            generation.steps_without_snapshot = 0
+        if generation.config.snapshot_every != 0 and self._world.script.snapshots_fit and self._is_current(generation):
+            assert generation.steps_without_snapshot < 30, "snapshots have stopped"
 
-    def starting(self, generation):
-        others = generation.launcher.generations.values()
-        assert not any(other.training for other in others), "two generations train"
-        if self._world.script.device == "cuda":
-            assert not any(other.started for other in others), "two generations are on the GPUs"
+    # One generation trains, on workers and nodes that can be trusted
+
+    def starting(self, generation, earlier):
+        assert earlier is None or not earlier.training, "two generations train"
         generation.at_least = max(self._announced, self._in_memory)
 
-    # No slot leaks
+    def joining(self, worker):
+        if self._world.script.device == "cuda":
+            assert not worker.saw_a_fault, "a survivor of a fault is reused on a GPU"
+            users = [each for each in worker.slot.workers.values() if each.generation]
+            assert users == [worker], "two processes are on one GPU"
+
+    def _handing_over(self, driver, size):
+        proved = sum(slot.node in self.proved for slot in driver.slots.slots.values())
+        assert proved >= size, f"the job halts for a node that has not been proved: {proved} of {size} slots have"
+
+    def _leaving_out_as_slow(self, driver, node):
+        world = self._world
+        assert node in self.slowest, f"{node} is left out as slow, and never was"
+        others = [slot for slot in driver.slots.slots.values() if slot.node and slot.node.name != node]
+        without = max(size for size in self._sizes if size <= len(others))
+        with_it = world.step_seconds(driver.slots.generation.size) * max(self.slowest.values())
+        assert world.step_seconds(without) < with_it, f"{node} is left out as slow, and the job is slower for it"
+
+    # Nothing boots without need
+
+    def booting(self, provider, order):
+        room = 2 if provider.config.standby or self._world.script.spent else 1
+        for slot in order.slots:
+            sound = sum(not (group.dismissed or group.spoiled) for group in provider.groups_at[slot])
+            assert sound < room, f"a needless boot: slot {slot} has its workers"
+
+    def dismissing(self, group):
+        script = self._world.script
+        # On a GPU, a spare that has built a slow model ahead displaces the worker that holds the device.
+        displaced = script.device == "cuda" and any(worker.has_trained for worker in group.workers)
+        out_of_touch = group.owner.node.silent or self._world.now - self.came_back.get(group.owner.node, -99) < 40
+        assert group.spoiled or script.spent or displaced or out_of_touch, (
+            f"a needless boot: group {group.id} is ended, and nothing is wrong with it"
+        )
+
+    # A slot's memory is bounded
+
+    def copying(self, provider, part):
+        """The bound does not hold where one node has most of the slots, since the others take all its parts."""
+        generation = provider.generation
+        if self._counted_at != self._world.now:
+            self._counted_at = self._world.now
+            known = [slot for slot in provider.slots.values() if slot.known]
+            own = set() if generation.ended else set(generation.slots)
+            sizes = Counter(slot.node for slot in known if self._stays(slot) or slot in own).values()
+            self._heirs = sum(sizes) if generation.ended else math.inf if 2 * max(sizes, default=0) <= sum(sizes) else 0
+        if part:
+            part.heirs = min(part.heirs, self._heirs)
+
+    def slot_grew(self, slot):
+        parts = {*slot.parts.values(), *slot.loans.values(), *slot.in_transit}
+        most = MAX_SHARDS if slot.provider.config.snapshot_every != 0 else 1
+        if most > 1:
+            parts = {part for part in parts if not part.forced}
+        if len(parts) <= most or slot.provider is not (self._world.driver and self._world.driver.slots):
+            return
+        # A shard is a rank's part at the smallest size that these parts were made at, or moved for.
+        shards = sum(1 / part.world for part in parts) * min(min(part.world, part.heirs) for part in parts)
+        held = [(snapshot.generation, snapshot.step, rank) for snapshot, rank in slot.parts]
+        assert shards < most + 0.01, f"slot {slot.id} holds too many shards, {shards:.1f}: {held} and one more"
+
+    # Faults are soon known, and nothing leaks
+
+    def _check_workers(self, driver):
+        provider, now = driver.slots, self._world.now
+        for group in provider.groups.values():
+            if group.struck_at and not group.dismissed and all(slot.reachable for slot in group.slots):
+                since = max(group.struck_at, driver.held_up_until, self.came_back.get(group.owner.node, 0))
+                assert now - since < PROCESS_KNOWN, f"a dead or frozen process of group {group.id} goes unnoticed"
+        for id_ in provider.slots:
+            assert sum(not group.dismissed for group in provider.groups_at[id_]) <= 2, f"workers leak at slot {id_}"
+            assert len(provider.groups_at[id_]) <= 5, f"dismissed workers leak at slot {id_}"
+        assert len(provider.stores) <= len(provider.slots) + 1, "a rendezvous leaks"
 
     def _check_slots(self, driver):
         now = self._world.now
         usable = 0
         for slot in driver.slots.slots.values():
             assert slot.dead_from is None or now - slot.dead_from < 45, "a slot leaks: it died, and is still held"
-            assert len(slot.snapshots) <= 2, "a slot holds more than two snapshots"
-            usable += slot.node is None or (slot.node.deadline is None and slot.node.name not in self._world.left_out)
-        assert usable <= driver.config.max_workers, f"a slot leaks: the job holds or asks for {usable}"
-        generations = driver.launcher.generations.values()
-        assert len(generations) <= 4, "workers leak"
-        for generation in generations:
-            self._reached = max(self._reached, generation.step)
+            if slot.known and slot.node.silent:
+                since = max(slot.node.silent_since, driver.held_up_until)
+                assert now - since < SILENCE_KNOWN, f"the silence of {slot.node.name} goes unnoticed"
+            usable += slot.node is None or self._stays(slot)
+        # After `scale`, a slot that is too many stays until its state is safe elsewhere.
+        if self._scaled_at is None or now - self._scaled_at > 900:
+            assert usable <= self._largest, f"a slot leaks: the job holds or asks for {usable}"
+
+    def _stays(self, slot):
+        return slot.node.deadline is None and slot.node.name not in self._world.left_out
+
+    def _is_intact(self, provider):
+        return all(slot.node is None or slot.reachable for slot in provider.slots.values())
 
     def _giving_back(self, driver, ids):
         for slot in (driver.slots.slots[id_] for id_ in ids):
@@ -178,7 +294,8 @@ class Invariants:
     def driver_ended(self, driver, outcome):
         self.check_commits()
         assert not driver.slots.slots, "a slot leaks: it outlives its driver"
-        assert not driver.launcher.generations, "workers outlive their driver"
+        assert not driver.slots.groups, "workers outlive their driver"
+        assert not driver.slots.stores, "a rendezvous leaks: it outlives its driver"
         if driver.fenced_at is not None:
             return
         if isinstance(outcome, Commit):
@@ -193,9 +310,9 @@ class Invariants:
             assert self._world.now - self._committed_at > 900, f"an outage is not waited out: {outcome}"
 
     def _is_current(self, generation):
-        return self._world.driver is not None and generation.launcher is self._world.driver.launcher
+        return self._world.driver is not None and generation.provider is self._world.driver.slots
 
     def _faults_to_come(self, driver):
         """Faults that have struck, and that the driver may not have noticed yet."""
-        generations = driver.launcher.generations.values()
-        return sum(not generation.healthy for generation in generations) + (not driver.launcher.alive)
+        generation = driver.slots.generation
+        return (not generation.healthy) + sum(group.spoiled for group in driver.slots.groups.values())

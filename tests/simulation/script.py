@@ -4,6 +4,7 @@ import math
 import random
 from dataclasses import dataclass
 
+LATEST_TICK = 3.0
 KINDS = {
     "kill": 4,
     "freeze": 2,
@@ -13,7 +14,14 @@ KINDS = {
     "silence": 1,
     "outage": 2,
     "take over": 1,
-    "kill launcher": 0.5,
+    "kill spare": 1,
+    "kill slot": 1,
+    "hang": 0.7,
+    "return": 1.5,  # A node falls silent, and comes back.
+    "slow down": 1,
+    "join cut off": 1,  # A node joins that fails its proof.
+    "save": 0.7,
+    "scale": 1,
     "stop": 0.5,
 }
 MOMENTS = ("any time", "boot", "restore", "save", "commit", "hand-over", "kept step")
@@ -21,6 +29,9 @@ _SECONDS = {
     "freeze": (3, 15, math.inf, math.inf),
     "drain": (0, 2, 5, 10, 30, 120, math.inf),
     "silence": (20, 45, 360),
+    "return": (3, 8, 20, 90),
+    "slow down": (30, 200, 400),
+    "join cut off": (60, 400),
     "outage": (1, 20, 70, 200),
     "take over": (0, 0, 40, math.inf),
 }
@@ -35,7 +46,7 @@ class Event:
     target: int
     """Chooses among the workers or the nodes."""
     seconds: float
-    """The notice of a drain. Otherwise how long the worker, the node, the storage or the old driver is gone."""
+    """The notice of a drain. Otherwise how long the trouble lasts."""
 
 
 @dataclass(frozen=True)
@@ -49,9 +60,18 @@ class Script:
     slots_per_node: int
     nodes: int
     step_seconds: float
+    """At the largest size."""
     boot_seconds: float
     upload_seconds: float
+    factory_seconds: float
+    spent: bool
+    """The recipe's workers can serve only one generation."""
     events: tuple[Event, ...]
+    late_leavers: float = 0.05
+    """The share of a fault's survivors that do not leave in time."""
+    refusals: float = 0.01
+    """The share of the requests for slots that Ray refuses."""
+    ticks: tuple[float, ...] = (0.1, 1.0, 2.0, LATEST_TICK)
 
     def __str__(self):
         head = ", ".join(f"{name}={value}" for name, value in vars(self).items() if name != "events")
@@ -84,7 +104,7 @@ def write_script(seed, length=50):
         room = nodes * slots_per_node
         weights = KINDS | {"join": 40 if room < smallest else 2 if room > largest else 8}
         [kind] = draw.choices(list(weights), list(weights.values()))
-        nodes = max(0, nodes + (kind == "join") - (kind in ("drain", "lose", "silence")))
+        nodes = max(0, nodes + kind.startswith("join") - (kind in ("drain", "lose", "silence")))
         moment = draw.choice(("any time", *MOMENTS))
         delay = draw.uniform(0, 30) if moment == "any time" else draw.choice((0, 0.2, 1, 3)) * draw.random()
         events.append(Event(kind, moment, round(delay, 2), draw.randrange(840), draw.choice(_SECONDS.get(kind, (0,)))))
@@ -96,8 +116,10 @@ def write_script(seed, length=50):
         snapshots_fit=draw.random() < 0.9,
         slots_per_node=slots_per_node,
         nodes=first_nodes,
-        step_seconds=draw.choice((1.0, 2.0, 5.0)),
+        step_seconds=draw.choice((1.0, 2.0, 4.0)),
         boot_seconds=draw.choice((4.0, 15.0)),
         upload_seconds=draw.choice((0.5, 4.0, 12.0, 40.0)),
+        factory_seconds=draw.choice((0.1, 0.1, 0.1, 8.0)),
+        spent=draw.random() < 0.15,
         events=tuple(events),
     )

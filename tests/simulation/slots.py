@@ -1,28 +1,24 @@
-"""Nodes, and the `SlotProvider` that places one driver's slots on them as Ray would."""
+"""Nodes, slots that follow `actors/slot_actor.py`, and the `SlotProvider` that places them as Ray would."""
 
+import itertools
 import pickle
-from dataclasses import dataclass, field
+from collections import defaultdict, deque
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 from elastic_fsdp.checkpoint.format.manifest import Receipt, StoredObject, catalogue
-from elastic_fsdp.cluster.interfaces import SlotLocation, SlotLost
+from elastic_fsdp.cluster import messages
+from elastic_fsdp.cluster.interfaces import Answer, SlotLocation, SlotLost
 from elastic_fsdp.cluster.messages import SnapshotId
 from elastic_fsdp.errors import ObjectMissing, StorageUnavailable
-from elastic_fsdp.training.reports import Saved
+from tests.simulation.generation import Generation
+from tests.simulation.state import FETCH_TIMEOUT, shard, shard_name
 from tests.simulation.storage import RUN
 from tests.simulation.timeline import Process
+from tests.simulation.workers import Group
 
-
-def shard(step):
-    """A rank's part of the state. It holds nothing but its step."""
-    return b"%08d" % step
-
-
-def eval_loss(step):
-    return float(step * 37 % 101)
-
-
-def shard_name(rank):
-    return f"{rank:05d}-0000.distcp"
+_ANSWER_SECONDS = 2.0
+_NO_ROOM = "the node is full"
 
 
 def receipt(rank):
@@ -35,123 +31,234 @@ class Node:
     name: str
     free: int
     deadline: float | None = None
-    silent: bool = False
-    """It answers nothing, and Ray has yet to declare it dead."""
-    gone: bool = False
+    silent_since: float | None = None  # It answers nothing, and Ray has yet to declare it dead.
+    slowdown: float = 1.0
+    cut_off: bool = False  # Ray reaches it, and the collectives of other nodes do not.
+
+    @property
+    def silent(self):
+        return self.silent_since is not None
 
 
-@dataclass(eq=False)
 class Slot:
-    avoid: frozenset
-    node: Node | None = None
-    started: float = 0.0
-    next_answer: float = 0.0
-    dead_from: float | None = None
-    """When the driver can know that it has died."""
-    last_used: float = 0.0
-    snapshots: dict = field(default_factory=dict)
-    """By id and rank, the shard."""
-    decided: SnapshotId = field(default_factory=lambda: SnapshotId(-1, -1))
+    def __init__(self, provider, id_, avoid):
+        self.provider = provider
+        self.world = provider.world
+        self.id = id_
+        self.avoid = avoid
+        self.node = self.location = None
+        self.latency = self.world.random.choice((0.01, 0.01, 0.1))
+        self.started = self.next_answer = self.last_used = 0.0
+        self.known = False  # The driver has heard where it is.
+        self.dead_from = None  # When the driver can know that it has died.
+        self.workers = {}  # By group, those that have checked in.
+        self.outbox = []
+        self.parts = {}  # By snapshot and rank.
+        self.loans = {}  # By group, the part that the worker is writing or will write.
+        self.in_transit = []  # The parts that are being copied here or uploaded.
+        self._inbox = deque()
+        self._retain = messages.Retain(frozenset(), SnapshotId(-1, -1), buffers=1)
 
     @property
     def reachable(self):
-        return self.dead_from is None and not self.node.silent
+        return self.dead_from is None and self.node.silent_since is None
 
     def die(self, known_from):
         if self.dead_from is None:
             self.dead_from = known_from
             if self.node:
                 self.node.free += 1
+            for group in list(self.provider.groups_at.get(self.id, ())):
+                group.slot_died(self)
+
+    def tell(self, group, message):
+        if isinstance(message, messages.Idle | messages.Gone):
+            self.loans.pop(group, None)
+        self.outbox.append(messages.Envelope(group, message))
+
+    def deliver(self, orders=()):
+        self._inbox.extend(orders)
+        while self._inbox and self.reachable:
+            self._obey(self._inbox.popleft())
+
+    def lend(self, group, part):
+        self.loans[group] = part
+        self.world.invariants.slot_grew(self)
+
+    def keep(self, group, snapshot, rank):
+        """Returns why another part would not fit, if so."""
+        if group in self.loans:
+            self._add(snapshot, rank, self.loans.pop(group))
+        return None if self.world.script.snapshots_fit or len(self.parts) >= self._retain.buffers else _NO_ROOM
+
+    def _obey(self, order):
+        match order:
+            case messages.ToWorker() if worker := self.workers.get(order.group):
+                self.world.timeline.after(worker.latency, worker.deliver, order.order)
+            case messages.BootGroup() if group := self.provider.groups.get(order.group):
+                group.boot()
+            case messages.Dismiss() if worker := self.workers.get(order.group):
+                worker.dismiss()
+            case messages.Dismiss():
+                self.tell(order.group, messages.Gone(by_itself=False))
+            case messages.Retain():
+                self._retain = order
+                self._free()
+            case messages.Copy():
+                Process(self.world.timeline, self._copy(order))
+            case messages.Upload():
+                Process(self.world.timeline, self._upload(order, self.parts.get((order.snapshot, order.rank))))
+
+    def _add(self, snapshot, rank, part):
+        self.parts[snapshot, rank] = part
+        self._free()
+
+    def _free(self):
+        order = self._retain
+        self.parts = {key: part for key, part in self.parts.items() if key[0] > order.decided or key[0] in order.keep}
+
+    def _copy(self, order):
+        source = self.provider.slots.get(order.source)
+        part = source.parts.get((order.snapshot, order.rank)) if source else None
+        fits = self.world.script.snapshots_fit
+        if part and fits:
+            self.in_transit.append(part)
+            self.world.invariants.slot_grew(self)
+            yield self.world.random.choice((0.05, 0.3, 1.0))
+            deadline = self.world.now + FETCH_TIMEOUT
+            while source.node.silent and self.world.now < deadline:
+                yield 1.0
+            self.in_transit.remove(part)
+        done = bool(part) and fits and source.reachable
+        if done:
+            self._add(order.snapshot, order.rank, part)
+        self.tell(None, messages.Copied(order.snapshot, order.rank, done, None if fits else _NO_ROOM))
+
+    def _upload(self, order, part):
+        world, directory, rank = self.world, order.directory, order.rank
+        if part is None:
+            self.tell(None, messages.Saved(directory, rank, None, ObjectMissing("a slot lacks its part")))
+            return
+        self.in_transit.append(part)
+        world.reach("save")
+        yield world.upload_seconds()
+        yield from world.store.outlast_outage()
+        while self.dead_from is None and self.node.silent:
+            yield 2.0
+        self.in_transit.remove(part)
+        if world.store.down:
+            self.tell(None, messages.Saved(directory, rank, None, StorageUnavailable("the storage did not answer")))
+        elif self.reachable:
+            world.store.write(f"{RUN}/{directory}/{shard_name(rank)}", shard(part.step))
+            self.tell(None, messages.Saved(directory, rank, receipt(rank)))
+            if len(world.store.folders[f"{RUN}/{directory}"]) == part.world:
+                world.reach("commit")
 
 
 class SimulatedSlots:
     driver_node = "head"
 
-    def __init__(self, world):
+    def __init__(self, world, config):
+        self.world = world
+        self.config = config
         self.slots = {}
-        self.blocked = 0.0
-        """Seconds for which calls have held up the driver."""
-        self._world = world
-        self._finished_uploads = []
+        self.groups = {}  # Those that have a process, or will have.
+        self.groups_at = defaultdict(list)  # The same, by slot.
+        self.generation = None  # The last that the driver has formed.
+        self.stores = {}  # By each open rendezvous, the workers that have come there for a proof.
+        self.blocked = 0.0  # Seconds for which calls have held up the driver in this tick.
+        self.waited = False  # The last poll was prepared to wait.
+        self._orders = []
+        self._ports = itertools.count()
 
     def request(self, slot, avoid):
         assert slot not in self.slots
-        if self._world.random.random() < 0.01:
+        if self.world.random.random() < self.world.script.refusals:
             self.blocked += 5.0
             raise SlotLost("Ray takes no request now")
-        self.slots[slot] = Slot(avoid)
+        self.slots[slot] = Slot(self, slot, avoid)
 
     def release(self, slot):
-        self.slots.pop(slot).die(self._world.now)
+        if self.generation and not self.generation.ended and self.slots[slot] in self.generation.slots:
+            self.generation.end()
+        self.slots.pop(slot).die(self.world.now)
 
-    def poll(self):
-        now = self._world.now
+    def send(self, slot, order):
+        self._orders.append((slot, order))
+
+    def flush(self):
+        """Send the orders off. A real driver polls again at once, however late the answers are taken in."""
+        batches = defaultdict(list)
+        for id_, order in self._orders:
+            if slot := self.slots.get(id_):
+                self._note(slot, order)
+                batches[slot].append(order)
+        self._orders = []
+        for slot, batch in batches.items():
+            self.world.timeline.after(slot.latency, slot.deliver, batch)
+
+    def poll(self, timeout):
+        self.waited = timeout > 0
+        now = self.world.now
         answers = {}
+        vacant = None
         for id_, slot in self.slots.items():
             if slot.dead_from is not None:
                 if now >= slot.dead_from:
                     answers[id_] = SlotLost("the actor died")
             elif slot.node is None:
-                self._place(slot)
-            elif now >= slot.next_answer and slot.reachable:
-                slot.next_answer = now + 2.0
-                answers[id_] = SlotLocation(slot.node.name, slot.node.name, None, sees_run=True)
+                vacant = [n for n in self.world.nodes if n.free and n.deadline is None] if vacant is None else vacant
+                self._place(slot, vacant)
+            elif (slot.outbox or now >= slot.next_answer) and slot.reachable:
+                slot.next_answer = now + _ANSWER_SECONDS
+                slot.known = True
+                heartbeats = {group: worker.heartbeat() for group, worker in slot.workers.items()}
+                answers[id_] = Answer(slot.location, slot.outbox, heartbeats)
+                slot.outbox = []
         return answers
 
-    def _place(self, slot):
-        for node in self._world.nodes:
-            if node.free and node.deadline is None and node.name not in slot.avoid:
-                node.free -= 1
-                slot.node = node
-                slot.started = self._world.now + self._world.random.uniform(0.2, 2.5)
-                slot.next_answer = slot.last_used = slot.started
-                return
-
     def drains(self):
-        return {node.name: node.deadline - self._world.now for node in self._world.nodes if node.deadline is not None}
+        return {node.name: node.deadline - self.world.now for node in self.world.nodes if node.deadline is not None}
 
-    def handle(self, slot):
-        return self.slots[slot]
+    @contextmanager
+    def rendezvous(self):
+        address = messages.Rendezvous("head", next(self._ports))
+        self.stores[address] = []
+        yield address
+        del self.stores[address]
 
-    def retain(self, keep, decided):
-        for slot in self.slots.values():
-            slot.decided = max(slot.decided, decided)
-            slot.snapshots = {id_: parts for id_, parts in slot.snapshots.items() if id_ in keep or id_ > decided}
-
-    def receipts(self, snapshot, slot_of_rank):
-        for rank, id_ in enumerate(slot_of_rank):
-            slot = self.slots[id_]
-            if not slot.reachable:
-                self.blocked += 10.0 if slot.dead_from is None else 0.5
-                raise SlotLost("no answer")
-            if rank not in slot.snapshots.get(snapshot, {}):
-                raise ObjectMissing("no such part")
-        return [receipt(rank) for rank in range(len(slot_of_rank))]
-
-    def upload(self, slot, snapshot, rank, directory):
-        Process(self._world.timeline, self._upload(self.slots[slot], snapshot, rank, directory))
-
-    def _upload(self, slot, snapshot, rank, directory):
-        world = self._world
-        data = slot.snapshots.get(snapshot, {}).get(rank)
-        world.reach("save")
-        yield world.upload_seconds()
-        yield from world.store.outlast_outage()
-        while slot.dead_from is None and slot.node.silent:
-            yield 2.0
-        if data is None or not slot.reachable:
-            result = Saved(directory, None, SlotLost("a slot that held the snapshot was lost"))
-        elif world.store.down:
-            result = Saved(directory, None, StorageUnavailable("the storage did not answer"))
-        else:
-            world.store.write(f"{RUN}/{directory}/{shard_name(rank)}", data)
-            result = Saved(directory, receipt(rank))
-        self._finished_uploads.append((rank, result))
-
-    def finished_uploads(self):
-        finished, self._finished_uploads = self._finished_uploads, []
-        return finished
-
-    def stack_of(self, slot, pid):
+    def stack_of(self, slot, group):
         self.blocked += 0.0 if self.slots[slot].reachable else 2.0
         return ""
+
+    def _place(self, slot, vacant):
+        if node := next((node for node in vacant if node.name not in slot.avoid), None):
+            node.free -= 1
+            if not node.free:
+                vacant.remove(node)
+            slot.node, slot.location = node, SlotLocation(node.name, node.name, None)
+            slot.started = slot.next_answer = slot.last_used = self.world.now + self.world.random.uniform(0.2, 2.5)
+
+    def _note(self, slot, order):
+        """Keep the books on an order at the moment at which the driver gives it."""
+        invariants = self.world.invariants
+        match order:
+            case messages.BootGroup():
+                invariants.booting(self, order)
+                Group(slot, order)
+            case messages.Dismiss() if (group := self.groups.get(order.group)) and not group.dismissed:
+                if self.generation and group in self.generation.groups:
+                    self.generation.end()
+                invariants.dismissing(group)
+                group.dismissed = True
+            case messages.ToWorker(order=messages.Join() as join):
+                if self.generation is None or self.generation.id != join.generation:
+                    self.generation, earlier = Generation(self, join), self.generation
+                    invariants.starting(self.generation, earlier)
+                self.generation.expect(slot, slot.workers.get(order.group), join)
+            case messages.Copy() if source := self.slots.get(order.source):
+                invariants.copying(self, source.parts.get((order.snapshot, order.rank)))
+            case messages.ToWorker(order=messages.HaltOrder()):
+                self.world.reach("hand-over")
+            case messages.ToWorker(order=messages.Leave()):
+                self.generation.end()

@@ -1,434 +1,231 @@
-"""Generations of workers, and the `WorkerLauncher` that starts them.
-
-A generation follows `worker/life.py`, `training/loop.py` and `training/saver.py`, and takes its decisions from the real
-`plan_after_step`. Each rank has its own delay to the driver, and its own uploads and snapshots.
-"""
+"""Ray Train groups, and workers that follow `worker/service.py`: boot, wait with no rank, join, leave."""
 
 import math
 from collections import deque
 
-from elastic_fsdp.checkpoint.run.attempts import new_directory
 from elastic_fsdp.cluster import messages
-from elastic_fsdp.cluster.interfaces import LauncherLost
-from elastic_fsdp.errors import CheckpointDamaged, StorageUnavailable
-from elastic_fsdp.training import reports
-from elastic_fsdp.training.save_policy import SAVE_TIMEOUT, Votes, agree, is_due, plan_after_step
-from tests.simulation.slots import eval_loss, receipt, shard, shard_name
-from tests.simulation.storage import RUN
-from tests.simulation.timeline import Process
+from elastic_fsdp.cluster.worker.orders import obey
+from elastic_fsdp.training.control import Control
 
 
-class Rank:
-    def __init__(self, generation, number, node):
-        self.generation = generation
-        self.world = generation.world
-        self.number = number
-        self.node = node
+class Group:
+    def __init__(self, owner, order):
+        self.provider = owner.provider
+        self.world = owner.world
+        self.id = order.group
+        self.owner = owner
+        self.build_ahead = order.build_ahead
+        self.slots = [self.provider.slots[id_] for id_ in order.slots if id_ in self.provider.slots]
+        self.workers = [Worker(self, slot) for slot in self.slots]
+        self.dismissed = False
+        self.spoiled = len(self.slots) < len(order.slots)  # Something has happened that may call for its end.
+        self.troubled = False  # A process of it has died or frozen, if only for a moment.
+        self.struck_at = None  # When a process of it died or froze for good.
+        self._failing = False
+        self.provider.groups[self.id] = self
+        for slot in self.slots:
+            self.provider.groups_at[slot.id].append(self)
+        for slot in self.slots:
+            if slot.dead_from is not None:
+                self.slot_died(slot)
+
+    def boot(self):
+        self.world.reach("boot")
+        for worker in self.workers:
+            self.world.timeline.after(
+                self.world.script.boot_seconds * self.world.random.uniform(0.4, 0.6), worker.start
+            )
+
+    def spoil(self):
+        self.spoiled = self.troubled = True
+
+    def strike(self):
+        self.spoil()
+        if self.struck_at is None:
+            self.struck_at = self.world.now
+
+    def slot_died(self, slot):
+        self.spoiled = True
+        for worker in self.workers:
+            # An idle one lingers, since its end would take the others with it.
+            if slot is self.owner or (worker.slot is slot and worker.activity[0] != "ready"):
+                worker.die()
+
+    def worker_died(self):
+        self.spoiled = True
+        if not self._failing:
+            self._failing = True
+            self.world.timeline.after(self.world.random.uniform(0.5, 2.0), self._end)
+        if all(worker.dead for worker in self.workers):
+            del self.provider.groups[self.id]
+            for slot in self.slots:
+                self.provider.groups_at[slot.id].remove(self)
+
+    def _end(self):
+        """Ray Train kills the survivors, and `fit()` returns."""
+        for worker in self.workers:
+            if not worker.dismissed:
+                worker.die()
+        self.owner.tell(self.id, messages.GroupEnded("a worker died"))
+
+
+class Worker:
+    def __init__(self, group, slot):
+        self.group = group
+        self.slot = slot
+        self.world = group.world
+        self.node = slot.node
         self.latency = self.world.random.choice((0.01, 0.01, 0.1, 0.6))
-        self.dead = False
-        self.stopped_at = None
-        """When it last froze, died or fell silent."""
-        self._unsent = []
-        self._unread = deque()
-        self.go = None
-        self.halt = self.urgent = self.cancel = False
-        self.saves_ordered = 0
-        self.settled = None
-        self.replicas = {}
-        self.jobs = []
+        self.dead = self.dismissed = self.frozen = self.hung = self.has_model = False
+        self.has_trained = self.saw_a_fault = False
+        self.generation = None  # The one that it has joined and not yet left.
+        self.control = Control(self.send)
+        self.activity = ("boot", self.world.now)
+        self.own_work = 0.0
+        self._stopped_at = 0.0
+        self._held_up = deque()  # What it will do once it runs again.
 
     @property
     def responsive(self):
-        return self.stopped_at is None
+        return not (self.dead or self.dismissed or self.frozen) and self.node.silent_since is None
 
-    @property
-    def busy(self):
-        return any(not job.done for job in self.jobs)
+    def heartbeat(self):
+        now = self.world.now
+        activity, since = self.generation.activity if self.generation else self.activity
+        if self.frozen or self.dismissed:
+            return messages.Heartbeat(activity, 0.0, 0, age=now - self._stopped_at)
+        return messages.Heartbeat(activity, now - since, 0, suspicion=self.hung, own_work=self.own_work)
 
-    def stop(self):
-        if self.responsive:
-            self.stopped_at = self.world.now
+    def after(self, seconds, action, *arguments):
+        self.world.timeline.after(seconds, self._do, action, arguments)
 
-    def freeze(self, seconds):
-        self.stop()
-        self.generation.was_frozen = True
-        if seconds < math.inf:
-            self.world.timeline.after(seconds, self._thaw)
-
-    def _thaw(self):
-        if not (self.dead or self.node.silent):
-            self.stopped_at = None
-            for message in self._unsent:
-                self.send(message)
-            self._unsent.clear()
-            self.read_orders()
+    def resume(self):
+        while self._held_up and self.responsive:
+            action, arguments = self._held_up.popleft()
+            action(*arguments)
+        if self.generation:
+            self.generation.wake()
 
     def send(self, message):
-        if self.responsive:
-            self.generation.post(self.latency, self.number, message)
-        else:
-            self._unsent.append(message)
+        self.after(self.latency, self.slot.tell, self.group.id, message)
 
     def deliver(self, order):
-        self._unread.append(order)
-        self.read_orders()
+        self._do(self._obey, (order,))
 
-    def read_orders(self):
-        while self._unread and self.responsive:
-            self._obey(self._unread.popleft())
-        self.generation.wake()
+    def start(self):
+        self._do(self._check_in, ())
 
-    def _obey(self, order):
-        if isinstance(order, messages.Go | messages.HaltOrder):
-            self.replicas = {id_: order.slots[id_] for id_ in order.replicas[self.number]} if order.replicas else {}
-        match order:
-            case messages.Go():
-                self.go = order
-            case messages.HaltOrder():
-                self.halt = True
-                self.urgent = self.urgent or order.urgent
-            case messages.StopSnapshots():
-                self.replicas = {}
-            case messages.SaveOrder():
-                self.saves_ordered += 1
-            case messages.UploadAgain() if self.number in order.ranks:
-                self.in_background(self.upload(self.generation.directory))
-            case messages.Settled():
-                self.settled = order.directory
-
-    @property
-    def saving(self):
-        return self.settled != self.generation.directory
-
-    def vote(self):
-        generation = self.generation
-        paced = generation.config.snapshot_every is None
-        return Votes(
-            halt=self.halt and (self.urgent or not self.saving),
-            save_ordered=self.saves_ordered > generation.orders_answered,
-            snapshot_due=paced and bool(self.replicas) and not self.busy and self.world.now >= generation.next_snapshot,
-            saving=self.saving,
-            save_overdue=self.world.now - generation.save_began >= SAVE_TIMEOUT,
-        )
-
-    def in_background(self, work):
-        """Run `work` after what is queued, as the saver's one thread does."""
-        earlier = [job for job in self.jobs if not job.done]
-
-        def job():
-            yield lambda: all(each.done for each in earlier)
-            yield from work
-            self.world.timeline.after(0, self.generation.wake)
-
-        self.jobs = [*earlier, Process(self.world.timeline, job())]
-
-    def upload(self, directory):
-        world = self.world
-        end = world.now + world.upload_seconds()
-        while world.now < end and not self.cancel:
-            yield min(end - world.now, 2.0) + 0.001
-        for seconds in world.store.outlast_outage():
-            if self.cancel:
-                break
-            yield seconds
-        yield lambda: self.responsive
-        if self.cancel or world.store.down:
-            self.send(reports.Saved(directory, None, StorageUnavailable("cancelled, or the storage did not answer")))
-            return
-        # Whatever the buffer holds by now: the invariants notice if that is not the step that was to be saved.
-        world.store.write(f"{RUN}/{directory}/{shard_name(self.number)}", self.generation.buffer)
-        self.send(reports.Saved(directory, receipt(self.number)))
-        if len(world.store.folders[f"{RUN}/{directory}"]) == len(self.generation.ranks):
-            world.reach("commit")
-
-    def snapshot(self, step):
-        id_ = messages.SnapshotId(self.go.start_index, step)
-        slots = dict(self.replicas)
-        metrics = self.generation.metrics
-        if not self.world.script.snapshots_fit:
-            self.replicas = {}
-            self.send(messages.Snapshotted(step, (), {}, 0.0, no_room="the node is full"))
-            return
-        yield self.world.random.uniform(0.05, 1.0)
-        # A slot that holds two snapshots waits for the driver to free one, and a silent one runs into the timeout.
-        deadline = self.world.now + 60.0
-        while self.world.now < deadline and any(_blocks(slot, id_) for slot in slots.values()):
-            yield 0.5
-        yield lambda: self.responsive
-        written = [k for k, slot in slots.items() if slot.reachable and id_ > slot.decided and not _blocks(slot, id_)]
-        for key in written:
-            slots[key].snapshots.setdefault(id_, {})[self.number] = self.generation.buffer
-        self.send(messages.Snapshotted(step, tuple(written), metrics, 0.0))
-
-
-def _blocks(slot, snapshot):
-    return slot.dead_from is None and (slot.node.silent or len(slot.snapshots.keys() - {snapshot}) >= 2)
-
-
-class Generation:
-    def __init__(self, launcher, id_, slots):
-        self.launcher = launcher
-        self.world = launcher.world
-        self.config = launcher.config
-        self.id = id_
-        self.slots = slots
-        nodes = [slot.node for slot in slots]
-        self.world.random.shuffle(nodes)
-        self.ranks = [Rank(self, number, node) for number, node in enumerate(nodes)]
-        self.checked_in = self.started = self.halted = self.broken = self.was_frozen = False
-        self.activity = ("boot", self.world.now)
-        self.step = self.last_save = 0
-        self.buffer = self.directory = None
-        self.metrics = {}
-        self.orders_answered = 0
-        self.save_began = self.next_snapshot = 0.0
-        self.process = Process(self.world.timeline, self._live())
-
-    @property
-    def training(self):
-        return self.started and not (self.halted or self.broken)
-
-    @property
-    def healthy(self):
-        return not self.broken and all(rank.responsive for rank in self.ranks)
-
-    def post(self, delay, rank, message):
-        self.world.timeline.after(delay, self.launcher.inbox.append, messages.Envelope(self.id, rank, message))
-
-    def wake(self):
-        self.process.wake()
-        for rank in self.ranks:
-            for job in rank.jobs:
-                job.wake()
-
-    def heartbeats(self):
-        if not self.checked_in:
-            return {}
-        now = self.world.now
-        activity, since = self.activity
-        alive = messages.Heartbeat(activity, now - since, 0)
-        return {
-            rank.number: alive if rank.responsive else messages.Heartbeat(activity, 0.0, 0, age=now - rank.stopped_at)
-            for rank in self.ranks
-        }
-
-    def kill(self, rank):
-        """A peer's collective fails at once, or else Ray Train notices."""
-        rank.dead = True
-        rank.stop()
-        if not self.broken:
-            self.broken = self.process.done = True
-            peer = next((other for other in self.ranks if other.responsive), None)
-            if peer and self.checked_in and self.world.random.random() < 0.5:
-                peer.send(messages.Failed("collective", "Connection closed by peer", ""))
-            ended = messages.GenerationEnded("a worker died", {rank.number: "SIGKILL"})
-            self.post(self.world.random.uniform(0.5, 2.0), messages.FROM_LAUNCHER, ended)
-
-    def end(self):
-        self.broken = self.process.done = True
-        for rank in self.ranks:
-            rank.dead = True
-            rank.stop()
-
-    def _enter(self, activity):
-        self.activity = (activity, self.world.now)
-
-    def _collective(self, seconds):
-        yield seconds * self.world.random.uniform(0.8, 1.2)
-        yield lambda: self.healthy
-
-    def _send_from_all(self, message):
-        for rank in self.ranks:
-            rank.send(message)
-
-    def _fail(self, error):
-        self.broken = True
-        self._send_from_all(messages.Failed("exception", str(error), "", error))
-        self._enter("idle")
-
-    def _live(self):
-        world = self.world
-        world.reach("boot")
-        yield world.script.boot_seconds / 2
-        for rank in self.ranks:
-            if rank.node.gone:
-                self.kill(rank)
-                return
-        if any(rank.node.silent for rank in self.ranks):
-            ended = messages.GenerationEnded("the placement timed out", {}, placement_timed_out=True)
-            self.post(60.0, messages.FROM_LAUNCHER, ended)
-            return
-        self.checked_in = True
-        for rank in self.ranks:
-            rank.send(messages.CheckIn(rank.node.name, 1000 * self.id + rank.number, None))
-        yield from self._collective(world.script.boot_seconds / 2)
-        self._enter("ready")
-        self._send_from_all(messages.Ready())
-        yield lambda: all(rank.go for rank in self.ranks)
-
-        self._enter("restore")
-        world.reach("restore")
-        go = self.ranks[0].go
-        yield from self._collective(2.0)
-        yield from self._restore(go)
-        if self.broken:
-            return
-        self._send_from_all(messages.Restored(self.step))
-        if isinstance(go.source, messages.FromSnapshot) and go.source.must_save:
-            self.metrics = go.source.metrics
-            yield from self._begin(save=True, snapshot=False)
-        yield from self._train()
-        self.halted = True
-        self._enter("idle")
-        self._send_from_all(reports.Halted(self.step))
-        while True:
-            yield lambda: all(rank.vote().save_ordered and not rank.saving for rank in self.ranks)
-            yield from self._begin(save=True, snapshot=False)
-
-    def _restore(self, go):
-        source = go.source
-        if source is None:
-            claimed, shards = 0, [shard(0)]
-        elif isinstance(source, messages.FromSnapshot):
-            claimed = source.id.step
-            shards = [_read_part(go, rank) for rank in range(len(source.objects))]
+    def freeze(self, seconds):
+        self.frozen = True
+        self._stopped_at = self.world.now
+        self.group.spoil()
+        self.world.timeline.after(self.world.random.choice((2.0, 2.0, 7.0)), self._be_named, self._stopped_at)
+        if seconds < math.inf:
+            self.world.timeline.after(seconds, self._thaw)
         else:
-            yield from self.world.store.outlast_outage()
-            if self.world.store.down:
-                self._fail(StorageUnavailable("the storage did not answer"))
-                return
-            claimed = source.step
-            folder = f"{RUN}/{source.directory}"
-            shards = [self.world.store.read(f"{folder}/{shard_name(rank)}") for rank in range(source.world_size)]
-        if None in shards:
-            self.world.invariants.source_is_gone(self, source)
-            self._fail(CheckpointDamaged("a part is missing"))
-            return
-        self.step = self.last_save = claimed
-        self.world.invariants.restored(self, shards)
+            self.group.strike()
 
-    def _train(self):
-        config = self.config
-        self._enter("warm-up")
-        while True:
-            yield from self._collective(self.world.script.step_seconds)
-            votes = self._vote()
-            self.step += 1
-            self.metrics = {"eval/loss": eval_loss(self.step)} if is_due(self.step, config.eval_every) else {}
-            seconds = self.world.now - self.activity[1]
-            offsets = (self.step - 1, self.step)
-            self.ranks[0].send(reports.Stepped(self.step, {"loss": 1.0}, seconds, 0.0, 1, 1.0, False, offsets))
-            if self.step == config.steps:
-                return
-            if config.keep_every and (self.step + 1) % config.keep_every == 0:
-                self.world.reach("kept step")
-
-            self._enter("save")
-            while (plan := plan_after_step(config, self.step, self.last_save, votes)).wait:
-                yield from self._collective(1.0)
-                votes = self._vote()
-            if plan.cancel_save:
-                for rank in self.ranks:
-                    rank.cancel = bool(rank.replicas)
-            if plan.save or plan.snapshot:
-                yield from self._begin(save=plan.save, snapshot=plan.snapshot)
-            if plan.halt:
-                if plan.snapshot and not plan.save:
-                    yield lambda: not any(rank.busy for rank in self.ranks)
-                elif plan.snapshot:
-                    yield lambda: all(len(rank.jobs) < 2 or rank.jobs[0].done for rank in self.ranks)
-                return
-            self._enter("step")
-
-    def _vote(self):
-        counts = [sum(column) for column in zip(*(rank.vote() for rank in self.ranks), strict=True)]
-        return agree(counts, len(self.ranks))
-
-    def _begin(self, *, save, snapshot):
-        yield lambda: self.healthy and not any(rank.busy for rank in self.ranks)
-        self.buffer = shard(self.step)
-        if snapshot:
-            self.next_snapshot = self.world.now + 5.0
-            for rank in self.ranks:
-                if rank.replicas:
-                    rank.in_background(rank.snapshot(self.step))
-        if save:
-            self.directory = new_directory(self.step)
-            self.last_save = self.step
-            self.save_began = self.world.now
-            self.orders_answered = self.ranks[0].saves_ordered
-            self._send_from_all(reports.Saving(self.directory, self.step, self.metrics, 0.0))
-            for rank in self.ranks:
-                rank.cancel = False
-                rank.in_background(rank.upload(self.directory))
-            self.world.reach("save")
-
-
-def _read_part(go, rank):
-    for id_ in go.source.objects[shard_name(rank)]:
-        slot = go.slots[id_]
-        if slot.reachable and rank in slot.snapshots.get(go.source.id, {}):
-            return slot.snapshots[go.source.id][rank]
-    return None
-
-
-class SimulatedLauncher:
-    def __init__(self, world, config, slots):
-        self.world = world
-        self.config = config
-        self.generations = {}
-        self.inbox = []
-        self.alive = False
-        self.waited = False
-        """The driver's last call of `collect` was prepared to wait."""
-        self._slots = slots
-
-    def open(self):
-        self.alive = True
-        self.inbox = []
+    def dismiss(self):
+        if not self.dismissed:
+            self.dismissed = True
+            self._stopped_at = self.world.now
+            slow_exit = 15.0 if self.world.script.device == "cuda" and self.generation else 0.6
+            self.world.timeline.after(self.world.random.choice((0.05, 0.05, 0.05, 0.6, slow_exit)), self.die)
 
     def die(self):
-        self.alive = False
-        for generation in self.generations.values():
-            generation.end()
+        if self.dead:
+            return
+        self.dead = True
+        if self.slot.workers.pop(self.group.id, None):
+            self.slot.tell(self.group.id, messages.Gone(by_itself=not self.dismissed))
+        self._part()
+        self.group.worker_died()
 
-    def close(self):
-        self.die()
-        for generation in list(self.generations):
-            self.end(generation)
+    def _do(self, action, arguments):
+        if self.responsive and not self._held_up:
+            action(*arguments)
+        else:
+            self._held_up.append((action, arguments))
 
-    def boot(self, generation, nodes):
-        slots = [self._slots.slots[id_] for id_ in sorted(nodes)]
-        self.generations[generation] = Generation(self, generation, slots)
-        if not self.alive:
-            self.generations[generation].end()
+    def _be_named(self, frozen_at):
+        if self.frozen and not self.dead and frozen_at == self._stopped_at:
+            self.slot.tell(self.group.id, messages.Frozen(""))
 
-    def order(self, generation, order):
-        if not self.alive:
-            raise LauncherLost("the mailbox died")
-        workers = self.generations[generation]
-        if isinstance(order, messages.Go):
-            self.world.invariants.starting(workers)
-            workers.started = True
-        elif isinstance(order, messages.HaltOrder):
-            self.world.reach("hand-over")
-        for rank in workers.ranks:
-            self.world.timeline.after(rank.latency, rank.deliver, order)
+    def _thaw(self):
+        self.frozen = False
+        self.resume()
 
-    def collect(self, timeout):
-        self.waited = timeout > 0
-        if not self.alive:
-            raise LauncherLost("the mailbox died")
-        envelopes = list(self.inbox)
-        self.inbox.clear()
-        return envelopes, {id_: generation.heartbeats() for id_, generation in self.generations.items()}
+    def _check_in(self):
+        if self.slot.dead_from is not None:
+            self.die()
+            return
+        self.slot.workers[self.group.id] = self
+        self.slot.tell(self.group.id, messages.CheckIn(pid=1000 * self.group.id + self.slot.id))
+        self._prepare(self.world.script.boot_seconds / 2, model=self.group.build_ahead)
 
-    def first_dead(self, generation):
-        return next(((rank.number, "SIGKILL") for rank in self.generations[generation].ranks if rank.dead), None)
+    def _prepare(self, seconds, *, model):
+        self.activity = ("boot", self.world.now)
+        self.has_model = model
+        self.after(seconds + model * self.world.script.factory_seconds, self._idle)
 
-    def end(self, generation):
-        workers = self.generations.pop(generation)
-        self.world.invariants.ending(workers)
-        for slot in workers.slots:
-            slot.last_used = self.world.now
-        workers.end()
+    def _idle(self):
+        self.control = Control(self.send)
+        self.activity = ("ready", self.world.now)
+        self.send(messages.Idle(self.has_model))
+
+    def _obey(self, order):
+        obey(self.control, order)
+        match order:
+            case messages.Join():
+                assert self.activity[0] == "ready", "a worker that is not idle is given a rank"
+                self.activity = ("idle", self.world.now)
+                self.generation = self.slot.provider.generation
+                self.own_work = 0.0
+                self.has_trained = True
+                self.world.invariants.joining(self)
+            case messages.Leave() if self.generation:
+                self._begin_to_leave()
+            case messages.Prepare():
+                self._prepare(0.0, model=True)
+            case messages.Prove():
+                self.slot.provider.stores.get(order.rendezvous, []).append(self)
+                self.after(0.5, self._prove, order, self.world.now + messages.PROOF_TIMEOUT)
+        if self.generation:
+            self.generation.wake()
+
+    def _begin_to_leave(self):
+        seconds = self.world.random.choice((0.05, 0.3, 1.2))
+        if not self.generation.halted:
+            self.saw_a_fault = True
+            if self.hung or self.world.random.random() < self.world.script.late_leavers:
+                seconds = self.world.random.choice((6.0, 1e6))
+                self.group.spoiled = True
+        self.after(seconds, self._leave)
+
+    def _leave(self):
+        self._part()
+        self.has_model = self.hung = False
+        if self.world.script.spent:
+            self.group.spoiled = True
+            self.send(messages.Spent("the recipe keeps a process group"))
+        else:
+            self._idle()
+
+    def _part(self):
+        if generation := self.generation:
+            self.generation = None
+            self.slot.last_used = self.group.owner.last_used = self.world.now
+            generation.lose_a_rank()
+
+    def _prove(self, order, deadline):
+        present = self.slot.provider.stores.get(order.rendezvous)
+        reached = present and len(present) == order.world and not any(worker.node.cut_off for worker in present)
+        if reached and all(worker.responsive for worker in present):
+            self.world.invariants.proved.add(self.node)
+            self.send(messages.Proved(order.proof, None))
+        elif present is None or self.world.now >= deadline:
+            for worker in present or ():
+                worker.group.spoiled |= worker is not self or order.rank > 0
+            self.send(messages.Proved(order.proof, "a trial all-reduce did not finish"))
+        else:
+            self.after(1.0, self._prove, order, deadline)

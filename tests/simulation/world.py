@@ -6,6 +6,7 @@ import random
 from collections import Counter
 from dataclasses import replace
 
+from elastic_fsdp.checkpoint.run.requests import SaveRequest, ScaleRequest
 from elastic_fsdp.cluster.policy.scaling import useful_sizes
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import StorageUnavailable
@@ -58,6 +59,14 @@ class World:
     def upload_seconds(self):
         return self.script.upload_seconds * self.random.uniform(0.7, 1.3)
 
+    def step_seconds(self, size):
+        batch, largest = self.script.settings["global_batch"], self.script.settings["workers"][1]
+        return self.script.step_seconds * math.ceil(batch / size) / math.ceil(batch / largest)
+
+    def sizes(self, bounds):
+        config = Config(run=RUN, steps=1, **(self.script.settings | {"workers": bounds}))
+        return useful_sizes(config.world_sizes, config.global_batch)
+
     def reach(self, moment):
         if moment == self._awaited:
             self._awaited = None
@@ -98,14 +107,17 @@ class World:
         """Once the faults stop, the job must train and save at its best size, and end when it is told to."""
         self.note("THE FAULTS STOP")
         self.store.end_outages()
-        config = Config(run=RUN, steps=1, **self.script.settings)
-        sizes = useful_sizes(config.world_sizes, config.global_batch)
+        bounds = self.script.settings["workers"]
+        if self.driver and self.driver.bounds != bounds:
+            self._ask_for(bounds)
+        for node in self.nodes:
+            node.slowdown, node.cut_off = 1.0, False
+        sizes = self.sizes(bounds)
         while self._room() < sizes[0]:
             self._add_node()
-        best = max(size for size in sizes if size <= self._room())
         deadline = self.now + RECOVERY_TIMEOUT
         goal = self.invariants.committed + 3
-        while not self._trains(best, goal, config.standby and self.script.endless):
+        while not self._trains(best := max(size for size in sizes if size <= self._room()), goal):
             assert self.now < deadline, f"the job does not move on to {best} workers once the faults have stopped"
             yield 5.0
         self._user_present = False
@@ -120,11 +132,13 @@ class World:
     def _room(self):
         return self.script.slots_per_node * sum(node.deadline is None and not node.silent for node in self.nodes)
 
-    def _trains(self, size, step, standby):
-        generations = list(self.driver.launcher.generations.values()) if self.driver else []
-        settled = [g for g in generations if g.healthy and len(g.ranks) == size and g.checked_in]
-        trains = any(generation.training and generation.step >= step for generation in settled)
-        return trains and (not standby or any(not generation.started for generation in settled))
+    def _trains(self, size, step):
+        generation = self.driver and self.driver.slots.generation
+        if not (generation and generation.training and generation.healthy):
+            return False
+        standby = self.script.endless and self.driver.config.standby
+        has_spares = all(len(slot.workers) == 2 for slot in generation.slots)
+        return generation.size == size and generation.step >= step and (has_spares or not standby)
 
     # Drivers
 
@@ -168,39 +182,76 @@ class World:
 
     # Events. Each returns whether it found something to strike.
 
-    def _worker(self, event):
-        generations = list(self.driver.launcher.generations.values()) if self.driver else []
-        # Mostly the generation that the moment is about.
-        spare = (event.moment == "boot") != (event.target % 7 == 0)
-        generations = [generation for generation in generations if generation.started != spare] or generations
-        ranks = [rank for generation in generations for rank in generation.ranks if not rank.dead]
-        return ranks[event.target % len(ranks)] if ranks else None
+    def _worker(self, event, *, spare=False):
+        groups = self.driver.slots.groups.values() if self.driver else []
+        alive = [w for group in groups for w in group.workers if w.responsive and w.slot.dead_from is None]
+        # Mostly one that the moment is about.
+        spare = spare or (event.moment == "boot") != (event.target % 7 == 0)
+        workers = [worker for worker in alive if (worker.generation is None) == spare] or alive
+        return workers[event.target % len(workers)] if workers else None
 
     def _node(self, event):
         nodes = [node for node in self.nodes if node.deadline is None and not node.silent]
         return nodes[event.target % len(nodes)] if nodes else None
 
-    def _ranks_on(self, node):
-        generations = [generation for driver in self.drivers for generation in driver.launcher.generations.values()]
-        return [rank for generation in generations for rank in generation.ranks if rank.node is node]
+    def _slots_on(self, node):
+        return [slot for driver in self.drivers for slot in driver.slots.slots.values() if slot.node is node]
 
-    def _kill(self, event):
-        if rank := self._worker(event):
+    def _kill(self, event, *, spare=False):
+        if worker := self._worker(event, spare=spare):
             self.invariants.faults_since_progress += 1
-            rank.generation.kill(rank)
-        return rank
+            worker.group.strike()
+            worker.die()
+        return worker
+
+    def _kill_spare(self, event):
+        return self._kill(event, spare=True)
 
     def _freeze(self, event):
-        if rank := self._worker(event):
-            self.invariants.faults_since_progress += 1
-            rank.freeze(event.seconds)
-        return rank
+        worker = self._worker(event)
+        if worker is None or worker.group.id not in worker.slot.workers:
+            return False
+        self.invariants.faults_since_progress += 1
+        worker.freeze(event.seconds)
+        return True
 
-    def _kill_launcher(self, event):
+    def _hang(self, event):
+        worker = self._worker(event)
+        if not (worker and worker.generation and worker.generation.activity[0] == "step"):
+            return False
+        self.invariants.faults_since_progress += 1
+        worker.hung = worker.group.spoiled = True
+        return True
+
+    def _kill_slot(self, event):
+        slots = [slot for slot in self.driver.slots.slots.values() if slot.node] if self.driver else []
+        if slots:
+            self.invariants.snapshots_are_at_risk()
+            slots[event.target % len(slots)].die(known_from=self.now + self.random.choice((0, 0.5)))
+        return slots
+
+    def _slow_down(self, event):
+        if node := self._node(event):
+            node.slowdown = (1.4, 2.0, 4.0)[event.target % 3]
+            self.invariants.slowest[node.name] = max(node.slowdown, self.invariants.slowest.get(node.name, 1.0))
+            self.timeline.after(event.seconds, setattr, node, "slowdown", 1.0)
+        return node
+
+    def _save(self, event):
         if self.driver:
-            self.invariants.faults_since_progress += 1
-            self.driver.launcher.die()
+            self.driver.requests.append(SaveRequest())
         return self.driver
+
+    def _scale(self, event):
+        smallest, largest = self.script.settings["workers"]
+        most = max(smallest + 1, largest + 1 - event.target % 4)
+        if self.driver:
+            self._ask_for((min(smallest + event.target % 3 // 2, most - 1), most))
+        return self.driver
+
+    def _ask_for(self, bounds):
+        self.driver.bounds = bounds
+        self.driver.requests.append(ScaleRequest(workers=bounds))
 
     def _stop(self, event):
         if self.driver:
@@ -209,6 +260,12 @@ class World:
 
     def _join(self, event):
         return self._add_node()
+
+    def _join_cut_off(self, event):
+        node = self._add_node()
+        node.cut_off = True
+        self.timeline.after(event.seconds, setattr, node, "cut_off", False)
+        return node
 
     def _add_node(self):
         self.nodes.append(Node(f"node-{next(self._node_numbers)}", self.script.slots_per_node))
@@ -226,27 +283,34 @@ class World:
             self._remove(node)
         return node
 
-    def _silence(self, event):
+    def _silence(self, event, *, returns=False):
         if node := self._node(event):
             self.note(f"{node.name} falls silent")
-            node.silent = True
+            node.silent_since = self.now
             self._disturb(node)
-            for rank in self._ranks_on(node):
-                rank.stop()
-            self.timeline.after(event.seconds, self._remove, node)
+            self.timeline.after(event.seconds, self._come_back if returns else self._remove, node)
         return node
+
+    def _return(self, event):
+        return self._silence(event, returns=True)
+
+    def _come_back(self, node):
+        self.note(f"{node.name} is back")
+        node.silent_since = None
+        self.invariants.came_back[node] = self.now
+        self._disturb(node)
+        for slot in self._slots_on(node):
+            slot.deliver()
+            for group in list(slot.provider.groups_at[slot.id]):
+                for worker in group.workers:
+                    worker.resume()
 
     def _remove(self, node):
         self.note(f"{node.name} goes")
         self._disturb(node)
         self.nodes.remove(node)
-        node.gone = True
-        for driver in self.drivers:
-            for slot in driver.slots.slots.values():
-                if slot.node is node:
-                    slot.die(known_from=self.now + self.random.choice((0, 0, 0.5, 3)))
-        for rank in self._ranks_on(node):
-            rank.generation.kill(rank)
+        for slot in self._slots_on(node):
+            slot.die(known_from=self.now + self.random.choice((0, 0, 0.5, 3)))
 
     def _disturb(self, node):
         if self.driver and any(slot.node is node for slot in self.driver.slots.slots.values()):

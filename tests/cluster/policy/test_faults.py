@@ -2,7 +2,6 @@ from elastic_fsdp.cluster.policy.faults import (
     SUSPECT_SECONDS,
     Fault,
     awaited_slots,
-    joined,
     reason_to_give_up,
     repeating_error,
     suspect_nodes,
@@ -29,8 +28,8 @@ def test_a_crash_is_not_judged_until_a_lost_node_would_have_shown():
     assert awaited_slots(faults[-1], {1: 225, 2: 201}) == {2}
     assert reason_to_give_up(faults, 10, {1: 225, 2: 201}) is None
     assert reason_to_give_up(faults, 10, {1: 210, 2: 210}) == faults[-1]
-    assert without_lost_node(faults, 2, now=203) == faults[:2]
-    assert without_lost_node(faults, 7, now=203) == faults
+    assert without_lost_node(faults, {2}, now=203) == faults[:2]
+    assert without_lost_node(faults, {7}, now=203) == faults
 
 
 def test_a_node_with_repeated_faults_is_suspect_for_a_while():
@@ -50,19 +49,10 @@ def error(signature, node="a", progress=10):
 
 def test_the_same_error_twice_at_one_step_ends_the_job():
     assert repeating_error([error("bug"), fault(), error("bug")], 10, ()) == error("bug")
-    assert repeating_error([joined([error("bug"), error("bug")], 1)], 10, ())
     for first, second in ((error("bug", progress=9), error("bug")), (error("bug"), error("other")), (error(""),) * 2):
         assert repeating_error([first, second], 10, ()) is None
-        assert repeating_error([joined([second, fault()], 2)], 10, ()) is None
-
-
-def test_an_error_that_spared_a_rank_is_tried_again():
-    race = joined([error("bug")] * 3, 4)
-    assert repeating_error([race], 10, ()) is None
-    assert repeating_error([race, race], 10, ())
 
 
 def test_an_error_on_one_node_is_tried_without_it_where_the_job_can():
     assert repeating_error([error("bug"), error("bug")], 10, {"a", "b"}) is None
     assert repeating_error([error("bug"), error("bug", node="b")], 10, {"a", "b"})
-    assert repeating_error([joined([error("bug"), error("bug", node="b")], 2)], 10, {"a", "b"})

@@ -1,14 +1,14 @@
 import pytest
 
 from elastic_fsdp.cluster.messages import Heartbeat
-from elastic_fsdp.cluster.policy.hangs import SHORTEST_LIMIT, Hang, HangLimit, find_hang
+from elastic_fsdp.cluster.policy.hangs import SHORTEST_LIMIT, Hang, HangLimit, find_hang, is_stuck, suspicion
 
 IN_COLLECTIVE = '  File "/app/train.py", line 3, in loss\n  File "/lib/torch/distributed/distributed_c10d.py", line 9\n'
 IN_USER_CODE = '  File "/lib/torch/distributed/fsdp/state.py", line 9\n  File "/app/train.py", line 3, in loss\n'
 
 
 def beat(activity, seconds, stack=IN_COLLECTIVE, age=0.2):
-    return Heartbeat(activity, seconds, 0, stack, age)
+    return Heartbeat(activity, seconds, 0, suspicion(stack), age=age)
 
 
 def test_the_time_for_a_launch_is_learned_and_given_in_full_after_a_miss():
@@ -36,6 +36,33 @@ def test_the_limit_is_learned_from_steps_and_not_from_warming_up():
     for _ in range(500):
         limit.observe(0.1, first=False)
     assert limit.seconds == SHORTEST_LIMIT
+
+
+def test_steps_beside_a_boot_do_not_stretch_the_limit():
+    limit = HangLimit(None)
+    limit.observe(30, first=True)
+    limit.observe(9, first=False, beside_a_boot=True)
+    assert limit.seconds == 90  # Nothing better is known yet.
+    limit.observe(3, first=False)
+    limit.observe(9, first=False, beside_a_boot=True)
+    assert limit.seconds == 30
+
+
+def test_the_limit_grows_with_a_ranks_share_of_the_batch():
+    limit = HangLimit(None)
+    limit.rounds = 2
+    limit.observe(3, first=False)
+    limit.rounds = 32
+    assert limit.seconds == 480
+    limit.rounds = 1
+    assert limit.seconds == 30
+
+
+def test_a_worker_with_no_rank_may_wait_for_ever_but_not_boot_or_be_silent_for_ever():
+    assert not is_stuck(beat("ready", 9999, age=60), 20, 1800)
+    assert not is_stuck(beat("boot", 1000), 20, 1800)
+    assert is_stuck(beat("boot", 2000), 20, 1800)
+    assert is_stuck(beat("ready", 1, age=200), 20, 1800)
 
 
 def test_a_set_limit_stays():
