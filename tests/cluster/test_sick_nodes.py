@@ -158,9 +158,7 @@ def test_a_full_disk_stops_no_training_and_is_named_when_it_stops_a_boot(small_d
 
             os.kill(job.pid_on(full), signal.SIGKILL)
             assert job.wait_until_training(1)["source"] == "snapshot"
-            job.until(lambda: len(job.events("fault")) > 1 or job.events("resume", workers=2), "the next boot's end")
-            if not job.events("resume", workers=2):
-                assert "disk" in job.events("fault", node=full)[1]["message"]
+            assert f"the disk of {small_disk} is full" in job.wait("fault", node=full, spare=True)["message"]
             filler.unlink()
             assert job.wait_until_training(2)["redone"] == 0
             stop_and_compare(job, run)

@@ -115,7 +115,7 @@ def test_a_replica_outlives_its_source_and_can_be_mapped_fetched_and_uploaded(ne
     pool.release([0])
     assert all(is_whole(reader(node)) for node in "abc")
     saved = reply_to(pool, 1, messages.Upload(snapshot, 0, "saved"))
-    assert pickle.loads(saved.receipt).objects == receipt.objects
+    assert pickle.loads(saved.receipt).stored == receipt.stored
     assert is_whole(Storage(tmp_path).child("saved"))
 
     pool.send(1, messages.Retain(frozenset(), snapshot, buffers=0))

@@ -8,8 +8,10 @@ import functools
 import gc
 import importlib
 import os
+import shutil
 import tempfile
 import uuid
+from contextlib import suppress
 from typing import Any
 
 import ray
@@ -17,6 +19,8 @@ import ray
 from elastic_fsdp.checkpoint.io.buffers import STREAMING_COPIES
 from elastic_fsdp.cluster.actors.actor_options import NODE_LABEL
 from elastic_fsdp.cluster.messages import BootGroup, GroupEnded
+
+_FULL_DISK_BYTES = 2**20
 
 
 def train_environment(*, watch_preemption: bool) -> dict[str, str]:
@@ -59,14 +63,23 @@ def run_group(driver: str, order: BootGroup, threads: int) -> GroupEnded:
         _fit(work, order, threads)
     except Exception as failure:
         causes = [str(error) for error in getattr(failure, "worker_failures", {}).values()]
-        # Ray has no public type for this failure.
-        return GroupEnded(str(failure), own_death(causes), "worker group startup timed out" in str(failure))
+        timed_out = "worker group startup timed out" in str(failure)  # Ray has no public type for this failure.
+        return GroupEnded(f"{failure}\n{_full_disk()}".rstrip(), own_death(causes), timed_out)
     return GroupEnded("the workers returned")
 
 
 def own_death(causes: list[str]) -> str:
     """Ray's word on the first worker that the driver or Ray Train did not kill, or ""."""
     return next((cause for cause in causes if "`ray.kill`" not in cause and "INTENDED_" not in cause), "")
+
+
+def _full_disk() -> str:
+    """Ray's processes die at their start where they cannot write a log, and Ray then suspects the memory."""
+    folder = ray.get_runtime_context().get_temp_dir()
+    with suppress(OSError):
+        if shutil.disk_usage(folder).free < _FULL_DISK_BYTES:
+            return f"the disk of {folder} is full; free some of it, or start Ray there with another --temp-dir"
+    return ""
 
 
 def _fit(work: Any, order: BootGroup, threads: int) -> None:
