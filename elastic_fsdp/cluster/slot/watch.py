@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -74,15 +75,18 @@ class ProcessWatch:
             self._process.kill()
 
     def stack(self) -> str:
-        """The Python stacks of a process that no longer answers, or "" where they cannot be had."""
+        """The training's stack in a process that no longer answers, or "" where it cannot be had."""
         spy = shutil.which("py-spy", path=f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ.get('PATH', '')}")
         if spy is None:
             return ""
         command = [spy, "dump", "--nonblocking", "--pid", str(self._process.pid)]
         try:
-            return subprocess.run(command, capture_output=True, text=True, timeout=_STACK_TIMEOUT).stdout
+            dump = subprocess.run(command, capture_output=True, text=True, timeout=_STACK_TIMEOUT).stdout
         except subprocess.TimeoutExpired:
             return ""
+        # A dozen other threads only wait, and the frames below the worker's entry are Ray's.
+        training = re.search(r"^Thread .*\n((?: .*\n)*?) +run_worker \(", dump, re.MULTILINE)
+        return training[1] if training else dump
 
     def _status(self) -> str:
         try:

@@ -1,4 +1,5 @@
 import asyncio
+import os
 import signal
 import subprocess
 import sys
@@ -17,6 +18,17 @@ threading.Thread(target=hashlib.pbkdf2_hmac, args=("sha256", b"", b"", 2**31 - 1
 time.sleep(0.2)
 print(flush=True)
 ctypes.PyDLL(None).sleep(600)
+"""
+TRAINS = """
+import threading, time
+
+def train():
+    print(flush=True) or time.sleep(600)
+
+def run_worker():
+    train()
+
+threading.Thread(target=run_worker).start()
 """
 
 
@@ -73,6 +85,13 @@ def test_a_stopped_process_is_frozen_after_a_while(start):
     process.send_signal(signal.SIGCONT)
     wait_for(lambda: not watch.is_stopped(), "it to go on")
     assert watch.look() == "alive"
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="py-spy needs the right to trace processes")
+def test_the_stack_is_that_of_the_training_alone(start):
+    _, watch = start(TRAINS)
+    stack = wait_for(watch.stack, "py-spy")
+    assert [line.split()[0] for line in stack.splitlines()] == ["train"]
 
 
 def test_a_process_that_gets_no_cpu_time_is_frozen_unless_it_is_heard(start):
