@@ -10,10 +10,12 @@ import gc
 import pickle
 import statistics
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from elastic_fsdp.cluster.messages import Copy, Join, Retain
+from elastic_fsdp.training.control import Permit
 from tests.simulation.script import Event, Script
 from tests.simulation.world import World
 
@@ -90,6 +92,17 @@ def measure(slots: int, per_node: int) -> list[float]:
     watch.watch(supervisor.manager, "start")
     watch.watch(supervisor.recovery, "snapshotted")
     watch.watch(supervisor.recovery, "copied")
+    watch.watch(supervisor.pool, "flush")
+    send = driver.slots.flush
+
+    def share_out_and_send() -> None:
+        """Orders are made as they are sent, so that time goes to the start or the snapshot that they belong to."""
+        kinds = Counter(type(getattr(order, "order", order)) for _, order in driver.slots.orders)
+        for name, own in (("joins", (Join,)), ("snapshot orders", (Copy, Retain, Permit))):
+            watch.calls[name].append(watch.calls["flush"][-1] * sum(kinds[kind] for kind in own) / (kinds.total() or 1))
+        send()
+
+    driver.slots.flush = share_out_and_send
     for owner, name in ((driver.slots, "poll"), (driver.slots, "drains"), (driver.slots, "release"), (world, "hear")):
         watch.watch(owner, name, counts=False)
     gc.callbacks.append(watch.on_collection)
@@ -109,8 +122,8 @@ def measure(slots: int, per_node: int) -> list[float]:
     seconds = (
         max(calls["tick"]),
         statistics.median(calls["tick"]),
-        sum(calls["snapshotted"] + calls["copied"]) / snapshots,
-        statistics.median(calls["start"]),
+        sum(calls["snapshotted"] + calls["copied"] + calls["snapshot orders"]) / snapshots,
+        sum(calls["start"] + calls["joins"]) / len(calls["start"]),
         max(watch.collections),
     )
     return [*(1000 * each for each in seconds), heartbeats / 1024]

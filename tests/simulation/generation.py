@@ -39,7 +39,7 @@ class Generation:
 
     @property
     def training(self):
-        return not (self.halted or self.broken or self.ended)
+        return not (self.halted or self.broken or self.ended) and all(rank and not rank.dead for rank in self.ranks)
 
     @property
     def healthy(self):

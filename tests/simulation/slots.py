@@ -168,7 +168,7 @@ class SimulatedSlots:
         self.stores = {}  # By each open rendezvous, the workers that have come there for a proof.
         self.blocked = 0.0  # Seconds for which calls have held up the driver in this tick.
         self.waited = False  # The last poll was prepared to wait.
-        self._orders = []
+        self.orders = []  # Not yet sent off, each with its slot.
         self._ports = itertools.count()
 
     def request(self, slot, avoid):
@@ -184,16 +184,16 @@ class SimulatedSlots:
         self.slots.pop(slot).die(self.world.now)
 
     def send(self, slot, order):
-        self._orders.append((slot, order))
+        self.orders.append((slot, order))
 
     def flush(self):
         """Send the orders off. A real driver polls again at once, however late the answers are taken in."""
         batches = defaultdict(list)
-        for id_, order in self._orders:
+        for id_, order in self.orders:
             if slot := self.slots.get(id_):
                 self._note(slot, order)
                 batches[slot].append(order)
-        self._orders = []
+        self.orders = []
         for slot, batch in batches.items():
             self.world.timeline.after(slot.latency, slot.deliver, batch)
 

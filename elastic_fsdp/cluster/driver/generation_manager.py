@@ -139,9 +139,13 @@ class GenerationManager:
         """What each rank is told of the source."""
         if not isinstance(source, Snapshot):
             return itertools.repeat(source, world)
-        holder = {slot: messages.Holder(slot, location.node) for slot, location in self._slots.locations.items()}
-        holders = [tuple(map(holder.__getitem__, slots)) for slots in source.replicas]
+        # They are made as they are sent, and by then slots may have gone.
+        at, replicas = self._slots.locations.copy(), source.replicas
+
+        def holders(part: int) -> tuple[messages.Holder, ...]:
+            return tuple(messages.Holder(slot, at[slot].node) for slot in replicas[part] if slot in at)
+
         return (
-            messages.FromSnapshot(source.id, {part: holders[part] for part in range(rank, len(holders), world)})
+            messages.FromSnapshot(source.id, {part: holders(part) for part in range(rank, len(replicas), world)})
             for rank in range(world)
         )

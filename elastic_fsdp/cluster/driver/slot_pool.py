@@ -11,7 +11,7 @@ from elastic_fsdp.cluster.messages import SlotOrder
 
 MAX_SILENCE = 10.0  # A node that drops off without closing its sockets counts as lost after this long.
 _MAX_TICK = 4.0  # In a longer one the driver itself was held up, and that time is nobody's silence.
-_ORDERS_PER_TICK = 1024
+_ORDERS_PER_TICK = 512
 _SHORT_STAY = 300.0  # A node that is lost sooner than this after it joined has flapped.
 _FLAP_MEMORY = 1800.0
 

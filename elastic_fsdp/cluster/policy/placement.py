@@ -12,7 +12,7 @@ def order_ranks(nodes: Mapping[int, str], before: Sequence[int]) -> list[list[in
     """
     old_rank = {slot: rank for rank, slot in enumerate(before)}
     on_node = defaultdict(list)
-    for slot in sorted(nodes, key=lambda slot: (old_rank.get(slot, len(before)), slot)):
+    for slot in [*(slot for slot in old_rank if slot in nodes), *sorted(nodes.keys() - old_rank.keys())]:
         on_node[nodes[slot]].append(slot)
     survivors = [slots for slots in on_node.values() if slots[0] in old_rank]
     newcomers = [slots for slots in reversed(on_node.values()) if slots[0] not in old_rank]
