@@ -182,7 +182,7 @@ class Generation:
         return self._answered(rank) and rank.control.permit.room
 
     def _part_of(self, rank):
-        return Part(self.step, self.size, forced=rank.control.urgent and rank.control.permit.saving)
+        return Part(self.step, self.size, extra=rank.control.urgent and rank.control.permit.saving)
 
     def _vote(self):
         return agree([sum(column) for column in zip(*map(self._vote_of, self.ranks), strict=True)], self.size)

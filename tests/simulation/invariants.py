@@ -181,6 +181,9 @@ class Invariants:
         generation.steps_without_snapshot += 1
         if self._world.now - self._disturbed_at < 45 or not self._is_intact(generation.provider):
             generation.steps_without_snapshot = 0
+        # The state that it began from may fill the room that a save leaves, if that had to be moved.
+        if generation.last_snapshot is None and generation.ranks[0].control.permit.saving:
+            generation.steps_without_snapshot = 0
         if generation.config.snapshot_every != 0 and self._world.script.snapshots_fit and self._is_current(generation):
             assert generation.steps_without_snapshot < 30, "snapshots have stopped"
 
@@ -243,7 +246,7 @@ class Invariants:
         parts = {*slot.parts.values(), *slot.loans.values(), *slot.in_transit}
         most = MAX_SHARDS if slot.provider.config.snapshot_every != 0 else 1
         if most > 1:
-            parts = {part for part in parts if not part.forced}
+            parts = {part for part in parts if not part.extra}
         if len(parts) <= most or slot.provider is not (self._world.driver and self._world.driver.slots):
             return
         # A shard is a rank's part at the smallest size that these parts were made at, or moved for.

@@ -127,6 +127,7 @@ class Slot:
             yield self.world.random.choice((0.05, 0.3, 1.0))
             deadline = self.world.now + FETCH_TIMEOUT
             while source.node.silent and self.world.now < deadline:
+                part.extra = True
                 yield 1.0
             self.in_transit.remove(part)
         done = bool(part) and fits and source.reachable

@@ -12,7 +12,8 @@ class Part:
 
     step: int
     world: int
-    forced: bool = False  # An urgent halt has had it taken behind a save, whatever the room.
+    # It is beyond the bound: an urgent halt has had it taken behind a save, or its copy waits for a silent node.
+    extra: bool = False
     heirs: float = math.inf  # The slots that stayed, if it had to be moved off one that did not.
 
 

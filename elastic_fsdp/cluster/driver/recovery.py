@@ -120,6 +120,7 @@ class Recovery:
 
     def restored(self, generation: Generation, report: Restored) -> None:
         self._restoring = None
+        self.snapshots.recount(generation.slots)
         if isinstance(generation.source, Snapshot):
             self.bad_steps.go_back_to(report.step)
         else:

@@ -6,7 +6,8 @@ those is being saved it must stay, so the other two take turns to hold new snaps
 
 import itertools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
 from elastic_fsdp.cluster.driver.slot_pool import SlotPool
@@ -95,6 +96,15 @@ class SnapshotTracker:
             partner = partners(self._pool.staying | {own: self._pool.locations[own].node for own in owners})
             self._copy(snapshot, {rank: partner[own] for rank, own in enumerate(owners) if partner})
 
+    def recount(self, slots: Set[int]) -> None:
+        """Find what each snapshot takes of the room that a new generation on `slots` has."""
+        takers = self._pool.staying.keys() | slots
+        for snapshot in self.held:
+            load = Counter(itertools.chain(*snapshot.replicas, (target for _, target in snapshot.copying)))
+            parts = max((number for slot, number in load.items() if slot in takers), default=0)
+            # After a shrink, one shard is worth several of its parts.
+            snapshot.shards = math.ceil(parts * min(1.0, len(slots) / len(snapshot.replicas)))
+
     def stranded(self, snapshot: Snapshot) -> list[int]:
         """The ranks whose parts only slots that are leaving have."""
         staying = self._pool.staying
@@ -114,13 +124,7 @@ class SnapshotTracker:
         for slot in itertools.chain.from_iterable(snapshot.replicas):
             if slot in load:
                 load[slot] += 1
-        targets = dict(zip(ranks, itertools.cycle(sorted(load, key=load.__getitem__))))
-        self._copy(snapshot, targets)
-        for slot in targets.values():
-            load[slot] += 1
-        # A shard of the next generation is worth several of these parts, where fewer slots stay.
-        parts_in_a_shard = max(1.0, len(snapshot.replicas) / len(staying))
-        snapshot.shards = max(snapshot.shards, math.ceil(max(load.values()) / parts_in_a_shard))
+        self._copy(snapshot, dict(zip(ranks, itertools.cycle(sorted(load, key=load.__getitem__)))))
         return True
 
     def copied(self, slot: int, report: Copied) -> Snapshot | None:
