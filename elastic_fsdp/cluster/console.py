@@ -37,7 +37,9 @@ class _WithoutRay:
         self._stream = stream
 
     def write(self, text: str) -> int:
-        if threading.current_thread().name != "ray_listen_error_messages":
+        # Ray holds back a message that repeats, and prints it on the thread that disconnects.
+        held_back = sys._getframe(1).f_code.co_name == "print_worker_logs"
+        if threading.current_thread().name != "ray_listen_error_messages" and not held_back:
             return self._stream.write(text)
         if text.strip():
             logging.getLogger("elastic_fsdp.ray").debug("%s", text)
