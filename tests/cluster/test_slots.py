@@ -76,7 +76,7 @@ def reply_to(pool, slot, order):
         answer = pool.provider.poll(0.1).get(slot)
         return isinstance(answer, Answer) and answer.envelopes
 
-    pool.send(slot, order)
+    pool.provider.send(slot, order)
     [envelope] = wait_for(replies, f"a reply to {order}")
     return envelope.message
 
@@ -118,7 +118,7 @@ def test_a_replica_outlives_its_source_and_can_be_mapped_fetched_and_uploaded(ne
     assert pickle.loads(saved.receipt).stored == receipt.stored
     assert is_whole(Storage(tmp_path).child("saved"))
 
-    pool.send(1, messages.Retain(frozenset(), snapshot, buffers=0))
+    pool.provider.send(1, messages.Retain(frozenset(), snapshot, buffers=0))
     assert reply_to(pool, 1, messages.Upload(snapshot, 0, "late")).receipt is None
     with pytest.raises(CheckpointDamaged):
         is_whole(reader("b"))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests.support.cluster import ROOT
 
-_NOISE = re.compile(r"c10d|gloo|raylet|pid=|Traceback|Warning|WARNING|ERROR|\x1b\[|^\[[WEI]\d{4} ", re.MULTILINE)
+_NOISE = re.compile(r"\[c10d|\[Gloo|raylet|pid=|Traceback|Warning|WARNING|ERROR|\x1b\[|^\[[WEI]\d{4} ", re.MULTILINE)
 
 
 def wait_for(condition, what, timeout=240):
