@@ -152,6 +152,8 @@ class Invariants:
         elif event.kind == "warning" and re.search("lost before it was saved|do not fit", event.message):
             self._disturbed_at = self._world.now
             self._in_memory = 0
+        elif event.kind == "warning" and not (driver.config.snapshot_every != 0 and self._world.script.snapshots_fit):
+            self._in_memory = 0  # Without snapshots, the state of a failed save makes room for the next.
         elif event.kind == "checkpoint":
             self.check_commits()
             assert self._saved.get(data["directory"]) == data["step"], "a commit is announced, and is not in the log"
@@ -183,6 +185,10 @@ class Invariants:
             generation.steps_without_snapshot = 0
         # The state that it began from may fill the room that a save leaves, if that had to be moved.
         if generation.last_snapshot is None and generation.ranks[0].control.permit.saving:
+            generation.steps_without_snapshot = 0
+        # So may a save that was cut off by a lost slot, and the one that waits behind it.
+        uploads = [part for part in generation.slots[0].in_transit if part.step <= generation.last_save]
+        if uploads and generation.last_save > min(part.step for part in uploads):
             generation.steps_without_snapshot = 0
         if generation.config.snapshot_every != 0 and self._world.script.snapshots_fit and self._is_current(generation):
             assert generation.steps_without_snapshot < 30, "snapshots have stopped"
