@@ -45,6 +45,7 @@ class Setup:
     threads: int
     watch_preemption: bool
     forward_output: bool
+    filesystem: bytes | None = field(default=None, repr=False)  # What fsspec needs to open the run, pickled.
 
 
 # From a worker
@@ -53,7 +54,6 @@ class Setup:
 @dataclass(frozen=True)
 class CheckIn:
     pid: int
-    placement_group: Any = None
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ from elastic_fsdp.observe.event_writer import EventWriter
 from elastic_fsdp.observe.events import EventBus
 from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.storage import portable_environment, redact
+from elastic_fsdp.storage.filesystems import describe_filesystem
 
 
 class OnRay:
@@ -52,6 +53,7 @@ class OnRay:
         quiet = without_ray_chatter() if ours else nullcontext()
         local = ours and is_local()
         code = program.capture()
+        filesystem = describe_filesystem(self._config.run)
         with quiet, connect(self._config, last_device, bus.notice) as self._hardware:
             self._setup = Setup(
                 job=self._job,
@@ -65,6 +67,7 @@ class OnRay:
                 threads=self._hardware.threads,
                 watch_preemption=drain_deadlines() is None,
                 forward_output=ours,
+                filesystem=filesystem,
             )
             if local:
                 available = ray.cluster_resources()

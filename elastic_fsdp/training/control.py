@@ -26,12 +26,13 @@ class Permit:
 class Control:
     def __init__(self, send: Callable[[object], None]) -> None:
         self.send = send
-        self.halt = False  # Stop at the next step boundary at which no save stands in a snapshot's way.
+        self.halt = False  # Stop at the next step boundary at which there is room for a snapshot.
         self.urgent = False  # Stop at the very next one, and wait for room there.
         self.ended = False
         self.saves_ordered = 0
         self.steps_to_profile = 0
         self.permit = Permit()
+        self.room_since = 0.0
         self.activity: tuple[Activity, float] = ("boot", time.monotonic())  # What the rank is doing, and since when.
         self.own_work: Callable[[], float] = lambda: 0.0  # Seconds of a step, less the waiting for other ranks.
         self._changed = threading.Condition()
@@ -54,6 +55,8 @@ class Control:
         self.saves_ordered += 1
 
     def allow(self, permit: Permit) -> None:
+        if (permit.after, permit.room) != (self.permit.after, self.permit.room):
+            self.room_since = time.monotonic()
         self.permit = permit
         self.wake()
 

@@ -14,7 +14,7 @@ class Votes(NamedTuple):
     halt: bool = False
     save_ordered: bool = False
     snapshot_due: bool = False  # By the pace, where there is no schedule.
-    no_snapshot: bool = False  # They are off, or a save leaves no room for one now.
+    no_snapshot: bool = False  # They are off, a save leaves no room for one now, or an order needs the room.
     saving: bool = False
     save_overdue: bool = False  # The save is older than SAVE_TIMEOUT.
 

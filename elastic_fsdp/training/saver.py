@@ -18,6 +18,7 @@ from elastic_fsdp.training.save_policy import SAVE_TIMEOUT, Votes
 
 SNAPSHOT_SHARE = 0.03  # Of the training time.
 _SLOTS_WORK = 3  # Hashing a part and copying it to another node take about this many times as long as hashing.
+_REST = 2  # The slots and the network rest this many times as long as they took for a snapshot.
 _VOTE_SECONDS = 1.0
 
 
@@ -50,6 +51,7 @@ class Saver:
         # The first snapshot is the slowest; the zero keeps it from setting the pace.
         self._snapshot_costs = deque([0.0], maxlen=5)
         self._next_snapshot = 0.0
+        self._handed_back_at = 0.0
         self._waited = 0.0
 
     @property
@@ -73,13 +75,18 @@ class Saver:
         now = time.monotonic()
         room, saving = self._has_room, self._saving
         if room and self._nbytes is not None and self._borrowed is None and control.permit.snapshots:
-            self._borrowed = self._background.submit(self._keeper.lend, self._nbytes)
+            self._borrowed = self._background.submit(self._borrow_ahead, self._nbytes)
+            if self._last:
+                rest = _REST * (control.room_since - self._handed_back_at)
+                self._next_snapshot = max(self._next_snapshot, control.room_since + rest)
         has_buffer = self._borrowed is not None and self._borrowed.done()
+        ordered = control.saves_ordered > self._orders_answered
+        needs_room = control.halt or (ordered and not saving)
         return Votes(
-            halt=control.halt and (control.urgent or room or not saving),
-            save_ordered=control.saves_ordered > self._orders_answered,
+            halt=control.halt and (control.urgent or room),
+            save_ordered=ordered and room,
             snapshot_due=self._paced and has_buffer and now >= self._next_snapshot,
-            no_snapshot=not control.permit.snapshots or (saving and not room),
+            no_snapshot=needs_room or not control.permit.snapshots or (saving and not room),
             saving=saving,
             save_overdue=now - self._save_began >= SAVE_TIMEOUT,
         )
@@ -121,6 +128,11 @@ class Saver:
         """Finish handing back the last snapshot, and end the thread."""
         self._background.shutdown()
 
+    def _borrow_ahead(self, nbytes: int) -> Buffer:
+        buffer = self._keeper.lend(nbytes)
+        self._stager.pin(buffer)
+        return buffer
+
     def _borrow(self, nbytes: int) -> Buffer:
         borrowed = self._borrowed.result() if self._borrowed else None
         self._borrowed = None
@@ -128,7 +140,7 @@ class Saver:
         return borrowed if borrowed and len(borrowed.memory) >= nbytes else self._keeper.lend(nbytes)
 
     def _hand_back(self, part: Part, ready: Callable[[], None], report: Snapshotted) -> None:
-        began = time.monotonic()
+        began = self._handed_back_at = time.monotonic()
         ready()
         no_room = self._keeper.keep(report.step, part)
         hashing = time.monotonic() - began

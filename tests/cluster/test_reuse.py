@@ -15,6 +15,7 @@ from torch import nn
 
 from elastic_fsdp import Config
 from elastic_fsdp.cluster.worker.preparation import Preparation, Spent
+from elastic_fsdp.training.model import factory
 from elastic_fsdp.training.optim import probe
 from elastic_fsdp.training.passes.compiler import compiled_graphs
 from tests.support import workload
@@ -310,3 +311,14 @@ def test_every_generation_runs_compiled_code(tmp_path, model, reused):
             assert not any(reasons)
             assert_same(weights, expected)
         assert not reused or group[0].call(lambda _: compiled_graphs()) == graphs
+
+
+def test_a_model_that_is_too_large_for_all_of_a_nodes_workers_at_once_is_built_ahead_in_turn():
+    def prepare():
+        factory.available_memory = lambda: 40_000  # The model has 5 kB.
+        preparation = Preparation(lambda: (workload.recipe(), Config(run="unused", steps=1)), "cpu")
+        preparation.prepare(model=True, local_world=8)
+        return preparation.has_model
+
+    with members(1) as [member]:
+        assert member.call(lambda _: prepare())

@@ -104,7 +104,7 @@ def test_orders_take_effect_once_every_rank_has_them(tmp_path):
             driver.control.order_halt(urgent=False)
 
     for reports in run_ranks(2, train, tmp_path, orders_arrive_late_on_rank_1, snapshot_every=2):
-        assert steps_of(reports, Snapshotted) == [2, 3, 4, 6, 7]
+        assert steps_of(reports, Snapshotted) == [3, 4, 7]  # At 2 and 6, rank 0 keeps the room for its order.
         assert steps_of(reports, Snapshotted, save=True) == [3]
         assert steps_of(reports, Halted) == steps_of(reports, Snapshotted, last=True) == [7]
 

@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from elastic_fsdp.checkpoint.format.packing import Layout, Piece, Shard, lay_out
 from elastic_fsdp.checkpoint.io.writer import Staged
 
@@ -33,10 +35,12 @@ class Buffer:
 
     @classmethod
     def shared(cls, path: str, *, touch: bool) -> "Buffer":
-        """Map a file. With `touch` all its pages are mapped now, or the first copy would take ten times as long."""
+        """Map a file. `touch` overwrites a byte of each page, or the first copy would take ten times as long."""
         with open(path, "r+b") as file:
-            populate = getattr(mmap, "MAP_POPULATE", 0) if touch else 0
-            return cls(mmap.mmap(file.fileno(), 0, flags=mmap.MAP_SHARED | populate))
+            buffer = cls(mmap.mmap(file.fileno(), 0))
+        if touch:
+            np.frombuffer(buffer.memory, np.uint8)[:: mmap.PAGESIZE] = 0  # Unlike MAP_POPULATE, this releases the GIL.
+        return buffer
 
 
 @dataclass(frozen=True, eq=False)

@@ -42,6 +42,7 @@ class Stager:
     def __init__(self) -> None:
         self._signature: list[object] = []
         self._own: Buffer | None = None
+        self._gpu: torch.device | None = None
         self._views: dict[Buffer, list[torch.Tensor]] = {}  # Of the buffers that were used last.
         self._values: dict[Key, bytes] = {}
         self._last: Staged | None = None
@@ -75,6 +76,12 @@ class Stager:
         self._follow(state, rank)
         return self._plan.tensors.starts[-1]
 
+    def pin(self, buffer: Buffer) -> None:
+        """Pin a buffer if the last state lay on a GPU, which takes long. Any thread may call this ahead of its use."""
+        if self._gpu is not None:
+            with torch.cuda.device(self._gpu):
+                _pin(buffer)
+
     def wait(self) -> None:
         """Make the GPU, not the host, wait for the copy. Call it before weights or optimizer state change."""
         for device, event in self._pending.items():
@@ -91,6 +98,7 @@ class Stager:
             self._signature = []
             self._views = {}
             self._plan = _make_plan(state, rank, owned)
+            self._gpu = next((item.device for item in items if is_dense(item) and item.is_cuda), None)
             self._signature = signature
         return keys, items
 

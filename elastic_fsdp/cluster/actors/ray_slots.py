@@ -1,14 +1,14 @@
 """The driver's `SlotProvider` on Ray: one `Slot` actor for each slot."""
 
+import itertools
 import math
 import os
 import tempfile
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
@@ -17,6 +17,7 @@ from ray.exceptions import ActorDiedError, OutOfMemoryError, RayError, RayTaskEr
 
 from elastic_fsdp.cluster import messages
 from elastic_fsdp.cluster.actors.actor_options import NODE_LABEL, actor_options, kill
+from elastic_fsdp.cluster.actors.placement_groups import PlacementCleaner
 from elastic_fsdp.cluster.actors.slot_actor import Slot
 from elastic_fsdp.cluster.actors.train_group import train_environment
 from elastic_fsdp.cluster.interfaces import Answer, SlotCannotStart, SlotLocation, SlotLost, SlotOutOfMemory
@@ -24,6 +25,7 @@ from elastic_fsdp.cluster.worker.process_group import open_store
 
 _ANSWER_SECONDS = 2.0
 _STACK_TIMEOUT = 2.0
+_MAX_CALLS = 100_000  # So that the reads of a restore by every rank do not keep a slot from answering.
 
 
 def drain_deadlines() -> dict[str, int] | None:
@@ -44,7 +46,8 @@ class _Handle:
     actor: Any
     call: Any  # One is always pending.
     location: SlotLocation | None = None
-    deliveries: int = 0
+    numbers: Iterator[int] = field(default_factory=itertools.count)
+    deliveries: deque[Any] = field(default_factory=deque)
 
 
 class RaySlots:
@@ -74,15 +77,14 @@ class RaySlots:
         }
         self._handles: dict[int, _Handle] = {}
         self._orders: dict[int, list[messages.SlotOrder]] = defaultdict(list)
-        # By the slot that owns it and by its number, each group's placement group once a worker has told of it.
-        self._groups: dict[int, dict[int, Any]] = defaultdict(dict)
-        self._owners: dict[int, int] = {}
+        self._groups: dict[int, set[int]] = defaultdict(set)  # By the slot that owns them.
+        self._placements = PlacementCleaner(driver)
         self._has_opened_store = False
-        self._cleaner = ThreadPoolExecutor(1, thread_name_prefix="placement-groups")
 
     def request(self, slot: int, avoid: frozenset[str]) -> None:
         elsewhere = {NODE_LABEL: f"!in({','.join(sorted(avoid))})"} if avoid else {}
         options = self._resources | actor_options(self._driver, slot, **self._environment)
+        options["max_concurrency"] = _MAX_CALLS
         try:
             actor = self._actor_class.options(**options, label_selector=elsewhere | self._labels).remote(self._driver)
         except RayError as error:
@@ -92,29 +94,25 @@ class RaySlots:
     def release(self, slot: int) -> None:
         self._orders.pop(slot, None)
         kill(self._handles.pop(slot).actor)
-        for group in list(self._groups[slot]):
-            self._remove_placement(group)
-        del self._groups[slot]
+        self._placements.remove(self._groups.pop(slot, ()))
 
     def send(self, slot: int, order: messages.SlotOrder) -> None:
         self._orders[slot].append(order)
         if isinstance(order, messages.BootGroup):
-            self._owners[order.group] = slot
-            self._groups[slot][order.group] = None
+            self._groups[slot].add(order.group)
 
     def poll(self, timeout: float) -> dict[int, Answer | SlotLost]:
         while self._orders:
             slot, orders = self._orders.popitem()
             handle = self._handles[slot]
-            handle.actor.deliver.remote(handle.deliveries, orders)
-            handle.deliveries += 1
+            handle.deliveries.append(handle.actor.deliver.remote(next(handle.numbers), orders))
         calls = {handle.call: slot for slot, handle in self._handles.items()}
         if not calls:
             time.sleep(timeout)
             return {}
         ray.wait(list(calls), timeout=timeout)
         done = ray.wait(list(calls), num_returns=len(calls), timeout=0)[0]
-        return {calls[call]: self._answer(self._handles[calls[call]]) for call in done}
+        return {calls[call]: self._answer(calls[call]) for call in done}
 
     def drains(self) -> dict[str, float]:
         deadlines = drain_deadlines() or {}
@@ -136,33 +134,32 @@ class RaySlots:
             return ""
 
     def close(self) -> None:
-        self._cleaner.shutdown()
+        self._placements.close()
 
-    def _answer(self, handle: _Handle) -> Answer | SlotLost:
+    def _answer(self, slot: int) -> Answer | SlotLost:
+        handle = self._handles[slot]
         try:
             reply = ray.get(handle.call)
+            # A slot would hold back all orders after one that has not reached it.
+            while handle.deliveries and ray.wait([handle.deliveries[0]], timeout=0)[0]:
+                ray.get(handle.deliveries.popleft())
         except OutOfMemoryError as error:
             return SlotOutOfMemory(str(error))
         except RayError as error:
             init_failed = isinstance(error, ActorDiedError) and error.actor_init_failed
-            cannot_start = init_failed or isinstance(error, RuntimeEnvSetupError | RayTaskError)
+            cannot_start = init_failed or (
+                not handle.location and isinstance(error, RuntimeEnvSetupError | RayTaskError)
+            )
             return SlotCannotStart(str(error)) if cannot_start else SlotLost(str(error))
         handle.call = handle.actor.collect.remote(_ANSWER_SECONDS)
         if handle.location is None:
             handle.location = reply
             return Answer(reply)
         envelopes, heartbeats = reply
-        for group, message in envelopes:
-            if isinstance(message, messages.CheckIn) and group in self._owners:
-                self._groups[self._owners[group]][group] = message.placement_group
-            elif isinstance(message, messages.GroupEnded):
-                self._remove_placement(group)
+        if ended := {group for group, message in envelopes if isinstance(message, messages.GroupEnded)}:
+            self._groups[slot] -= ended
+            self._placements.remove(ended)
         return Answer(handle.location, envelopes, heartbeats)
-
-    def _remove_placement(self, group: int) -> None:
-        """A controller that was killed leaves its placement group, which would keep the autoscaler off the node."""
-        if placement_group := self._groups[self._owners.pop(group)].pop(group):
-            self._cleaner.submit(_remove, placement_group)
 
 
 @contextmanager
@@ -179,8 +176,3 @@ def _without_dns_warning() -> Iterator[None]:
             os.dup2(stderr.fileno(), 2)
             held.seek(0)
             stderr.writelines(line for line in held if b"hostname of the client socket" not in line)
-
-
-def _remove(placement_group: Any) -> None:
-    with suppress(RayError, TimeoutError):
-        ray.util.remove_placement_group(placement_group)

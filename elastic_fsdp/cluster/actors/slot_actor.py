@@ -19,11 +19,14 @@ import ray
 from elastic_fsdp.checkpoint.io.buffers import Part
 from elastic_fsdp.cluster import messages, program
 from elastic_fsdp.cluster.actors.train_group import run_group
-from elastic_fsdp.cluster.interfaces import SlotLocation
+from elastic_fsdp.cluster.interfaces import SlotLocation, SlotLost
 from elastic_fsdp.cluster.messages import Envelope, Heartbeat, SnapshotId
 from elastic_fsdp.cluster.slot.snapshots import Loan, SnapshotStore
 from elastic_fsdp.cluster.slot.watch import LOOK_SECONDS, ProcessWatch
+from elastic_fsdp.cluster.worker.environment import enter_job
 from elastic_fsdp.cluster.worker.peers import Peers, fetch
+from elastic_fsdp.storage import redact
+from elastic_fsdp.storage.filesystems import adopt_filesystem
 
 _SHARING_TIMEOUT = 3.0
 _KILL_SECONDS = 0.5
@@ -53,6 +56,7 @@ class Slot:
         self._has_news = asyncio.Event()
         self._deliveries: dict[int, list[messages.SlotOrder]] = {}
         self._next_delivery = 0
+        self._failure: str | None = None
         self._tasks: set[asyncio.Task[None]] = set()
 
     # Called by the driver
@@ -66,6 +70,9 @@ class Slot:
         while marker and not os.path.exists(marker) and time.monotonic() < deadline:
             await asyncio.sleep(0.2)
         unfit = program.mismatch(setup.program)
+        if setup.filesystem and not unfit:
+            enter_job(setup)
+            adopt_filesystem(setup.filesystem)
         if marker and not os.path.exists(marker):
             unfit = (
                 f"it does not share the directory {setup.run} with the driver; give run a directory that every node "
@@ -81,6 +88,8 @@ class Slot:
         """News and heartbeats. The driver keeps one call pending, which also fails as soon as the slot dies."""
         with suppress(TimeoutError):
             await asyncio.wait_for(self._has_news.wait(), timeout)
+        if self._failure:
+            raise SlotLost(self._failure)
         self._has_news.clear()
         envelopes, self._outbox = self._outbox, []
         now = time.monotonic()
@@ -180,7 +189,14 @@ class Slot:
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
         self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(self._finished)
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        """The driver would wait for ever for what a failed task was to report, so it is to replace the slot."""
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self._failure = redact(f"a slot failed with {error!r}")
+            self._has_news.set()
 
     def _on_thread(self, group: int | None, work: Callable[[], object]) -> None:
         """Tell the driver what `work` returns. It has a thread of its own, since it may take hours."""

@@ -18,6 +18,7 @@ import ray
 
 from elastic_fsdp.checkpoint.io.buffers import STREAMING_COPIES
 from elastic_fsdp.cluster.actors.actor_options import NODE_LABEL
+from elastic_fsdp.cluster.actors.placement_groups import token_memory
 from elastic_fsdp.cluster.messages import BootGroup, GroupEnded
 
 _FULL_DISK_BYTES = 2**20
@@ -60,7 +61,7 @@ def run_group(driver: str, order: BootGroup, threads: int) -> GroupEnded:
 
     try:
         _import_ray_train()
-        _fit(work, order, threads)
+        _fit(work, driver, order, threads)
     except Exception as failure:
         causes = [str(error) for error in getattr(failure, "worker_failures", {}).values()]
         timed_out = "worker group startup timed out" in str(failure)  # Ray has no public type for this failure.
@@ -82,7 +83,7 @@ def _full_disk() -> str:
     return ""
 
 
-def _fit(work: Any, order: BootGroup, threads: int) -> None:
+def _fit(work: Any, driver: str, order: BootGroup, threads: int) -> None:
     from ray.train import FailureConfig, RunConfig, ScalingConfig
 
     # TorchTrainer adds only a process group, which a generation forms itself, and imports torch in every process.
@@ -90,19 +91,21 @@ def _fit(work: Any, order: BootGroup, threads: int) -> None:
 
     class Trainer(DataParallelTrainer):
         # Nothing public turns these off, and each starts an actor. The first is for Ray Data. The second is detached,
-        # and never ends on a cluster without the dashboard; `RaySlots` removes the placement groups in its place.
+        # and never ends on a cluster without the dashboard; `PlacementCleaner` does its work.
         def _create_default_callbacks(self) -> list[Any]:
             unused = ("DatasetsCallback", "PlacementGroupCleanerCallback")
             return [each for each in super()._create_default_callbacks() if type(each).__name__ not in unused]
 
     tuning = {name: os.environ.get(name, value) for name, value in STREAMING_COPIES.items()}
-    with tempfile.TemporaryDirectory(prefix="elastic-fsdp-") as unused_results:
+    with tempfile.TemporaryDirectory(
+        prefix="elastic-fsdp-", dir=ray.get_runtime_context().get_temp_dir()
+    ) as unused_results:
         Trainer(
             work,
             # The slots hold the real resources, so a worker and its spare can share them.
             scaling_config=ScalingConfig(
                 num_workers=len(order.slots),
-                resources_per_worker={"CPU": 0, "memory": 1024},
+                resources_per_worker={"CPU": 0, "memory": token_memory(driver, order.group)},
                 label_selector={NODE_LABEL: ray.get_runtime_context().get_node_id()},
             ),
             run_config=RunConfig(

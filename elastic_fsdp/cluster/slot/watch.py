@@ -82,7 +82,7 @@ class ProcessWatch:
         command = [spy, "dump", "--nonblocking", "--pid", str(self._process.pid)]
         try:
             dump = subprocess.run(command, capture_output=True, text=True, timeout=_STACK_TIMEOUT).stdout
-        except subprocess.TimeoutExpired:
+        except (subprocess.TimeoutExpired, OSError):
             return ""
         # A dozen other threads only wait, and the frames below the worker's entry are Ray's.
         training = re.search(r"^Thread .*\n((?: .*\n)*?) +run_worker \(", dump, re.MULTILINE)

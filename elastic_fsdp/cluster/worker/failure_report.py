@@ -7,6 +7,7 @@ import traceback
 import torch
 import torch.distributed as dist
 
+from elastic_fsdp.cluster.interfaces import SlotLost
 from elastic_fsdp.cluster.messages import Failed
 from elastic_fsdp.data.prefetch import with_causes
 from elastic_fsdp.errors import ElasticError
@@ -40,7 +41,9 @@ def describe_exception(error: BaseException) -> Failed:
         redacted = type(error)(redact(str(error)))
         redacted.retryable = error.retryable
         return Failed("exception", summary, user_traceback(error), redacted)
-    lost_peer = isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)))
+    lost_peer = isinstance(error, dist.DistError | SlotLost) or (
+        isinstance(error, RuntimeError) and _LOST_PEER.search(str(error))
+    )
     if lost_peer:
         return Failed("collective", summary, user_traceback(error))
     frames = user_frames(error) or traceback.extract_tb(error.__traceback__)[-1:]

@@ -3,29 +3,20 @@
 import gc
 import math
 import os
-import sys
 import threading
 import time
 from typing import NoReturn
 
 import ray
 import ray.train
-import ray.util
 
-from elastic_fsdp.cluster import messages, program
+from elastic_fsdp.cluster import messages
 from elastic_fsdp.cluster.console import forward_output
+from elastic_fsdp.cluster.worker.environment import enter_job
 from elastic_fsdp.cluster.worker.link import Link
 from elastic_fsdp.cluster.worker.peers import Peers
+from elastic_fsdp.cluster.worker.train_api import span_the_generation
 from elastic_fsdp.errors import RecipeError
-
-# The methods of Ray Train's context, and the variables that have their answers for the generation.
-_CONTEXT = {
-    "get_world_rank": "RANK",
-    "get_world_size": "WORLD_SIZE",
-    "get_local_rank": "LOCAL_RANK",
-    "get_local_world_size": "LOCAL_WORLD_SIZE",
-    "get_node_rank": "NODE_RANK",
-}
 
 
 def run_worker(driver: str, order: messages.BootGroup) -> NoReturn:
@@ -34,23 +25,15 @@ def run_worker(driver: str, order: messages.BootGroup) -> NoReturn:
     context = ray.train.get_context()
     peers = Peers(driver)
     slot = peers[order.slots[context.get_world_rank()]]
-    check_in = messages.CheckIn(os.getpid(), ray.util.get_current_placement_group())
+    check_in = messages.CheckIn(os.getpid())
     setup, gpu = ray.get(slot.check_in.remote(order.group, check_in, ray.get_runtime_context().current_actor))
     link = Link(slot, order.group)
-    # A recipe that asks Ray Train for its rank means the one in the generation, not its place in the group.
-    for method, variable in _CONTEXT.items():
-        setattr(type(context), method, lambda _, variable=variable: int(os.environ[variable]))
+    span_the_generation(context)
     if setup.watch_preemption:
         threading.Thread(target=_watch_preemption, args=(link,), daemon=True).start()
 
-    os.environ.update(setup.environment)
-    if os.path.isdir(setup.directory):
-        os.chdir(setup.directory)
-    sys.path += [entry for entry in setup.import_path if entry not in sys.path]
     try:
-        if problem := program.mismatch(setup.program):
-            raise RecipeError(problem)
-        program.install(setup.program)
+        enter_job(setup)
     except RecipeError as error:
         link.send(messages.Failed("exception", str(error), "", error))
         threading.Event().wait()

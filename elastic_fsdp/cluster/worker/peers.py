@@ -8,7 +8,7 @@ import numpy as np
 import ray
 from ray.exceptions import RayError
 
-from elastic_fsdp.errors import ObjectMissing
+from elastic_fsdp.cluster.interfaces import SlotLost
 
 NAMESPACE = "elastic_fsdp"
 PIECE = 4 * 2**20
@@ -32,7 +32,7 @@ class Peers:
             try:
                 self._handles[slot] = ray.get_actor(slot_name(self._driver, slot), NAMESPACE)
             except ValueError:
-                raise ObjectMissing(f"slot {slot} has gone") from None
+                raise SlotLost(f"slot {slot} has gone") from None
         return self._handles[slot]
 
     def call(self, slot: int, method: str, *arguments: Any) -> Any:

@@ -1,10 +1,13 @@
 """What a worker does before it has a rank, and keeps from one generation to the next."""
 
+import fcntl
 import functools
 import gc
+import os
+import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -158,17 +161,27 @@ class Preparation:
     def _build_blank(self, local_world: int) -> None:
         if self._blank or self._blank_is_unsafe or "model" in self._deferred:
             return
-        with suppress(factory.TooLarge), self._ahead("model"):
-            self._blank_is_unsafe = True  # Unless all goes well. There is no use in running the factory for it again.
-            with factory.parameter_limit(factory.memory_share(local_world)):
-                model = self._call_factory()
-            if can_be_blank(model):
-                self._leftovers.track({"model": model.modules()})
-                self._blank = prepare(model, self.config, blank=True)
-                self._blank_is_unsafe = False
-            del model
+        self._blank_is_unsafe = True  # Unless all goes well. There is no use in running the factory for it again.
+        with self._ahead("model"):
+            if not self._build_within(factory.memory_share(local_world)):
+                gc.collect()
+                with _turn_on_this_node():
+                    self._build_within(factory.available_memory() // 2)
         if self._blank is None:
             gc.collect()
+
+    def _build_within(self, nbytes: float) -> bool:
+        """False if the model is too large."""
+        try:
+            with factory.parameter_limit(nbytes):
+                model = self._call_factory()
+        except factory.TooLarge:
+            return False
+        if can_be_blank(model):
+            self._leftovers.track({"model": model.modules()})
+            self._blank = prepare(model, self.config, blank=True)
+            self._blank_is_unsafe = False
+        return True
 
     def _forget_model(self) -> None:
         """Make sure that the factory, which has run, would build the same again."""
@@ -193,3 +206,10 @@ class Preparation:
             return model
 
         return factory.build_model(self._recipe, self.config, local_rank, local_world, notify, call=call, ready=ready)
+
+
+@contextmanager
+def _turn_on_this_node() -> Iterator[None]:
+    with open(os.path.join(tempfile.gettempdir(), f"elastic-fsdp-{os.getuid()}.lock"), "ab") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield

@@ -109,6 +109,9 @@ class ProcessGroups:
         if store.add("arrived", 1) == world:
             store.set("all arrived", "")
         store.wait(["all arrived"])
+        if device_type == "cuda":
+            # Beside NCCL, gloo needs few of the connections between all pairs of ranks that it would make.
+            os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
         backend = "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo"
         prefixed = dist.PrefixStore("default_pg", store)
         dist.init_process_group(backend, store=prefixed, rank=rank, world_size=world, timeout=_COLLECTIVE_TIMEOUT)

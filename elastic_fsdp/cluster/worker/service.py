@@ -115,6 +115,7 @@ class Service:
         if device.type == "cuda":
             torch.cuda.set_device(device)
             os.environ["ACCELERATE_TORCH_DEVICE"] = str(device)
+            torch.cuda.reset_peak_memory_stats(device)
             self._link.memory = lambda: torch.cuda.max_memory_reserved(device)
         preparation = self._preparation
         engine = preparation.engine(

@@ -1,9 +1,9 @@
 """A worker's side of snapshots: borrowing its slot's memory, and restoring from the slots."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 import torch.distributed as dist
@@ -13,11 +13,14 @@ from elastic_fsdp.checkpoint.format.manifest import Receipt, assemble
 from elastic_fsdp.checkpoint.io.buffers import Buffer, Part
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.io.writer import InMemory
+from elastic_fsdp.cluster.interfaces import SlotLost
 from elastic_fsdp.cluster.messages import FromSnapshot, Holder, SnapshotId
 from elastic_fsdp.cluster.worker.peers import IN_FLIGHT, Peers, fetch
 from elastic_fsdp.distributed.collectives import raise_on_all_ranks
 from elastic_fsdp.distributed.mesh import global_rank, world_size
-from elastic_fsdp.errors import CheckpointDamaged, ObjectMissing
+from elastic_fsdp.errors import CheckpointDamaged, ElasticError, ObjectMissing
+
+T = TypeVar("T")
 
 
 class SlotKeeper:
@@ -59,10 +62,23 @@ def open_snapshot(source: FromSnapshot, peers: Peers, node: str) -> Checkpoint:
 
 
 def _receipt(snapshot: SnapshotId, rank: int, holders: tuple[Holder, ...], peers: Peers) -> Receipt:
-    for holder in holders:
-        with suppress(RayError, ObjectMissing):
-            return peers.call(holder.slot, "receipt", snapshot, rank)
-    raise CheckpointDamaged(f"no slot has the part of rank {rank} any more")
+    try:
+        return _from_any([holder.slot for holder in holders], lambda slot: peers.call(slot, "receipt", snapshot, rank))
+    except ObjectMissing as error:
+        raise CheckpointDamaged(str(error)) from None
+
+
+def _from_any(slots: Sequence[int], ask: Callable[[int], T]) -> T:
+    """Only a slot's own word that it lacks a part counts as damage. The driver knows which slots have gone."""
+    error: ElasticError = ObjectMissing("no slot has its part any more")
+    for slot in slots:
+        try:
+            return ask(slot)
+        except ObjectMissing:
+            pass
+        except (RayError, SlotLost) as cause:
+            error = SlotLost(f"a slot that holds the snapshot does not answer ({type(cause).__name__})")
+    raise error
 
 
 class SlotReader:
@@ -89,24 +105,26 @@ class SlotReader:
         slots = [holder.slot for holder in self._holders[rank]]
         self._turn += 1  # The replicas share the work.
         first = self._turn % len(slots)
-        for slot in slots[first:] + slots[:first]:
-            if slot not in self._failed:
-                with suppress(RayError, ObjectMissing), self._in_flight:
-                    self._fetch(slot, rank, name, start, out)
-                    return
-                self._failed.add(slot)
-        raise ObjectMissing(f"no slot has {name} of the snapshot of step {self._snapshot.step} any more")
+        slots = sorted(slots[first:] + slots[:first], key=self._failed.__contains__)
+        with self._in_flight:
+            _from_any(slots, lambda slot: self._fetch(slot, rank, name, start, out))
 
     def _fetch(self, slot: int, rank: int, name: str, start: int, out: memoryview) -> None:
-        read = self._peers[slot].read_object
-        fetch(lambda low, high: read.remote(self._snapshot, rank, name, start + low, start + high), out, in_flight=1)
+        def request(low: int, high: int) -> Any:
+            return self._peers[slot].read_object.remote(self._snapshot, rank, name, start + low, start + high)
+
+        try:
+            fetch(request, out, in_flight=1)
+        except BaseException:
+            self._failed.add(slot)
+            raise
 
     def _map(self, rank: int) -> InMemory | None:
         with self._mapping:
             if rank not in self._mapped:
                 self._mapped[rank] = None
                 for slot in (holder.slot for holder in self._holders[rank] if holder.node == self._node):
-                    with suppress(RayError, ObjectMissing, OSError):
+                    with suppress(RayError, ElasticError, OSError):
                         part, path = self._peers.call(slot, "describe", self._snapshot, rank)
                         self._mapped[rank] = InMemory(part.in_buffer(Buffer.shared(path, touch=False)))
                         break

@@ -1,0 +1,19 @@
+"""Making a process on any node import what the driver does."""
+
+import os
+import sys
+
+from elastic_fsdp.cluster import program
+from elastic_fsdp.cluster.messages import Setup
+from elastic_fsdp.errors import RecipeError
+
+
+def enter_job(setup: Setup) -> None:
+    """Raises RecipeError if this node does not have the job's program."""
+    os.environ.update(setup.environment)
+    if os.path.isdir(setup.directory):
+        os.chdir(setup.directory)
+    sys.path += [entry for entry in setup.import_path if entry not in sys.path]
+    if problem := program.mismatch(setup.program):
+        raise RecipeError(problem)
+    program.install(setup.program)
