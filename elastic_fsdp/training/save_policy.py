@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from elastic_fsdp.config import Config
+from elastic_fsdp.training.control import Control
 
 SAVE_TIMEOUT = 30.0  # Training stops waiting for a save of this age, and postpones the next one.
 
@@ -17,6 +18,19 @@ class Votes(NamedTuple):
     no_snapshot: bool = False  # They are off, a save leaves no room for one now, or an order needs the room.
     saving: bool = False
     save_overdue: bool = False  # The save is older than SAVE_TIMEOUT.
+
+
+def cast_votes(control: Control, *, room: bool, saving: bool, ordered: bool, due: bool, save_age: float) -> Votes:
+    """Training goes on until there is `room` for what the driver has ordered, and no snapshot takes that room first."""
+    needs_room = control.halt or (ordered and not saving)
+    return Votes(
+        halt=control.halt and (control.urgent or room),
+        save_ordered=ordered and room,
+        snapshot_due=due,
+        no_snapshot=needs_room or not control.permit.snapshots or (saving and not room),
+        saving=saving,
+        save_overdue=save_age >= SAVE_TIMEOUT,
+    )
 
 
 def agree(counts: list[int], world: int) -> Votes:

@@ -14,7 +14,7 @@ from elastic_fsdp.distributed.mesh import global_rank
 from elastic_fsdp.training.control import Control
 from elastic_fsdp.training.engine import Engine
 from elastic_fsdp.training.reports import Snapshotted
-from elastic_fsdp.training.save_policy import SAVE_TIMEOUT, Votes
+from elastic_fsdp.training.save_policy import Votes, cast_votes
 
 SNAPSHOT_SHARE = 0.03  # Of the training time.
 _SLOTS_WORK = 3  # Hashing a part and copying it to another node take about this many times as long as hashing.
@@ -81,15 +81,8 @@ class Saver:
                 self._next_snapshot = max(self._next_snapshot, control.room_since + rest)
         has_buffer = self._borrowed is not None and self._borrowed.done()
         ordered = control.saves_ordered > self._orders_answered
-        needs_room = control.halt or (ordered and not saving)
-        return Votes(
-            halt=control.halt and (control.urgent or room),
-            save_ordered=ordered and room,
-            snapshot_due=self._paced and has_buffer and now >= self._next_snapshot,
-            no_snapshot=needs_room or not control.permit.snapshots or (saving and not room),
-            saving=saving,
-            save_overdue=now - self._save_began >= SAVE_TIMEOUT,
-        )
+        due = self._paced and has_buffer and now >= self._next_snapshot
+        return cast_votes(control, room=room, saving=saving, ordered=ordered, due=due, save_age=now - self._save_began)
 
     def measure(self) -> None:
         """Find the state's size, so that the first buffer too is made ready beside training. It is collective."""

@@ -7,7 +7,7 @@ They follow `worker/life.py`, `training/loop.py` and `training/saver.py`, and ta
 from elastic_fsdp.cluster import messages
 from elastic_fsdp.errors import CheckpointDamaged, StorageUnavailable
 from elastic_fsdp.training import reports
-from elastic_fsdp.training.save_policy import SAVE_TIMEOUT, Votes, agree, is_due, plan_after_step
+from elastic_fsdp.training.save_policy import agree, cast_votes, is_due, plan_after_step
 from tests.simulation.state import FETCH_TIMEOUT, Part, eval_loss, shard, shard_name
 from tests.simulation.storage import RUN
 from tests.simulation.timeline import Process
@@ -193,14 +193,9 @@ class Generation:
         saving = (not self._answered(rank) and last is not None and last.save) or control.permit.saving
         if room and last and control.permit.snapshots and rank.group.id not in rank.slot.loans:
             rank.slot.lend(rank.group.id, self._part_of(rank))
-        return Votes(
-            halt=control.halt and (control.urgent or room or not saving),
-            save_ordered=control.saves_ordered > self._orders_answered,
-            snapshot_due=self.config.snapshot_every is None and room and now >= self._next_snapshot,
-            no_snapshot=not control.permit.snapshots or (saving and not room),
-            saving=saving,
-            save_overdue=now - self._save_began >= SAVE_TIMEOUT,
-        )
+        ordered = control.saves_ordered > self._orders_answered
+        due = self.config.snapshot_every is None and room and now >= self._next_snapshot
+        return cast_votes(control, room=room, saving=saving, ordered=ordered, due=due, save_age=now - self._save_began)
 
     def _snapshot(self, report):
         yield lambda: not self._handing_back and all(map(self._has_room, self.ranks)) and self.healthy

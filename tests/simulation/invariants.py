@@ -187,7 +187,7 @@ class Invariants:
         if generation.last_snapshot is None and generation.ranks[0].control.permit.saving:
             generation.steps_without_snapshot = 0
         # So may a save that was cut off by a lost slot, and the one that waits behind it.
-        uploads = [part for part in generation.slots[0].in_transit if part.step <= generation.last_save]
+        uploads = [part for slot in generation.slots for part in slot.in_transit if part.step <= generation.last_save]
         if uploads and generation.last_save > min(part.step for part in uploads):
             generation.steps_without_snapshot = 0
         if generation.config.snapshot_every != 0 and self._world.script.snapshots_fit and self._is_current(generation):

@@ -15,8 +15,7 @@ from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.cluster.messages import Saved, SnapshotId, Upload
 from elastic_fsdp.cluster.slot.snapshots import SnapshotStore
 from elastic_fsdp.storage import Storage
-from elastic_fsdp.training import loop
-from elastic_fsdp.training import saver as saver_module
+from elastic_fsdp.training import loop, save_policy
 from elastic_fsdp.training.control import Control, GenerationEnded, Permit
 from elastic_fsdp.training.engine import Engine
 from elastic_fsdp.training.reports import Evaluated, Halted, Notice, Snapshotted
@@ -115,7 +114,7 @@ def test_slow_storage_postpones_saves_and_holds_up_no_snapshot(tmp_path):
             driver.permit(saving=False)
 
     def job():
-        saver_module.SAVE_TIMEOUT = 0
+        save_policy.SAVE_TIMEOUT = 0
         return train(tmp_path, script, slow=True, checkpoint_every=3, snapshot_every=1)
 
     for reports in run_ranks(2, job):

@@ -19,6 +19,8 @@ from elastic_fsdp.text import count
 from elastic_fsdp.training.control import Permit
 from elastic_fsdp.training.reports import Snapshotted
 
+_RETRY_SECONDS = 600.0
+
 
 class Recovery:
     def __init__(self, config: Config, pool: SlotPool, committer: Committer, bus: EventBus, now: float) -> None:
@@ -33,6 +35,8 @@ class Recovery:
         self._begins_again = False  # A rollback has gone back to before the first checkpoint.
         self._restoring: Snapshot | None = None
         self._unannounced: Snapshot | None = None
+        self._next_try = now + _RETRY_SECONDS  # Of snapshots, once memory has been too short for them.
+        self._warned = False
 
     @property
     def commits(self) -> list[Commit]:
@@ -184,16 +188,29 @@ class Recovery:
         if self._rollback and not self.saves.busy:
             self._rewind(self._rollback)
         training = generation is not None and generation.restored and not generation.took_last_snapshot
+        if generation and training and generation.halting_urgently:
+            self.snapshots.make_way(self._pinned)
+        self._try_snapshots_again(now)
         self.snapshots.tidy(self._pinned, self.committed_step, training=training)
         return lost is not None and generation is not None and generation.step >= lost.id.step
 
     def _note_room(self, problem: str | None) -> None:
         if problem and self.snapshots.enabled:
             self.snapshots.enabled = False
-            self._bus.warn(
-                f"snapshots do not fit in memory ({problem}), so recovery goes through storage; "
-                "a shorter checkpoint_every limits what a crash can cost"
-            )
+            if not self._warned:
+                self._warned = True
+                self._bus.warn(
+                    f"snapshots do not fit in memory ({problem}), so recovery goes through storage until they do; "
+                    "a shorter checkpoint_every limits what a crash can cost"
+                )
+
+    def _try_snapshots_again(self, now: float) -> None:
+        """Memory may have been short only for a while, as when spares build their models."""
+        if self.snapshots.enabled or self._config.snapshot_every == 0:
+            self._next_try = now + _RETRY_SECONDS
+        elif now >= self._next_try and not self.saves.busy:
+            self.snapshots.enabled = True
+            self._next_try = now + _RETRY_SECONDS
 
     def _announce(self) -> None:
         snapshot = self._unannounced

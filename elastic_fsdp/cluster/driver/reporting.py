@@ -137,7 +137,7 @@ class Reporter:
             case messages.Output() if rank is not None or not self.trained:
                 label, number = ("slot", worker.slot) if rank is None else ("rank", rank)
                 for line in message.lines:
-                    self._bus.emit("output", f"[{label} {number}] {line}", rank=number)
+                    self._bus.emit("output", f"[{label} {number}] {line}", rank=rank, slot=worker.slot)
 
     def _ready(self, number: int, workers: Sequence[Worker], seconds: float) -> None:
         nodes, pids = [worker.group.node for worker in workers], [worker.pid for worker in workers]

@@ -82,10 +82,15 @@ class SnapshotTracker:
             self._pool.send_each(zip(list(self._pool.locations), itertools.repeat(retain)))
 
     def has_room(self, *, urgent: bool) -> bool:
-        """Whether the slots can take one more. An `urgent` one does not wait for saves to free the room."""
-        if any(each.copying for each in self.held):
-            return False
-        return self._shards < self._room or (urgent and self.enabled)
+        """Whether the slots can take one more. An `urgent` one waits neither for copies nor for saves."""
+        if urgent and self.enabled:
+            return True
+        return self._shards < self._room and not any(each.copying for each in self.held)
+
+    def make_way(self, pinned: Collection[Snapshot]) -> None:
+        """Give up a snapshot whose copies take the room that an urgent one needs."""
+        if self._shards >= MAX_SHARDS:
+            self.drop([each for each in self.held[-1:] if each.copying and each not in pinned])
 
     def replicate(self, snapshot: Snapshot, pinned: Collection[Snapshot]) -> None:
         """Copy each part to another node, if that leaves room for the snapshots to come."""
