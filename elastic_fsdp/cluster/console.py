@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
+from traceback import walk_stack
 from typing import Any, TextIO
 
 from elastic_fsdp.cluster.messages import Output
@@ -38,7 +39,7 @@ class _WithoutRay:
 
     def write(self, text: str) -> int:
         # Ray holds back a message that repeats, and prints it on the thread that disconnects.
-        held_back = sys._getframe(1).f_code.co_name == "print_worker_logs"
+        held_back = any(frame.f_code.co_name == "print_worker_logs" for frame, _ in walk_stack(sys._getframe()))
         if threading.current_thread().name != "ray_listen_error_messages" and not held_back:
             return self._stream.write(text)
         if text.strip():
