@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING
 from elastic_fsdp.check import CheckReport, check
 from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.checkpoint.run.requests import Terms
-from elastic_fsdp.cluster.driver.committer import Committer
 from elastic_fsdp.cluster.driver.preflight import Plan, preflight, refuse_bad_settings, replan
+from elastic_fsdp.cluster.driver.state.committer import Committer
 from elastic_fsdp.cluster.driver.takeover import let_predecessor_save
 from elastic_fsdp.cluster.in_process.runtime import InProcess
 from elastic_fsdp.cluster.interfaces import Hardware

@@ -16,9 +16,9 @@ from elastic_fsdp.cluster import program
 from elastic_fsdp.cluster.actors.actor_options import evict
 from elastic_fsdp.cluster.actors.ray_slots import RaySlots, drain_deadlines
 from elastic_fsdp.cluster.console import without_ray_chatter
-from elastic_fsdp.cluster.driver.committer import Committer
 from elastic_fsdp.cluster.driver.connection import connect, is_local
 from elastic_fsdp.cluster.driver.metrics import Metrics
+from elastic_fsdp.cluster.driver.state.committer import Committer
 from elastic_fsdp.cluster.driver.supervisor import Supervisor
 from elastic_fsdp.cluster.interfaces import Cluster, Hardware
 from elastic_fsdp.cluster.messages import Setup

@@ -16,7 +16,7 @@ from elastic_fsdp.checkpoint.run import records
 from elastic_fsdp.checkpoint.run.log import RunLog, append
 from elastic_fsdp.checkpoint.run.requests import ProfileRequest, SaveRequest, ScaleRequest, Terms, profile_name
 from elastic_fsdp.cli import main
-from elastic_fsdp.cluster.driver.committer import Committer
+from elastic_fsdp.cluster.driver.state.committer import Committer
 from elastic_fsdp.storage import Storage
 from tests.support import runs
 from tests.support.cluster import ROOT

@@ -12,8 +12,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from elastic_fsdp.cluster.worker.process_group import RANK_VARIABLES, open_store
 from elastic_fsdp.cluster.worker.proof import prove
+from elastic_fsdp.cluster.worker.reuse.process_group import RANK_VARIABLES, open_store
 from tests.support.generations import HOST, Served, form, members, on_all, place
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="gloo's sockets are found through /proc")

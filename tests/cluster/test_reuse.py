@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 from elastic_fsdp import Config
-from elastic_fsdp.cluster.worker.preparation import Preparation, Spent
+from elastic_fsdp.cluster.worker.reuse.preparation import Preparation, Spent
 from elastic_fsdp.training.model import factory
 from elastic_fsdp.training.optim import probe
 from elastic_fsdp.training.passes.compiler import compiled_graphs

@@ -3,7 +3,7 @@
 import threading
 
 from elastic_fsdp.checkpoint.run.log import RunLog
-from elastic_fsdp.cluster.driver.committer import Committer
+from elastic_fsdp.cluster.driver.state.committer import Committer
 from elastic_fsdp.cluster.driver.supervisor import Supervisor
 from elastic_fsdp.cluster.interfaces import Cluster, Hardware
 from elastic_fsdp.errors import ElasticError

@@ -5,15 +5,17 @@ from dataclasses import replace
 import pytest
 
 from elastic_fsdp.checkpoint.run.log import RunLog
-from elastic_fsdp.cluster.driver import committer, incidents, slot_pool, slow_nodes, snapshot_tracker
-from elastic_fsdp.cluster.driver.capacity import Capacity
-from elastic_fsdp.cluster.driver.generation_manager import GenerationManager
+from elastic_fsdp.cluster.driver import incidents, slow_nodes
 from elastic_fsdp.cluster.driver.incidents import Incidents
-from elastic_fsdp.cluster.driver.proofs import Proofs
-from elastic_fsdp.cluster.driver.saves import Saves
-from elastic_fsdp.cluster.driver.slot_pool import SlotPool
-from elastic_fsdp.cluster.driver.snapshot_tracker import SnapshotTracker
-from elastic_fsdp.cluster.driver.worker_pool import WorkerPool
+from elastic_fsdp.cluster.driver.members import slot_pool
+from elastic_fsdp.cluster.driver.members.capacity import Capacity
+from elastic_fsdp.cluster.driver.members.generation_manager import GenerationManager
+from elastic_fsdp.cluster.driver.members.proofs import Proofs
+from elastic_fsdp.cluster.driver.members.slot_pool import SlotPool
+from elastic_fsdp.cluster.driver.members.worker_pool import WorkerPool
+from elastic_fsdp.cluster.driver.state import committer, snapshot_tracker
+from elastic_fsdp.cluster.driver.state.saves import Saves
+from elastic_fsdp.cluster.driver.state.snapshot_tracker import SnapshotTracker
 from elastic_fsdp.cluster.policy.view import Phase
 from tests.simulation.script import KINDS, LATEST_TICK, MOMENTS, Event, write_script
 from tests.simulation.world import Broken, World, play

@@ -11,8 +11,8 @@ import cloudpickle
 import torch
 
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
-from elastic_fsdp.cluster.worker.preparation import Preparation
-from elastic_fsdp.cluster.worker.process_group import Membership, ProcessGroups, open_store
+from elastic_fsdp.cluster.worker.reuse.preparation import Preparation
+from elastic_fsdp.cluster.worker.reuse.process_group import Membership, ProcessGroups, open_store
 from elastic_fsdp.distributed.dtensor import gathered
 from elastic_fsdp.storage import Storage
 from tests.support.engines import save

@@ -21,7 +21,7 @@ from elastic_fsdp.cluster.actors.placement_groups import PlacementCleaner
 from elastic_fsdp.cluster.actors.slot_actor import Slot
 from elastic_fsdp.cluster.actors.train_group import train_environment
 from elastic_fsdp.cluster.interfaces import Answer, SlotCannotStart, SlotLocation, SlotLost, SlotOutOfMemory
-from elastic_fsdp.cluster.worker.process_group import open_store
+from elastic_fsdp.cluster.worker.reuse.process_group import open_store
 
 _ANSWER_SECONDS = 2.0
 _STACK_TIMEOUT = 2.0

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Set
 from dataclasses import replace
 
-from elastic_fsdp.cluster.driver.slot_pool import MAX_SILENCE, SlotPool
+from elastic_fsdp.cluster.driver.members.slot_pool import MAX_SILENCE, SlotPool
 from elastic_fsdp.cluster.policy import faults
 from elastic_fsdp.cluster.policy.faults import Fault
 from elastic_fsdp.errors import TrainingFailed

@@ -5,16 +5,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from elastic_fsdp.cluster import messages
-from elastic_fsdp.cluster.driver.capacity import Capacity
-from elastic_fsdp.cluster.driver.generation import Generation
-from elastic_fsdp.cluster.driver.generation_manager import GenerationManager
 from elastic_fsdp.cluster.driver.health import Health
 from elastic_fsdp.cluster.driver.incidents import Incidents
-from elastic_fsdp.cluster.driver.proofs import Proofs
-from elastic_fsdp.cluster.driver.recovery import Recovery
+from elastic_fsdp.cluster.driver.members.capacity import Capacity
+from elastic_fsdp.cluster.driver.members.generation import Generation
+from elastic_fsdp.cluster.driver.members.generation_manager import GenerationManager
+from elastic_fsdp.cluster.driver.members.proofs import Proofs
+from elastic_fsdp.cluster.driver.members.slot_pool import SlotPool
+from elastic_fsdp.cluster.driver.members.worker_pool import State, Worker, WorkerPool
 from elastic_fsdp.cluster.driver.reporting import Reporter
-from elastic_fsdp.cluster.driver.slot_pool import SlotPool
-from elastic_fsdp.cluster.driver.worker_pool import State, Worker, WorkerPool
+from elastic_fsdp.cluster.driver.state.recovery import Recovery
 from elastic_fsdp.cluster.interfaces import Answer, SlotLost
 from elastic_fsdp.cluster.policy.rollback import MAX_ROLLBACKS, ROLLBACK_STEPS
 from elastic_fsdp.cluster.policy.timing import Timing

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from elastic_fsdp.cluster import messages
-from elastic_fsdp.cluster.driver.generation import Generation
-from elastic_fsdp.cluster.driver.generation_manager import GenerationManager
 from elastic_fsdp.cluster.driver.health import Health
+from elastic_fsdp.cluster.driver.members.generation import Generation
+from elastic_fsdp.cluster.driver.members.generation_manager import GenerationManager
+from elastic_fsdp.cluster.driver.members.slot_pool import SlotEvent, SlotPool
+from elastic_fsdp.cluster.driver.members.worker_pool import Group, State, Worker, WorkerPool, groups_of
 from elastic_fsdp.cluster.driver.reporting import Reporter
-from elastic_fsdp.cluster.driver.slot_pool import SlotEvent, SlotPool
-from elastic_fsdp.cluster.driver.worker_pool import Group, State, Worker, WorkerPool, groups_of
 from elastic_fsdp.cluster.interfaces import SlotOutOfMemory
 from elastic_fsdp.cluster.policy.faults import Fault
 from elastic_fsdp.cluster.policy.hangs import HangLimit, find_hang, is_stuck

@@ -6,8 +6,8 @@ from pydantic.alias_generators import to_snake
 
 from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster import messages
-from elastic_fsdp.cluster.driver.generation import Generation
-from elastic_fsdp.cluster.driver.worker_pool import Group, Worker, WorkerPool
+from elastic_fsdp.cluster.driver.members.generation import Generation
+from elastic_fsdp.cluster.driver.members.worker_pool import Group, Worker, WorkerPool
 from elastic_fsdp.cluster.policy.actions import Action, Stay
 from elastic_fsdp.cluster.policy.faults import Fault
 from elastic_fsdp.config import Config

@@ -4,8 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from elastic_fsdp.cluster.driver.generation import Generation
-from elastic_fsdp.cluster.driver.slot_pool import SlotPool
+from elastic_fsdp.cluster.driver.members.generation import Generation
+from elastic_fsdp.cluster.driver.members.slot_pool import SlotPool
 from elastic_fsdp.cluster.policy.faults import SUSPECT_SECONDS
 from elastic_fsdp.cluster.policy.stragglers import Stragglers, worth_leaving
 from elastic_fsdp.observe.events import EventBus

@@ -7,19 +7,19 @@ from contextlib import closing, suppress
 from elastic_fsdp.checkpoint.run import requests
 from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster import messages
-from elastic_fsdp.cluster.driver.capacity import Capacity
-from elastic_fsdp.cluster.driver.committer import Committer
-from elastic_fsdp.cluster.driver.generation import Generation
-from elastic_fsdp.cluster.driver.generation_manager import GenerationManager
 from elastic_fsdp.cluster.driver.health import Health
 from elastic_fsdp.cluster.driver.inbox import Inbox
 from elastic_fsdp.cluster.driver.incidents import Incidents
-from elastic_fsdp.cluster.driver.proofs import Proofs
-from elastic_fsdp.cluster.driver.recovery import Recovery
+from elastic_fsdp.cluster.driver.members.capacity import Capacity
+from elastic_fsdp.cluster.driver.members.generation import Generation
+from elastic_fsdp.cluster.driver.members.generation_manager import GenerationManager
+from elastic_fsdp.cluster.driver.members.proofs import Proofs
+from elastic_fsdp.cluster.driver.members.slot_pool import SlotPool
+from elastic_fsdp.cluster.driver.members.worker_pool import WorkerPool
 from elastic_fsdp.cluster.driver.reporting import Reporter
-from elastic_fsdp.cluster.driver.slot_pool import SlotPool
 from elastic_fsdp.cluster.driver.slow_nodes import SlowNodes
-from elastic_fsdp.cluster.driver.worker_pool import WorkerPool
+from elastic_fsdp.cluster.driver.state.committer import Committer
+from elastic_fsdp.cluster.driver.state.recovery import Recovery
 from elastic_fsdp.cluster.interfaces import Cluster, SlotLost
 from elastic_fsdp.cluster.policy import actions, scaling
 from elastic_fsdp.cluster.policy.timing import Timing

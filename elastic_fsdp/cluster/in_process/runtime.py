@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from elastic_fsdp.checkpoint.run.records import Commit
-from elastic_fsdp.cluster.driver.committer import Committer
+from elastic_fsdp.cluster.driver.state.committer import Committer
 from elastic_fsdp.cluster.driver.supervisor import Supervisor
 from elastic_fsdp.cluster.hardware import choose_hardware
 from elastic_fsdp.cluster.in_process.captured import copying_captured_modules

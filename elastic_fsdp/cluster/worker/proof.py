@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from elastic_fsdp.cluster.worker import sockets
-from elastic_fsdp.cluster.worker.process_group import reach_store
+from elastic_fsdp.cluster.worker.reuse import sockets
+from elastic_fsdp.cluster.worker.reuse.process_group import reach_store
 from elastic_fsdp.errors import ElasticError
 
 _SIDE = 256

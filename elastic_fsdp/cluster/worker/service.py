@@ -19,9 +19,9 @@ from elastic_fsdp.cluster.worker.life import serve
 from elastic_fsdp.cluster.worker.link import Link
 from elastic_fsdp.cluster.worker.orders import obey
 from elastic_fsdp.cluster.worker.peers import Peers
-from elastic_fsdp.cluster.worker.preparation import Preparation, Spent
-from elastic_fsdp.cluster.worker.process_group import Membership, ProcessGroups, use_interface_of
 from elastic_fsdp.cluster.worker.proof import prove
+from elastic_fsdp.cluster.worker.reuse.preparation import Preparation, Spent
+from elastic_fsdp.cluster.worker.reuse.process_group import Membership, ProcessGroups, use_interface_of
 from elastic_fsdp.cluster.worker.snapshot_client import SlotKeeper, open_snapshot
 from elastic_fsdp.config import Config
 from elastic_fsdp.distributed.torch_settings import apply_settings

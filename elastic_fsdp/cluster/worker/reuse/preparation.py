@@ -12,10 +12,10 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from elastic_fsdp.cluster.worker.leftovers import CompiledCode, Leftovers, freeze_long_lived
-from elastic_fsdp.cluster.worker.process_group import live_groups
-from elastic_fsdp.cluster.worker.rankless import NeedsRank, Question, rankless, watch_questions
-from elastic_fsdp.cluster.worker.warm_up import import_compiler, warm_up
+from elastic_fsdp.cluster.worker.reuse.leftovers import CompiledCode, Leftovers, freeze_long_lived
+from elastic_fsdp.cluster.worker.reuse.process_group import live_groups
+from elastic_fsdp.cluster.worker.reuse.rankless import NeedsRank, Question, rankless, watch_questions
+from elastic_fsdp.cluster.worker.reuse.warm_up import import_compiler, warm_up
 from elastic_fsdp.config import Config
 from elastic_fsdp.distributed.collectives import all_gather_object
 from elastic_fsdp.recipe import Recipe

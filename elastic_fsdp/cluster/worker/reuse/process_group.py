@@ -19,7 +19,7 @@ import torch.distributed.nn  # Imported inside a group, it would keep that group
 from torch.distributed import distributed_c10d
 from torch.distributed.tensor import DTensor, _collective_utils, _redistribute, debug
 
-from elastic_fsdp.cluster.worker import sockets
+from elastic_fsdp.cluster.worker.reuse import sockets
 
 # What torchrun sets, for the libraries that a recipe uses.
 RANK_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK")

@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 
 from elastic_fsdp.checkpoint.run.records import Commit
-from elastic_fsdp.cluster.driver.committer import Committer
-from elastic_fsdp.cluster.driver.save_tracker import Attempt, SaveTracker
-from elastic_fsdp.cluster.driver.slot_pool import SlotPool
-from elastic_fsdp.cluster.driver.snapshot_tracker import Snapshot, SnapshotTracker
+from elastic_fsdp.cluster.driver.members.slot_pool import SlotPool
+from elastic_fsdp.cluster.driver.state.committer import Committer
+from elastic_fsdp.cluster.driver.state.save_tracker import Attempt, SaveTracker
+from elastic_fsdp.cluster.driver.state.snapshot_tracker import Snapshot, SnapshotTracker
 from elastic_fsdp.cluster.policy.rollback import BadSteps
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ElasticError, StorageError

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from elastic_fsdp.cluster.driver.generation import Generation
-from elastic_fsdp.cluster.driver.worker_pool import Group, State, Worker, WorkerPool
+from elastic_fsdp.cluster.driver.members.generation import Generation
+from elastic_fsdp.cluster.driver.members.worker_pool import Group, State, Worker, WorkerPool
 from elastic_fsdp.cluster.interfaces import SlotProvider
 from elastic_fsdp.cluster.messages import PROOF_TIMEOUT, Prove, Proved
 from elastic_fsdp.text import duration

@@ -4,11 +4,11 @@ import shlex
 from collections.abc import Collection, Sequence
 
 from elastic_fsdp.checkpoint.run.records import Commit
-from elastic_fsdp.cluster.driver.committer import Committer
-from elastic_fsdp.cluster.driver.generation import Generation
-from elastic_fsdp.cluster.driver.saves import Saves
-from elastic_fsdp.cluster.driver.slot_pool import SlotPool
-from elastic_fsdp.cluster.driver.snapshot_tracker import Snapshot, SnapshotTracker
+from elastic_fsdp.cluster.driver.members.generation import Generation
+from elastic_fsdp.cluster.driver.members.slot_pool import SlotPool
+from elastic_fsdp.cluster.driver.state.committer import Committer
+from elastic_fsdp.cluster.driver.state.saves import Saves
+from elastic_fsdp.cluster.driver.state.snapshot_tracker import Snapshot, SnapshotTracker
 from elastic_fsdp.cluster.messages import Copied, Restored, SnapshotId
 from elastic_fsdp.cluster.policy.rollback import BadSteps, Rollback
 from elastic_fsdp.cluster.policy.view import Phase

@@ -5,9 +5,9 @@ from multiprocessing.pool import AsyncResult
 
 from elastic_fsdp.checkpoint.run.attempts import new_directory
 from elastic_fsdp.checkpoint.run.records import Commit
-from elastic_fsdp.cluster.driver.committer import Committer
-from elastic_fsdp.cluster.driver.slot_pool import SlotPool
-from elastic_fsdp.cluster.driver.snapshot_tracker import Snapshot
+from elastic_fsdp.cluster.driver.members.slot_pool import SlotPool
+from elastic_fsdp.cluster.driver.state.committer import Committer
+from elastic_fsdp.cluster.driver.state.snapshot_tracker import Snapshot
 from elastic_fsdp.cluster.interfaces import SlotLost
 from elastic_fsdp.cluster.messages import Saved, Upload
 from elastic_fsdp.cluster.policy.rollback import History

@@ -6,10 +6,10 @@ from contextlib import ExitStack
 
 from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster import messages
-from elastic_fsdp.cluster.driver.generation import Generation
-from elastic_fsdp.cluster.driver.slot_pool import MAX_SILENCE, SlotPool
-from elastic_fsdp.cluster.driver.snapshot_tracker import Snapshot
-from elastic_fsdp.cluster.driver.worker_pool import WorkerPool
+from elastic_fsdp.cluster.driver.members.generation import Generation
+from elastic_fsdp.cluster.driver.members.slot_pool import MAX_SILENCE, SlotPool
+from elastic_fsdp.cluster.driver.members.worker_pool import WorkerPool
+from elastic_fsdp.cluster.driver.state.snapshot_tracker import Snapshot
 from elastic_fsdp.cluster.policy.placement import order_ranks
 from elastic_fsdp.cluster.policy.view import Phase
 from elastic_fsdp.training.control import Permit

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
-from elastic_fsdp.cluster.driver.slot_pool import SlotPool
+from elastic_fsdp.cluster.driver.members.slot_pool import SlotPool
 from elastic_fsdp.cluster.messages import Copied, Copy, Retain, SnapshotId
 from elastic_fsdp.cluster.policy.placement import partners
 from elastic_fsdp.training.reports import Snapshotted

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint  # DTensor would import it in the first restore.
 from torch import nn
 
-from elastic_fsdp.cluster.worker.process_group import clear_mesh_caches
+from elastic_fsdp.cluster.worker.reuse.process_group import clear_mesh_caches
 from elastic_fsdp.config import Config
 from elastic_fsdp.distributed.seeding import seeded
 from elastic_fsdp.recipe import Recipe

@@ -4,8 +4,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from elastic_fsdp.checkpoint.run.records import Commit
-from elastic_fsdp.cluster.driver.snapshot_tracker import Snapshot
-from elastic_fsdp.cluster.driver.worker_pool import Worker, groups_of
+from elastic_fsdp.cluster.driver.members.worker_pool import Worker, groups_of
+from elastic_fsdp.cluster.driver.state.snapshot_tracker import Snapshot
 from elastic_fsdp.cluster.messages import Heartbeat
 from elastic_fsdp.cluster.policy.faults import Fault
 from elastic_fsdp.cluster.policy.view import GenerationView, Phase

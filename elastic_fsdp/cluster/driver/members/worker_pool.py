@@ -8,7 +8,7 @@ from enum import Enum, auto
 from operator import attrgetter
 
 from elastic_fsdp.cluster import messages
-from elastic_fsdp.cluster.driver.slot_pool import SlotPool
+from elastic_fsdp.cluster.driver.members.slot_pool import SlotPool
 from elastic_fsdp.cluster.policy.view import SlotView, Supply
 
 SLOW_FACTORY = 5.0  # Seconds. Spares that have built such a model ahead go before survivors, which would have to.

@@ -15,7 +15,7 @@ import torch
 from torch.distributed import distributed_c10d
 from torch.overrides import TorchFunctionMode
 
-from elastic_fsdp.cluster.worker.process_group import RANK_VARIABLES
+from elastic_fsdp.cluster.worker.reuse.process_group import RANK_VARIABLES
 from elastic_fsdp.training.model.factory import NeedsCuda, without_cuda
 
 _PASS_ON = ("os", "collections.abc", "_collections_abc", "torch.distributed", __name__)  # They ask for their callers.

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Set
 
-from elastic_fsdp.cluster.driver.slot_pool import SlotEvent, SlotPool
+from elastic_fsdp.cluster.driver.members.slot_pool import SlotEvent, SlotPool
 from elastic_fsdp.cluster.interfaces import Answer, Cluster, SlotCannotStart, SlotLost, SlotOutOfMemory
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ConfigError

@@ -1,0 +1,1 @@
+"""What lets one process serve generation after generation. It needs no Ray."""
