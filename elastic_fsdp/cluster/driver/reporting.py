@@ -49,7 +49,8 @@ class Reporter:
     def launched(self, groups: Sequence[Group], running: Generation | None) -> None:
         workers, spare = sum(len(group.workers) for group in groups), groups[0].spare
         meanwhile = f" while training goes on with {running.size}" if running else ""
-        message = "" if spare else f"starting {count(workers, 'worker')}{meanwhile}"
+        where = f"node {groups[0].node[:8]}" if len(groups) == 1 else count(len(groups), "node")
+        message = "" if spare else f"starting {count(workers, 'worker')} on {where}{meanwhile}"
         self._bus.emit("launch", message, workers=workers, nodes=[group.node for group in groups], standby=spare)
 
     def formed(self, generation: Generation) -> None:

@@ -27,6 +27,7 @@ from elastic_fsdp.cluster.policy.view import Phase, Rules, View
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ElasticError, Stopped
 from elastic_fsdp.observe.events import EventBus
+from elastic_fsdp.text import count
 
 _TICK_SECONDS = 0.1
 
@@ -122,7 +123,8 @@ class Supervisor:
                 case requests.SaveRequest():
                     self.recovery.saves.soon = "it was asked for"
                 case requests.ScaleRequest(workers=(fewest, most)):
-                    message = f"from now on the job takes {fewest} to {most} workers"
+                    lower = f"{fewest} to " if fewest < most else ""
+                    message = f"from now on the job takes {lower}{count(most, 'worker')}"
                     self.bus.emit("scale", message, min_workers=fewest, max_workers=most)
                     self._take_bounds(self.config.model_copy(update={"workers": request.workers}))
                     self.capacity.ask_again()
@@ -192,8 +194,8 @@ class Supervisor:
     def _carry_out(self, action: actions.Action) -> None:
         generation = self.manager.running
         match action:
-            case actions.Ask(count):
-                self.pool.ask(count)
+            case actions.Ask(number):
+                self.pool.ask(number)
             case actions.Release(slots):
                 self.pool.release(slots)
             case actions.GiveBack(slots):
