@@ -21,6 +21,7 @@ from elastic_fsdp.cluster.actors.placement_groups import PlacementCleaner
 from elastic_fsdp.cluster.actors.slot_actor import Slot
 from elastic_fsdp.cluster.actors.train_group import train_environment
 from elastic_fsdp.cluster.interfaces import Answer, SlotCannotStart, SlotLocation, SlotLost, SlotOutOfMemory
+from elastic_fsdp.cluster.worker.peers import DIRECT_REPLIES
 from elastic_fsdp.cluster.worker.reuse.process_group import open_store
 
 _ANSWER_SECONDS = 2.0
@@ -64,7 +65,7 @@ class RaySlots:
         self.driver_node = ray.get_runtime_context().get_node_id()
         self._driver = driver
         self._setup = ray.put(setup)
-        self._environment = train_environment(watch_preemption=setup.watch_preemption)
+        self._environment = train_environment(watch_preemption=setup.watch_preemption) | DIRECT_REPLIES
         self._labels = dict(labels)
         self._marker = marker
         self._actor_class: Any = ray.remote(Slot)

@@ -82,9 +82,9 @@ def _version(distribution: str) -> str | None:
 
 
 def _imported_libraries() -> dict[str, str]:
-    providers = importlib.metadata.packages_distributions()
-    names = {name for module in providers.keys() & sys.modules.keys() for name in providers[module] if name}
-    return {name: version for name in names - {_PACKAGE} if (version := _version(name))}
+    # Those that are named as their module is. To look up the others would add half a second to each start.
+    names = {name for name in sys.modules if name.isidentifier()} - sys.stdlib_module_names - {"elastic_fsdp"}
+    return {name: version for name in names if (version := _version(name))}
 
 
 def _package_files() -> dict[str, str]:

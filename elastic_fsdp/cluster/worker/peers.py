@@ -12,7 +12,9 @@ from elastic_fsdp.cluster.interfaces import SlotLost
 
 NAMESPACE = "elastic_fsdp"
 PIECE = 4 * 2**20
-IN_FLIGHT = 6  # So one reader never has more than 24 MiB in Ray's object store, however large the shard.
+IN_FLIGHT = 6
+# For a slot. A piece then travels in the reply itself, and not through the object stores and the raylets of two nodes.
+DIRECT_REPLIES = {"RAY_max_direct_call_object_size": str(PIECE + 2**16)}
 TIMEOUT = 30.0
 
 
