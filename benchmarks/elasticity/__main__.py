@@ -30,7 +30,8 @@ def run(system, model, s3, events, results):
         assert trial.wait_for_steps(1, 0), Path(scratch, "output.txt").read_text()
         cold = trial.steps()[0]["time"] - trial.launched
         results["cold start"][system].append((cold, None))
-        print(f"\n{system}, {model} model: cold start {cold:.1f} s", flush=True)
+        parts = describe(trial.parts_of_cold_start()) if trial.ours else ""
+        print(f"\n{system}, {model} model: cold start {cold:.1f} s{parts}", flush=True)
         if not events:
             return True
         trial.calm_down()
@@ -44,7 +45,7 @@ def run(system, model, s3, events, results):
             step = trial.usual_step(row["world"])
             pause = row["gap"] - step
             results[event][system].append((pause, row["redone"]))
-            parts = "".join(f"; {name} {seconds:.2f}" for name, seconds in row.get("parts", {}).items())
+            parts = describe(row.get("parts", {}))
             print(f"  {event:12} {pause:6.2f} s, {row['redone']} redone, step {step:.2f} s{parts}", flush=True)
         if not trial.ours:
             return True
@@ -52,6 +53,10 @@ def run(system, model, s3, events, results):
         step, same = trial.weights_are_undisturbed()
         print(f"  step {step} is {'bit-identical to' if same else 'DIFFERENT from'} an undisturbed run's", flush=True)
         return same
+
+
+def describe(parts):
+    return "".join(f"; {name} {seconds:.2f}" for name, seconds in parts.items())
 
 
 def show(model, results):

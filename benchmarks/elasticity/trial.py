@@ -116,6 +116,11 @@ class Trial:
         moments = [began, *(each[-1] for each in times.values()), ended]
         return dict(zip([*marks, "first step"], (b - a for a, b in itertools.pairwise(moments)), strict=True))
 
+    def parts_of_cold_start(self):
+        marks = {"driver": "start", "slots": "launch", "workers": "boot", "building": "resume", "first step": "step"}
+        moments = [self.launched, *(self.job.wait(kind)["time"] for kind in marks.values())]
+        return dict(zip(marks, (b - a for a, b in itertools.pairwise(moments)), strict=True))
+
     def weights_are_undisturbed(self):
         self.job.process.terminate()
         self.job.finish()
