@@ -40,11 +40,13 @@ def test_the_driver_gets_each_request_once_and_a_later_driver_none(location, cli
     cli("save", location)
     cli("scale", location, "2:8")
     runs.save(log, 1)  # A writer that loses its number reads the requests on its way.
-    committer = Committer(log, Config(run=location, steps=100), {}, print, ThreadPool(1))
+    thread = ThreadPool(1)
+    committer = Committer(log, Config(run=location, steps=100), {}, print, thread)
     cli("scale", location, "3")
     append(log.storage, *unknown_request(location), None, [])
     cli("profile", location, "--steps", "2", "--rank", "1")
-    committer.check(60)
+    committer.poll(0.0)
+    thread.apply(lambda: None)  # It does its jobs in order.
     assert committer.take_requests() == [
         SaveRequest(),
         ScaleRequest(workers=(2, 8)),

@@ -191,6 +191,12 @@ def test_the_process_is_left_as_it_was_found_and_listens_on_loopback_only(run, m
         assert thread.name == "checkpoint-transfer"  # It has done its work, and is on its way out.
 
 
+def test_no_process_group_outlives_fit_for_a_later_fork_to_free(run):
+    groups = []
+    fit(run, with_loss(lambda: groups.append(weakref.ref(dist.group.WORLD))), steps=1)
+    assert groups and all(group() is None for group in groups)
+
+
 def test_a_process_group_of_the_callers_is_refused_and_left_alone(run, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     with group_of_one("cpu"):

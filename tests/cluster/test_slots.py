@@ -120,8 +120,10 @@ def test_a_replica_outlives_its_source_and_can_be_mapped_fetched_and_uploaded(ne
 
     pool.provider.send(1, messages.Retain(frozenset(), snapshot, buffers=0))
     assert reply_to(pool, 1, messages.Upload(snapshot, 0, "late")).receipt is None
-    with pytest.raises(CheckpointDamaged):
+    with pytest.raises(SlotLost):  # The other holder may yet have it, for all that a worker can tell.
         is_whole(reader("b"))
+    with pytest.raises(CheckpointDamaged):
+        is_whole(SlotReader(snapshot, {0: (Holder(1, "b"),)}, peers, "b"))
 
 
 def test_a_labelled_node_is_chosen_and_its_drain_and_loss_are_seen(nodes, new_pool):

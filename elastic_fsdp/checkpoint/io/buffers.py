@@ -26,7 +26,6 @@ class Buffer:
         self.memory = memory
         self.pinned = False
         with suppress(AttributeError, OSError):
-            memory.madvise(mmap.MADV_DONTFORK)  # A loader's process would keep the pages alive.
             memory.madvise(mmap.MADV_HUGEPAGE)
 
     @classmethod

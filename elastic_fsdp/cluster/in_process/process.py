@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.utils.deterministic
 
+from elastic_fsdp.cluster.worker.reuse.process_group import clear_mesh_caches
 from elastic_fsdp.distributed.seeding import seeded
 
 
@@ -62,6 +63,7 @@ def group_of_one(device_type: str) -> Iterator[None]:
         yield
     finally:
         dist.destroy_process_group()
+        clear_mesh_caches()  # They would hold the group, and a later fork from another thread would crash freeing it.
 
 
 def _set_variable(name: str, value: str | None) -> None:
