@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, Self
 
+from elastic_fsdp.data import groups as layout
 from elastic_fsdp.errors import CheckpointError
 
 VERSION = 1
@@ -66,21 +67,10 @@ class Position:
         return cls(state["offset"], tuple((start, stop) for start, stop in state["skipped"]))
 
 
-@dataclass(frozen=True)
-class Groups:
-    """A dataset's `sample_groups`: runs of samples that are read together, such as Parquet row groups."""
-
-    sizes: tuple[int, ...]
-    window: int  # How many groups the dataset keeps in memory, which is how many a shuffle may mix.
-
-
-def groups_of(dataset: Any) -> Groups | None:
+def groups_of(dataset: Any) -> Any:
     """Return the groups that a shuffle must respect, or None where any order is as cheap as another."""
-    groups = getattr(dataset, "sample_groups", None)
-    # A wrapper that forwards attributes may show the groups of a dataset of which it holds only a part.
-    if isinstance(groups, Groups) and len(groups.sizes) > groups.window and sum(groups.sizes) == len(dataset):
-        return groups
-    return None
+    groups: Any = layout.groups_of(dataset)
+    return groups if groups and groups.window and len(groups.sizes) > groups.window else None
 
 
 class Permutation:
@@ -110,7 +100,7 @@ class Permutation:
 class _WindowedPermutation:
     """Shuffles the groups, splits them into windows of at most `window`, and shuffles within each."""
 
-    def __init__(self, groups: Groups, seed: int, epoch: int) -> None:
+    def __init__(self, groups: Any, seed: int, epoch: int) -> None:
         count = len(groups.sizes)
         order = list(map(Permutation(count, "groups", seed, epoch), range(count)))
         firsts = [0, *accumulate(groups.sizes)]
@@ -132,7 +122,7 @@ class _WindowedPermutation:
 class Order:
     """Maps offsets in the stream to indices in the dataset."""
 
-    def __init__(self, length: int, *, seed: int, shuffle: bool = True, groups: Groups | None = None) -> None:
+    def __init__(self, length: int, *, seed: int, shuffle: bool = True, groups: Any = None) -> None:
         self._length = length
         self._seed = seed
         self._shuffle = shuffle

@@ -16,7 +16,7 @@ from elastic_fsdp.data.files.discover import JSON_LINES, PARQUET, TEXT, DataFile
 from elastic_fsdp.data.files.lines import JsonLinesDataset, TextDataset, json_columns, read_lines
 from elastic_fsdp.data.files.parquet import ParquetDataset, parquet_columns
 from elastic_fsdp.data.files.row_groups import MEMORY
-from elastic_fsdp.data.order import Groups
+from elastic_fsdp.data.groups import Groups
 from elastic_fsdp.errors import DataError
 
 _USUAL_COLUMNS = ("text", "input_ids")
@@ -175,7 +175,8 @@ class Packed(_Tokens):
         super().__init__(rows, encoder, seq_len)
         self._firsts = [0, *accumulate(rows.sample_groups.sizes)]
         self._places = [self._cut(range(first, stop)) for first, stop in pairwise(self._firsts)]
-        self.sample_groups = Groups(tuple(map(len, self._places)), rows.sample_groups.window)
+        sizes = tuple(map(len, self._places))
+        self.sample_groups = Groups(length=sum(sizes), sizes=sizes, window=rows.sample_groups.window)
         self._starts = [0, *accumulate(self.sample_groups.sizes)]
         self._long: OrderedDict[int, np.ndarray] = OrderedDict()
         self._long_bytes = 0
@@ -228,9 +229,7 @@ class Head(Subset):
     def __init__(self, dataset: Any, length: int) -> None:
         super().__init__(dataset, range(length))
         if groups := getattr(dataset, "sample_groups", None):
-            ends = [min(end, length) for end in accumulate(groups.sizes)]
-            sizes = (end - start for start, end in pairwise([0, *ends]))
-            self.sample_groups = Groups(tuple(sizes), groups.window)
+            self.sample_groups = groups.head(length)
 
     def content_digest(self) -> str | None:
         return self.dataset.content_digest() if hasattr(self.dataset, "content_digest") else None

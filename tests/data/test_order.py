@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from elastic_fsdp.data.order import Groups, Order, Position
+from elastic_fsdp.data.groups import Groups
+from elastic_fsdp.data.order import Order, Position
 from elastic_fsdp.errors import CheckpointError
 
 seeds = st.integers(0, 2**63 - 1)
@@ -36,7 +37,7 @@ def test_the_order_that_stored_runs_depend_on_never_changes():
         1,
     ]
     assert Order(10**12, seed=2**63 - 1).indices([0, 1, 10**12]) == [246968393153, 842688643841, 137306181793]
-    groups = Groups((3, 1, 4, 2, 2), window=2)
+    groups = Groups(length=12, sizes=(3, 1, 4, 2, 2), window=2)
     assert Order(12, seed=7, groups=groups).indices(range(12, 24)) == [6, 4, 5, 7, 10, 8, 9, 11, 3, 0, 2, 1]
 
 
@@ -61,7 +62,8 @@ def test_all_orders_of_a_small_dataset_are_about_as_likely():
 @given(st.lists(st.integers(0, 12), min_size=1, max_size=20).filter(sum), st.integers(1, 5), seeds)
 def test_a_grouped_shuffle_never_has_more_than_a_window_of_groups_open(sizes, window, seed):
     length = sum(sizes)
-    indices = Order(length, seed=seed, groups=Groups(tuple(sizes), window)).indices(range(length, 2 * length))
+    groups = Groups(length=length, sizes=tuple(sizes), window=window)
+    indices = Order(length, seed=seed, groups=groups).indices(range(length, 2 * length))
     assert sorted(indices) == list(range(length))
     ends, left, opened = list(accumulate(sizes)), list(sizes), set()
     for index in indices:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
-from elastic_fsdp.data.order import Groups
+from elastic_fsdp.data.groups import Groups
 from elastic_fsdp.errors import DataError
 
 MEMORY = 256 << 20  # Bytes of rows that each process keeps, by default.
@@ -28,7 +28,7 @@ class GroupedDataset(ABC):
             raise DataError(f"{name} holds no rows")
         # The window shapes the shuffle of stored runs, so this rule must not change.
         window = len(sizes) if sum(nbytes) <= memory else max(2, memory // max(nbytes))
-        self.sample_groups = Groups(tuple(sizes), window)
+        self.sample_groups = Groups(length=sum(sizes), sizes=tuple(sizes), window=window)
         self._name = name
         self._transform = transform
         self._starts = [0, *accumulate(sizes)]
