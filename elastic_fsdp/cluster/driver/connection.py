@@ -28,11 +28,6 @@ def connect(config: Config, last_device: str | None, notify: Callable[[str], Non
         yield choose_hardware(config, _cluster_has_cuda(config), last_device, notify)
         return
     address = _address()
-    if address.startswith("ray://"):
-        raise ConfigError(
-            "RAY_ADDRESS names a Ray Client server, but the driver must run on the cluster itself; "
-            "start it there with `ray job submit -- python -m elastic_fsdp.train ...`"
-        )
     try:
         if address == "local":
             hardware = choose_hardware(config, torch.cuda.is_available(), last_device, lambda _: None)
@@ -41,6 +36,22 @@ def connect(config: Config, last_device: str | None, notify: Callable[[str], Non
             _join(address)
             hardware = choose_hardware(config, _cluster_has_cuda(config), last_device, notify)
         yield hardware
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def connect_for_tasks() -> Iterator[None]:
+    """As `connect`, for work on CPUs alone. A new local cluster gets all of this machine's."""
+    if ray.is_initialized():
+        yield
+        return
+    try:
+        if is_local():
+            _init_local(cpus=None)
+        else:
+            _join(_address())
+        yield
     finally:
         ray.shutdown()
 
@@ -74,12 +85,17 @@ def _cluster_has_cuda(config: Config) -> bool | None:
 
 
 def _join(address: str) -> None:
+    if address.startswith("ray://"):
+        raise ConfigError(
+            "RAY_ADDRESS names a Ray Client server, but the driver must run on the cluster itself; "
+            "start it there with `ray job submit -- python ...`"
+        )
     try:
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except (OSError, ValueError, RuntimeError, AuthenticationError) as error:
         raise ConfigError(
             f"cannot join the Ray cluster at RAY_ADDRESS={address}: {error}. Check the address and RAY_AUTH_TOKEN, "
-            "or unset RAY_ADDRESS to train on this machine"
+            "or unset RAY_ADDRESS to use this machine"
         ) from None
 
 
@@ -94,10 +110,13 @@ def on_loopback() -> Iterator[None]:
         yield
 
 
-def _start_local(config: Config, hardware: Hardware) -> None:
-    cpus = math.ceil(config.max_workers * hardware.resources["CPU"])
+def _init_local(cpus: int | None) -> None:
     with on_loopback():
         ray.init("local", num_cpus=cpus, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+
+
+def _start_local(config: Config, hardware: Hardware) -> None:
+    _init_local(math.ceil(config.max_workers * hardware.resources["CPU"]))
     # No node will ever join this cluster, so waiting would be for ever.
     smallest = config.world_sizes[0]
     available = ray.cluster_resources()

@@ -67,6 +67,7 @@ class Description:
     tokenizer: TokenizerIdentity
     dtype: str  # NumPy's name, such as "uint16".
     finished: bool
+    files: list[str] | None = None  # The finished `.bin` files. Any others in the folder are still being added.
     settings: dict[str, Any] = field(default_factory=dict)  # The preparation's own, in JSON's types.
 
     def to_bytes(self) -> bytes:
@@ -87,6 +88,7 @@ class Description:
                 tokenizer=TokenizerIdentity(str(identity["name"]), str(identity["digest"]), int(identity["size"]), end),
                 dtype=str(stored["dtype"]),
                 finished=stored["finished"] is True,
+                files=None if stored.get("files") is None else list(map(str, stored["files"])),
                 settings=dict(stored["settings"]),
             )
         except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
