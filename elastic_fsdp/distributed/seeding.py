@@ -12,7 +12,7 @@ import torch
 
 def seed_all(seed: int, step: int, index: int, purpose: str) -> None:
     """Seed the global generators of torch (CPU, and the current CUDA device), NumPy and `random`."""
-    torch_seed = _seed_host(seed, step, index, purpose)
+    torch_seed = seed_host(seed, step, index, purpose)
     # Unlike torch.manual_seed, this leaves other devices alone and queues nothing for a later CUDA start.
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(torch_seed)
@@ -22,7 +22,7 @@ def seed_all(seed: int, step: int, index: int, purpose: str) -> None:
 def seeded(seed: int, step: int, index: int, purpose: str) -> Iterator[None]:
     """Seed the host's global generators for the length of a block, then put them back as they were."""
     torch_state, numpy_state, python_state = torch.get_rng_state(), np.random.get_state(), random.getstate()
-    _seed_host(seed, step, index, purpose)
+    seed_host(seed, step, index, purpose)
     try:
         yield
     finally:
@@ -31,7 +31,7 @@ def seeded(seed: int, step: int, index: int, purpose: str) -> Iterator[None]:
         random.setstate(python_state)
 
 
-def _seed_host(seed: int, step: int, index: int, purpose: str) -> int:
+def seed_host(seed: int, step: int, index: int, purpose: str) -> int:
     # All three are Mersenne Twisters, so equal seeds would give related streams.
     digest = hashlib.blake2b(f"{purpose}/{seed}/{step}/{index}".encode(), digest_size=20).digest()
     torch_seed, python_seed, numpy_seed = struct.unpack("<QQI", digest)
