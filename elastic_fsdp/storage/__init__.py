@@ -3,15 +3,17 @@
 `storage` has the class that callers use. `backend` says what a store must offer, and how to add one.
 """
 
-from elastic_fsdp.storage.backend import Readable, Upload, Writable
-from elastic_fsdp.storage.classify import ObjectTooLarge, translated
+from elastic_fsdp.storage.backend import Readable, Stat, Upload, Writable
+from elastic_fsdp.storage.classify import ObjectChanged, ObjectTooLarge, translated
 from elastic_fsdp.storage.credentials import portable_environment, redact
 from elastic_fsdp.storage.storage import Location, Storage
 
 __all__ = [
     "Location",
+    "ObjectChanged",
     "ObjectTooLarge",
     "Readable",
+    "Stat",
     "Storage",
     "Upload",
     "Writable",

@@ -6,7 +6,7 @@ A store that fsspec can open needs no code. For any other, write a `Backend`, re
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 Parts = Sequence[bytes | memoryview]
 
@@ -23,6 +23,11 @@ class Readable(Protocol):
 
     def read_into(self, name: str, start: int, out: memoryview) -> None:
         """Fill `out` with the object's bytes from `start` on, or raise `ObjectMissing`."""
+
+
+class Stat(NamedTuple):
+    size: int
+    tag: str  # It changes whenever the object is written. Empty where the store tells nothing of the kind.
 
 
 @dataclass(frozen=True)
@@ -50,15 +55,16 @@ class Backend(Protocol):
         """Copy inside the store, if `source` still has the `tag`. Returns the copy's tag, or None for no copy."""
         return None
 
-    def read_into(self, path: str, start: int, out: memoryview) -> None: ...
+    def read_into(self, path: str, start: int, out: memoryview, tag: str) -> None:
+        """Raise `ObjectChanged` if there is a `tag`, and the bytes are of an object with another."""
 
     def get(self, path: str, limit: int | None) -> bytes:
         """The object, cut off after `limit` bytes."""
 
-    def size(self, path: str) -> int: ...
+    def stat(self, path: str) -> Stat: ...
 
-    def scan(self, root: str, prefix: str, after: str) -> dict[str, int]:
-        """Sizes by name relative to `root`. It may leave out names that lack `prefix` or are not after `after`."""
+    def scan(self, root: str, prefix: str, after: str) -> dict[str, Stat]:
+        """Objects by name relative to `root`. It may leave out names that lack `prefix` or are not after `after`."""
 
     def delete(self, root: str, names: Sequence[str]) -> None: ...
 

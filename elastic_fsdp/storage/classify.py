@@ -53,6 +53,10 @@ _PERMANENT_ERRNOS = {
 }
 
 
+class ObjectChanged(StorageError):
+    """An object no longer has the tag that its reader expects."""
+
+
 class ObjectTooLarge(StorageError):
     """An object is larger than its reader allows."""
 

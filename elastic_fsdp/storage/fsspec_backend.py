@@ -1,17 +1,21 @@
 """Any location that fsspec can open."""
 
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from elastic_fsdp.errors import ObjectMissing, StorageError
-from elastic_fsdp.storage.backend import Backend, Parts
-from elastic_fsdp.storage.classify import CONDITION_FAILED, s3_code
+from elastic_fsdp.storage.backend import Backend, Parts, Stat
+from elastic_fsdp.storage.classify import CONDITION_FAILED, ObjectChanged, s3_code
 from elastic_fsdp.storage.credentials import redact
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
+
+# What the file systems call an object's version or the time of its last write, the surest first.
+_TAGS = ("ETag", "generation", "etag", "blob_id", "mtime", "LastModified", "last_modified", "modify", "created")
 
 
 def open_filesystem(uri: str) -> tuple["AbstractFileSystem", str]:
@@ -78,28 +82,31 @@ class FsspecBackend(Backend):
         self._filesystem.invalidate_cache()
         return self._filesystem
 
-    def read_into(self, path: str, start: int, out: memoryview) -> None:
+    def read_into(self, path: str, start: int, out: memoryview, tag: str) -> None:
         data = self._filesystem.cat_file(path, start=start, end=start + len(out))
+        # fsspec has no conditional read. Some file systems tell other fields of one object than in a listing.
+        if tag and _tags(self._fresh.info(path)).get(tag.partition("=")[0], tag) != tag:
+            raise ObjectChanged(f"{path}: has been written again")
         if len(data) == len(out):
             out[:] = data
-        elif self.size(path) < start + len(out):
+        elif self.stat(path).size < start + len(out):
             raise ObjectMissing(f"{path}: ends before byte {start + len(out)}")
         else:
             raise ConnectionError(f"asked for {len(out)} bytes and got {len(data)}")
 
     def get(self, path: str, limit: int | None) -> bytes:
         with suppress(FileNotFoundError):  # The read decides that it is absent: its error tells an outage apart.
-            if limit is not None and self.size(path) <= limit:
+            if limit is not None and self.stat(path).size <= limit:
                 limit = None
         return self._fresh.cat_file(path) if limit is None else self._fresh.cat_file(path, start=0, end=limit)
 
-    def size(self, path: str) -> int:
+    def stat(self, path: str) -> Stat:
         info = self._fresh.info(path)
         if info["type"] != "file":
             raise FileNotFoundError(path)
-        return info["size"]
+        return _stat(info)
 
-    def scan(self, root: str, prefix: str, after: str) -> dict[str, int]:
+    def scan(self, root: str, prefix: str, after: str) -> dict[str, Stat]:
         directory = posixpath.join(root, posixpath.dirname(prefix)).rstrip("/")
         # The inherited method hides errors unless told not to. Those that replace it do not know the option.
         options = {"on_error": "raise"} if self._inherits("find") else {}
@@ -109,7 +116,7 @@ class FsspecBackend(Backend):
             if s3_code(error):
                 raise
             return {}
-        return {path[len(root) + 1 :]: info["size"] for path, info in found.items() if path != root}
+        return {path[len(root) + 1 :]: _stat(info) for path, info in found.items() if path != root}
 
     def delete(self, root: str, names: Sequence[str]) -> None:
         for name in names:
@@ -122,3 +129,12 @@ class FsspecBackend(Backend):
         except FileNotFoundError as error:
             if s3_code(error) == "NoSuchBucket":
                 raise
+
+
+def _stat(info: Mapping[str, Any]) -> Stat:
+    return Stat(info["size"], next(iter(_tags(info).values()), ""))
+
+
+def _tags(info: Mapping[str, Any]) -> dict[str, str]:
+    values = {key: value.timestamp() if isinstance(value := info.get(key), datetime) else value for key in _TAGS}
+    return {key: f"{key}={value}".replace('"', "") for key, value in values.items() if value}

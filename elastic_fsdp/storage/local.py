@@ -10,7 +10,8 @@ from contextlib import contextmanager, suppress
 from io import BufferedReader
 
 from elastic_fsdp.errors import ObjectMissing, StorageError, StorageUnavailable
-from elastic_fsdp.storage.backend import Backend, Parts, Upload
+from elastic_fsdp.storage.backend import Backend, Parts, Stat, Upload
+from elastic_fsdp.storage.classify import ObjectChanged
 
 _TEMPORARY = re.compile(r"\.(.+)\.([0-9a-f]{16})\.partial", re.DOTALL)
 
@@ -36,32 +37,35 @@ class LocalBackend(Backend):
                 ) from None
         return True
 
-    def read_into(self, path: str, start: int, out: memoryview) -> None:
+    def read_into(self, path: str, start: int, out: memoryview, tag: str) -> None:
         with _open(path) as file:
             file.seek(start)
-            if file.readinto(out) < len(out):
+            count = file.readinto(out)
+            if tag and tag != stat_of(os.fstat(file.fileno())).tag:  # Afterwards, which also shows a write meanwhile.
+                raise ObjectChanged(f"{path}: has been written again")
+            if count < len(out):
                 raise ObjectMissing(f"{path}: ends before byte {start + len(out)}")
 
     def get(self, path: str, limit: int | None) -> bytes:
         with _open(path) as file:
             return file.read(-1 if limit is None else min(limit, os.fstat(file.fileno()).st_size))
 
-    def size(self, path: str) -> int:
+    def stat(self, path: str) -> Stat:
         try:
             status = os.stat(path)
         except NotADirectoryError:
             raise FileNotFoundError(path) from None
         if not stat.S_ISREG(status.st_mode):
             raise FileNotFoundError(path)
-        return status.st_size
+        return stat_of(status)
 
-    def scan(self, root: str, prefix: str, after: str) -> dict[str, int]:
-        sizes = {}
+    def scan(self, root: str, prefix: str, after: str) -> dict[str, Stat]:
+        found = {}
         for name, entry in _walk(root, "", prefix):
             if name > after and not _TEMPORARY.fullmatch(entry.name):
                 with suppress(FileNotFoundError):
-                    sizes[name] = entry.stat().st_size
-        return sizes
+                    found[name] = stat_of(entry.stat())
+        return found
 
     def delete(self, root: str, names: Sequence[str]) -> None:
         for name in names:
@@ -94,6 +98,15 @@ class LocalBackend(Backend):
             raise StorageError(f"{root}: {nearest} is not a directory; choose another location")
         if not os.access(nearest, os.R_OK | os.X_OK if nearest == root else os.W_OK | os.X_OK):
             raise StorageError(f"{root}: permission denied on {nearest}; choose another location")
+
+
+def modified(tag: str) -> str:
+    """The part of a local file's tag that stays when the file only gets another owner, mode, link or inode."""
+    return tag.partition(".")[0]
+
+
+def stat_of(status: os.stat_result) -> Stat:
+    return Stat(status.st_size, f"{status.st_mtime_ns:x}.{status.st_ctime_ns:x}.{status.st_ino:x}.{status.st_size:x}")
 
 
 def _open(path: str) -> BufferedReader:

@@ -18,10 +18,10 @@ import botocore.session
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
 from elastic_fsdp.errors import ObjectMissing, StorageError, StorageUnavailable
-from elastic_fsdp.storage.backend import Backend, Parts, Upload
-from elastic_fsdp.storage.classify import CONDITION_FAILED, is_expiry, s3_code
+from elastic_fsdp.storage.backend import Backend, Parts, Stat, Upload
+from elastic_fsdp.storage.classify import CONDITION_FAILED, ObjectChanged, is_expiry, s3_code
 from elastic_fsdp.storage.credentials import remember
-from elastic_fsdp.storage.s3_ranges import RangeReader
+from elastic_fsdp.storage.s3_ranges import RangeReader, etag, has_tag
 from elastic_fsdp.storage.seekable import SeekableFile
 
 MAX_PUT_BYTES = 1 << 30  # A larger object is uploaded in parts.
@@ -148,12 +148,14 @@ class S3Backend(Backend):
             raise
         return reply["CopyObjectResult"].get("ETag")
 
-    def read_into(self, path: str, start: int, out: memoryview) -> None:
+    def read_into(self, path: str, start: int, out: memoryview, tag: str) -> None:
         bucket, _, key = path.partition("/")
-        if self._connect()[1].read_into(bucket, key, start, out):
+        if self._connect()[1].read_into(bucket, key, start, out, tag):
             return
         reply = self._call("get_object", path, Range=f"bytes={start}-{start + len(out) - 1}")
         with closing(reply["Body"]) as body:
+            if not has_tag(reply.get("ETag"), tag):
+                raise ObjectChanged(f"s3://{path}: has been written again")
             if reply["ContentLength"] < len(out):
                 raise ObjectMissing(f"s3://{path}: ends before byte {start + len(out)}")
             if reply["ContentLength"] > len(out):
@@ -168,7 +170,7 @@ class S3Backend(Backend):
         with closing(reply["Body"]) as body:
             return body.read(limit if limit is not None and reply["ContentLength"] > limit else None)
 
-    def size(self, path: str) -> int:
+    def stat(self, path: str) -> Stat:
         try:
             reply = self._call("head_object", path)
         except ClientError as error:
@@ -179,15 +181,15 @@ class S3Backend(Backend):
             found = self._call("list_objects_v2", bucket, Prefix=key, MaxKeys=1).get("Contents")
             if not found or found[0]["Key"] != key:
                 raise FileNotFoundError(path) from None
-            return found[0]["Size"]
-        return reply["ContentLength"]
+            return _stat(found[0])
+        return Stat(reply["ContentLength"], etag(reply.get("ETag")))
 
-    def scan(self, root: str, prefix: str, after: str) -> dict[str, int]:
+    def scan(self, root: str, prefix: str, after: str) -> dict[str, Stat]:
         bucket, base = _split(root)
         position = {"StartAfter": base + after} if after else {}
         objects = self._list("list_objects_v2", "Contents", Bucket=bucket, Prefix=base + prefix, **position)
         # Consoles make keys that end in a slash to stand for folders.
-        return {found["Key"][len(base) :]: found["Size"] for found in objects if not found["Key"].endswith("/")}
+        return {found["Key"][len(base) :]: _stat(found) for found in objects if not found["Key"].endswith("/")}
 
     def delete(self, root: str, names: Sequence[str]) -> None:
         bucket, base = _split(root)
@@ -223,6 +225,10 @@ class S3Backend(Backend):
     def check(self, root: str) -> None:
         bucket, base = _split(root)
         self._call("list_objects_v2", bucket, Prefix=base, MaxKeys=1)
+
+
+def _stat(listed: dict[str, Any]) -> Stat:
+    return Stat(listed["Size"], etag(listed.get("ETag")))
 
 
 def _split(root: str) -> tuple[str, str]:

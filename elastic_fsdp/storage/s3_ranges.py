@@ -24,6 +24,15 @@ _MAX_IDLE = 5.0  # A connection that has been idle for longer is closed.
 _DISABLED_FOR = 300.0  # A bucket that refuses the short cut is left to botocore for this long.
 
 
+def etag(header: str | None) -> str:
+    """An ETag as a tag. Some stores quote it in a reply and not in a listing, and proxies mark it as weak."""
+    return (header or "").removeprefix("W/").strip('"')
+
+
+def has_tag(header: str | None, tag: str) -> bool:
+    return not (tag and header) or etag(header) == tag
+
+
 class RangeReader:
     def __init__(self, signer: Any, timeout: float) -> None:
         self._signer = signer
@@ -33,7 +42,7 @@ class RangeReader:
         self._proxies = urllib.request.getproxies_environment()
         self._disabled_until: dict[str, float] = {}
 
-    def read_into(self, bucket: str, key: str, start: int, out: memoryview) -> bool:
+    def read_into(self, bucket: str, key: str, start: int, out: memoryview, tag: str) -> bool:
         """Try to fill `out` with the object's bytes from `start` on, and return whether that worked."""
         if time.monotonic() < self._disabled_until.get(bucket, 0.0):
             return False
@@ -50,7 +59,8 @@ class RangeReader:
         try:
             connection.request("GET", target, headers={"Range": f"bytes={start}-{start + len(out) - 1}"})
             reply = connection.getresponse()
-            filled = reply.status == 206 and reply.length == len(out) and reply.readinto(out) == len(out)
+            expected = reply.status == 206 and reply.length == len(out) and has_tag(reply.getheader("ETag"), tag)
+            filled = expected and reply.readinto(out) == len(out)
             if reply.status in (301, 307, 400, 401, 403):  # Another region, or a policy against presigned URLs.
                 self._disable(bucket)
         except (OSError, http.client.HTTPException):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from elastic_fsdp.errors import ObjectMissing, StorageError, StorageUnavailable
-from elastic_fsdp.storage.backend import Backend, Parts, Upload
+from elastic_fsdp.storage.backend import Backend, Parts, Stat, Upload
 from elastic_fsdp.storage.classify import ObjectTooLarge, translated
 from elastic_fsdp.storage.credentials import redact
 from elastic_fsdp.storage.filesystems import is_plain_s3
@@ -98,9 +98,10 @@ class Storage:
         what = f"copying {source.uri}/{source_name} to {self.uri}/{name}"
         return self._retry(what, lambda backend, root: backend.copy(origin, f"{root}/{_checked(name)}", tag))
 
-    def read_into(self, name: str, start: int, out: memoryview) -> None:
+    def read_into(self, name: str, start: int, out: memoryview, tag: str = "") -> None:
+        """Fill `out` from byte `start` on. With the `tag` of a `Stat`, a later write raises `ObjectChanged`."""
         if out.nbytes:
-            self._retry_on(name, lambda backend, path: backend.read_into(path, start, out.cast("B")))
+            self._retry_on(name, lambda backend, path: backend.read_into(path, start, out.cast("B"), tag))
 
     def get(self, name: str, *, limit: int | None = None) -> bytes:
         """The whole object. One of more than `limit` bytes raises `ObjectTooLarge`, and is not read further."""
@@ -109,8 +110,11 @@ class Storage:
             raise ObjectTooLarge(redact(f"{self.uri}/{name}: is larger than the limit of {limit} bytes"))
         return data
 
+    def stat(self, name: str) -> Stat:
+        return self._retry_on(name, lambda backend, path: backend.stat(path))
+
     def size(self, name: str) -> int:
-        return self._retry_on(name, lambda backend, path: backend.size(path))
+        return self.stat(name).size
 
     def exists(self, name: str) -> bool:
         try:
@@ -121,10 +125,14 @@ class Storage:
 
     def list(self, prefix: str = "", *, after: str = "") -> dict[str, int]:
         """Sizes of the objects, at any depth, whose names start with `prefix` and sort after `after`."""
+        return {name: stat.size for name, stat in self.stats(prefix, after=after).items()}
+
+    def stats(self, prefix: str = "", *, after: str = "") -> dict[str, Stat]:
+        """Like `list`, with each object's tag."""
         if prefix:
             _checked(prefix + "x")
-        sizes = self._retry(self.uri, lambda backend, root: backend.scan(root, prefix, after))
-        return {name: sizes[name] for name in sorted(sizes) if name.startswith(prefix) and name > after}
+        found = self._retry(self.uri, lambda backend, root: backend.scan(root, prefix, after))
+        return {name: found[name] for name in sorted(found) if name.startswith(prefix) and name > after}
 
     def delete(self, names: Iterable[str]) -> None:
         """Remove the objects. One that is already gone is no error."""

@@ -214,7 +214,7 @@ def large(location, **options):
 def test_parquet_larger_than_memory_is_read_once_an_epoch(tmp_path, monkeypatch, rank, world):
     dataset, fetched, read_into = large(str(tmp_path)), [], Storage.read_into
     assert dataset.sample_groups.window == 4
-    monkeypatch.setattr(Storage, "read_into", lambda *call: fetched.append(len(call[-1])) or read_into(*call))
+    monkeypatch.setattr(Storage, "read_into", lambda *call: fetched.append(len(call[3])) or read_into(*call))
     held = pa.total_allocated_bytes()
     ids = epoch(dataset, rank=rank, world=world)
     size = sum(file.stat().st_size for file in tmp_path.iterdir())

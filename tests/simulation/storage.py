@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from functools import partial
 
 from elastic_fsdp.errors import ObjectMissing, StorageUnavailable
-from elastic_fsdp.storage import Storage
+from elastic_fsdp.storage import Stat, Storage
 from tests.simulation.timeline import Process
 
 RUN = "/run"
@@ -110,7 +110,7 @@ class _Backend:
         # Only the run's own listing of all attempts goes deeper than one folder.
         found = [folder] if folder in self._store.folders else [f for f in self._store.folders if f.startswith(folder)]
         objects = ((f"{each}/{name}", data) for each in found for name, data in self._store.folders[each].items())
-        return {path.removeprefix(f"{root}/"): len(data) for path, data in objects}
+        return {path.removeprefix(f"{root}/"): Stat(len(data), "") for path, data in objects}
 
     def delete(self, root, names):
         self._connect()

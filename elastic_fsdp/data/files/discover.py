@@ -4,83 +4,65 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
 
+import xxhash
+
+from elastic_fsdp.data import terms
+from elastic_fsdp.data.files.data_file import JSON_LINES, PARQUET, TEXT, DataFile, pin
 from elastic_fsdp.errors import DataError, ObjectMissing
 from elastic_fsdp.paths import anchor
 from elastic_fsdp.storage import Storage, redact
-from elastic_fsdp.storage.seekable import SeekableFile
+from elastic_fsdp.storage.local import stat_of
 from elastic_fsdp.text import listing
 
-PARQUET, JSON_LINES, TEXT = "Parquet", "JSON Lines", "text"
-_FORMATS = {
-    **dict.fromkeys(["parquet", "parq", "pq"], PARQUET),
-    **dict.fromkeys(["jsonl", "ndjson", "json"], JSON_LINES),
-    **dict.fromkeys(["txt", "text", "md", "rst"], TEXT),
-}
+__all__ = ["JSON_LINES", "PARQUET", "TEXT", "DataFile", "Paths", "describe", "files_beside", "find_files", "list_files"]
+
 _UNSUPPORTED = {"csv", "tsv", "arrow", "feather", "xlsx", "zip", "tar", "tgz", "xz", "npy", "pt", "pdf"}
-_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2)$")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json|thumbs\.db|desktop\.ini", re.I)
 _WILDCARD = re.compile(r"[*?[]")
+_MAX_LOOKUPS = 4  # More objects than this are found by a listing.
 _log = logging.getLogger("elastic_fsdp")
 
-
-@dataclass(frozen=True)
-class DataFile:
-    folder: str
-    name: str
-    size: int
-
-    def __str__(self) -> str:
-        return redact(f"{self.folder.rstrip('/')}/{self.name}")
-
-    @property
-    def extension(self) -> str:
-        return os.path.splitext(_COMPRESSED.sub("", self.name.lower()))[1][1:]
-
-    @property
-    def format(self) -> str | None:
-        """The format that the name stands for, if any."""
-        return _FORMATS.get(self.extension)
-
-    def open(self) -> "_Reader":
-        return _Reader(self)
-
-
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str] | DataFile]
-
-
-class _Reader(SeekableFile):
-    """A file that reads just the ranges asked for, with the storage's retries, and holds nothing open."""
-
-    def __init__(self, file: DataFile) -> None:
-        super().__init__(file.size)
-        self._file = file
-        self._storage = Storage(file.folder)
-
-    def readinto(self, buffer: Any) -> int:
-        out = memoryview(buffer).cast("B")[: max(0, self._size - self._position)]
-        try:
-            self._storage.read_into(self._file.name, self._position, out)
-        except ObjectMissing:
-            raise DataError(
-                f"{self._file} is missing or shorter than when the run started; every node must be able to "
-                "read the data, so keep it unchanged in a bucket or a shared directory"
-            ) from None
-        self._position += len(out)
-        return len(out)
+_Choose = Callable[[str, list[DataFile]], list[DataFile]]
 
 
 def find_files(paths: Paths, wanted: str | None = None) -> list[DataFile]:
     """Return the files with data of one format, sorted by name within each path."""
-    files: list[DataFile] = []
-    for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        files += [path] if isinstance(path, DataFile) else _find(os.fspath(path), wanted)
+    files = _gather(paths, wanted, lambda path, found: _select(path, [file for file in found if file.size], wanted))
     if not files:
         raise DataError(f"{describe(paths)} holds no data: there are no files, or only empty ones")
     return files
+
+
+def list_files(paths: Paths, extensions: Sequence[str]) -> list[DataFile]:
+    """Return the files whose names end in one of `extensions`, such as ".bin", sorted by name within each path.
+
+    Empty files are among them, and so is a file of any name that a path names by itself. There may be none.
+    """
+
+    def choose(path: str, found: list[DataFile]) -> list[DataFile]:
+        named = len(found) == 1 and os.path.basename(path) == found[0].name
+        return [file for file in found if named or file.name.lower().endswith(tuple(extensions))]
+
+    return _gather(paths, tuple(extensions), choose)
+
+
+def files_beside(files: Sequence[DataFile], name_of: Callable[[str], str]) -> list[DataFile | None]:
+    """Return for each file the one that is called `name_of(file.name)` in its `folder`, or None if there is none."""
+    wanted = [(file.folder, name_of(file.name)) for file in files]
+
+    def find() -> dict[tuple[str, str], DataFile]:
+        names: dict[str, set[str]] = {}
+        for folder, name in wanted:
+            names.setdefault(folder, set()).add(name)
+        found = pin([file for folder in names for file in _look_up(folder, sorted(names[folder]))])
+        return {(file.folder, file.name): file for file in found}
+
+    found = terms.once(("files beside", xxhash.xxh3_64_hexdigest(ascii(wanted).encode())), find)
+    return [found.get(place) for place in wanted]
 
 
 def describe(paths: Paths) -> str:
@@ -89,22 +71,49 @@ def describe(paths: Paths) -> str:
     return listing((redact(str(path)) for path in paths), 3) or "the list of paths"
 
 
-def _find(path: str, wanted: str | None) -> list[DataFile]:
+def _gather(paths: Paths, purpose: Hashable, choose: _Choose) -> list[DataFile]:
+    files: list[DataFile] = []
+    for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        files += [path] if isinstance(path, DataFile) else _find(os.fspath(path), purpose, choose)
+    return files
+
+
+def _find(path: str, purpose: Hashable, choose: _Choose) -> list[DataFile]:
+    """Return the files that the job found when it first looked, each of which must still be as it was."""
     if not path.strip():
         raise DataError("the path of the data is empty; give a file, a folder or a glob")
     place = anchor(path.removeprefix("file://"))
     found = _list_remote(place.rstrip("/")) if "://" in place else _list_local(place)
-    if not found:
-        raise DataError(f"no data was found at {redact(path)}; give an existing file, a folder or a glob")
-    files = sorted((file for file in found if file.size), key=lambda file: f"{file.folder}/{file.name}")
-    files = _select(redact(path), files, wanted)
+
+    def settle() -> tuple[list[DataFile], set[str]]:
+        if not found:
+            raise DataError(f"no data was found at {redact(path)}; give an existing file, a folder or a glob")
+        files = pin(choose(redact(path), found))
+        return files, {file.name for file in found if file.size} - {file.name for file in files}
+
+    files, left_out = terms.once(("files", place, purpose), settle)
+    now = {file.name: file for file in found}
     for file in files:
-        if file.extension in _UNSUPPORTED and wanted != TEXT:
-            raise DataError(
-                f"{file}: .{file.extension} files cannot be read; convert the data to Parquet, JSON Lines or "
-                "text, or write a recipe with a dataset of your own"
-            )
+        file.check(now.pop(file.name, None))
+    if added := [name for name, file in now.items() if file.size and name not in left_out]:
+        _log.warning(
+            "%s: left out files that were added after the job began: %s. A job that is started with "
+            "--allow-changes data takes them in",
+            redact(path),
+            listing(added, 3),
+        )
     return files
+
+
+def _look_up(folder: str, names: list[str]) -> Iterator[DataFile]:
+    storage = Storage(folder)
+    if storage.is_local or len(names) <= _MAX_LOOKUPS:
+        for name in names:
+            with suppress(ObjectMissing):
+                yield DataFile(folder, name, *storage.stat(name))
+    else:
+        stats = storage.stats(os.path.commonprefix(names))  # noqa: RUF071  (a prefix of keys)
+        yield from (DataFile(folder, name, *stats[name]) for name in names if name in stats)
 
 
 def _select(path: str, files: list[DataFile], wanted: str | None) -> list[DataFile]:
@@ -115,6 +124,11 @@ def _select(path: str, files: list[DataFile], wanted: str | None) -> list[DataFi
         raise DataError(f"{path} holds {' and '.join(examples)}; choose one format with a glob such as '*.jsonl'")
     chosen = [file for file in files if file.format and file.format == (wanted or formats[0])]
     if not chosen:  # such as part-00000, which only the content can tell
+        if wanted != TEXT and (file := next((file for file in files if file.extension in _UNSUPPORTED), None)):
+            raise DataError(
+                f"{file}: .{file.extension} files cannot be read; convert the data to Parquet, JSON Lines or "
+                "text, or write a recipe with a dataset of your own"
+            )
         return files
     others = [file.name for file in files if file.format != chosen[0].format]
     if others:
@@ -137,17 +151,16 @@ def _list_local(path: str) -> list[DataFile]:
             yield from walk(os.path.join(top, name))
 
     try:
-        tops = [path]
+        root, tops = path if os.path.isdir(path) else os.path.dirname(path), [path]
         if not (os.path.isfile(path) or os.path.isdir(path)):
             # Only what follows the folders that exist is a pattern: their names may hold brackets too.
-            root = os.path.dirname(path)
             while root and not os.path.isdir(root):
                 root = os.path.dirname(root)
             # Not fsspec's glob, which silently skips folders that are symbolic links.
             matches = glob.glob(path[len(root) :].lstrip("/"), root_dir=root or ".", recursive=True)
             tops = [os.path.join(root, name.rstrip("/")) for name in matches if _is_data(name.rstrip("/"))]
-        names = {name for top in tops for name in walk(top)}
-        return [DataFile(os.path.dirname(name) or ".", os.path.basename(name), os.path.getsize(name)) for name in names]
+        names = sorted({name for top in tops for name in walk(top)}, key=lambda n: n if "/" in n else f"./{n}")
+        return [DataFile(root or ".", name[len(root) :].lstrip("/"), *stat_of(os.stat(name))) for name in names]
     except OSError as error:
         raise DataError(f"{error.filename} cannot be read: {error.strerror}") from None
 
@@ -157,11 +170,11 @@ def _list_remote(url: str) -> list[DataFile]:
     wildcard = _WILDCARD.search(rest)
     Storage(f"{scheme}://{rest.partition('/')[0]}" if wildcard else url).check()
     folder, _, name = url.rpartition("/")
-    if "/" in rest and Storage(folder).exists(name):
-        return [DataFile(folder, name, Storage(folder).size(name))]
-    sizes = Storage(url).list()
-    if sizes or not wildcard:
-        return [DataFile(url, name, size) for name, size in sizes.items() if _is_data(name)]
+    if "/" in rest and (files := list(_look_up(folder, [name]))):
+        return files
+    stats = Storage(url).stats()
+    if stats or not wildcard:
+        return [DataFile(url, name, *stat) for name, stat in stats.items() if _is_data(name)]
     # A folder's name may hold brackets, so they are a pattern only if nothing is found otherwise.
     starts = {found.start() for found in (wildcard, re.search(r"[*?]", rest)) if found}
     for root in sorted({rest[:start].rpartition("/")[0] for start in starts}, reverse=True):
@@ -178,5 +191,5 @@ def _match(folder: str, pattern: str) -> list[DataFile]:
         matches = re.compile(f"{glob_translate(pattern)}|{glob_translate(pattern + '/**')}").match
     except ValueError as error:
         raise DataError(f"{redact(folder)}/{pattern}: {error}") from None
-    sizes = Storage(folder).list(_WILDCARD.split(pattern)[0])
-    return [DataFile(folder, name, size) for name, size in sizes.items() if _is_data(name) and matches(name)]
+    stats = Storage(folder).stats(_WILDCARD.split(pattern)[0])
+    return [DataFile(folder, name, *stat) for name, stat in stats.items() if _is_data(name) and matches(name)]

@@ -43,8 +43,8 @@ class _Block(NamedTuple):
     nbytes: int
 
 
-def read_lines(file: DataFile, offset: int = 0, number: int = 1) -> Iterator[Line]:
-    """Yield the lines that are not blank, without their ends, from the one that has this offset and number."""
+def read_lines(file: DataFile, offset: int = 0, number: int = 1, *, keep_blank: bool = False) -> Iterator[Line]:
+    """Yield the lines without their ends, by default not the blank ones, from the one that has this offset and number."""
     try:
         # Bytes that are not UTF-8 become surrogates, which `encode` refuses, so the error can name their line.
         for line in io.TextIOWrapper(_open_at(file, offset), "utf-8", "surrogateescape", newline=""):
@@ -54,7 +54,7 @@ def read_lines(file: DataFile, offset: int = 0, number: int = 1) -> Iterator[Lin
             end = offset + len(line.encode())
             if 4 * text.count("\0") > len(text):  # NUL is valid UTF-8, but no text is full of it.
                 raise _not_utf8(file, number)
-            if text.strip():
+            if text.strip() or (keep_blank and (text or line[-1] in "\r\n")):
                 yield Line(number, offset, text)
             number += 1
             offset = end
@@ -89,6 +89,8 @@ def _not_utf8(file: DataFile, number: int) -> DataError:
 
 
 class _LineDataset(GroupedDataset):
+    _keep_blank = False
+
     def __init__(self, name: str, files: list[DataFile], transform: Transform | None, memory: int) -> None:
         digest = xxhash.xxh3_64()
         self._blocks: list[_Block] = []
@@ -110,7 +112,7 @@ class _LineDataset(GroupedDataset):
     def origin(self, index: int) -> str:
         group, row = self._locate(index)
         block = self._blocks[group]
-        line = next(islice(read_lines(block.file, block.offset, block.number), row, None))
+        line = next(islice(read_lines(block.file, block.offset, block.number, keep_blank=self._keep_blank), row, None))
         return f"{block.file}, line {line.number}"
 
     @abstractmethod
@@ -120,7 +122,7 @@ class _LineDataset(GroupedDataset):
     def _scan(self, file: DataFile, digest: Any, max_bytes: int) -> Iterator[_Block]:
         """Check and hash every line of `file`, and cut it into blocks."""
         offset = number = rows = nbytes = 0
-        for line in read_lines(file):
+        for line in read_lines(file, keep_blank=self._keep_blank):
             if not rows:
                 offset, number = line.offset, line.number
             digest.update(self._check(file, line).encode() + b"\n")
@@ -132,29 +134,33 @@ class _LineDataset(GroupedDataset):
         if rows:
             yield _Block(file, offset, number, rows, nbytes)
 
-    def _read(self, group: int) -> list[str]:
+    def _read(self, group: int) -> Iterator[pa.Array]:
         file, offset, number, rows, nbytes = self._blocks[group]
-        texts = [line.text for line in islice(read_lines(file, offset, number), rows)]
+        texts = [line.text for line in islice(read_lines(file, offset, number, keep_blank=self._keep_blank), rows)]
         if sum(map(len, texts)) + _LINE_OVERHEAD * len(texts) != nbytes:
             raise DataError(f"{file} has changed since the run started; keep the data as it is")
-        return texts
+        yield pa.array(texts, pa.large_string())
 
 
 class TextDataset(_LineDataset):
-    """The lines of text files that are not blank, each as `{"text": line}`.
+    """The lines of text files, each as `{"text": line}`.
 
-    The arguments are those of `ParquetDataset`.
+    Lines of nothing but white space are left out, unless `keep_blank_lines` is set. The other arguments are those of
+    `ParquetDataset`.
     """
 
-    def __init__(self, path: Paths, *, transform: Transform | None = None, memory: int = MEMORY) -> None:
+    def __init__(
+        self, path: Paths, *, transform: Transform | None = None, memory: int = MEMORY, keep_blank_lines: bool = False
+    ) -> None:
         self.columns = ["text"]
+        self._keep_blank = keep_blank_lines
         super().__init__(describe(path), find_files(path, TEXT), transform, memory)
 
     def _check(self, file: DataFile, line: Line) -> str:
         return line.text
 
-    def _row(self, rows: list[str], row: int) -> dict[str, Any]:
-        return {"text": rows[row]}
+    def _row(self, rows: pa.Array, row: int) -> dict[str, Any]:
+        return {"text": rows[row].as_py()}
 
 
 class JsonLinesDataset(_LineDataset):
@@ -198,8 +204,8 @@ class JsonLinesDataset(_LineDataset):
             )
         return json.dumps([record[column] for column in sorted(self.columns)], sort_keys=True)
 
-    def _row(self, rows: list[str], row: int) -> dict[str, Any]:
-        record = json.loads(rows[row])
+    def _row(self, rows: pa.Array, row: int) -> dict[str, Any]:
+        record = json.loads(rows[row].as_py())
         return {column: _value(record[column], self._types[column]) for column in self.columns}
 
 

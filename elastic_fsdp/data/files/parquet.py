@@ -64,7 +64,7 @@ class ParquetDataset(GroupedDataset):
         super().__init__(describe(path), self._groups, memory, transform)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_footers": {}}
+        return {**self.__dict__, "_footers": {}}
 
     def origin(self, index: int) -> str:
         group, row = self._locate(index)
@@ -73,12 +73,12 @@ class ParquetDataset(GroupedDataset):
     def content_digest(self) -> str:
         """Return a hash of every row where they fit in memory, else of the first, the middle and the last row group."""
         count = len(self._groups)
-        numbers = range(count) if count <= self.sample_groups.window else sorted({0, count // 2, count - 1})
+        numbers = range(count) if count <= self._window else sorted({0, count // 2, count - 1})
         hashes: dict[str, Any] = defaultdict(xxhash.xxh3_64)
         for number in numbers:
-            for name, column in self._group(number).items():
-                for chunk in column.chunks:
-                    _hash(chunk, name, hashes)
+            for batch in self._read(number):
+                for name in self.columns:
+                    _hash(batch[name], name, hashes)
         return xxhash.xxh3_64_hexdigest(b"".join(hashes[name].digest() for name in sorted(hashes)))
 
     def _index_file(self, file: DataFile) -> tuple[list[str], list[_RowGroup]]:
@@ -110,13 +110,13 @@ class ParquetDataset(GroupedDataset):
                 first_row += metadata.num_rows
             return [_kind(schema.field(column).type) for column in self.columns], groups
 
-    def _read(self, group: int) -> dict[str, pa.ChunkedArray]:
+    def _read(self, group: int) -> list[pa.RecordBatch]:
         file = self._groups[group].file
-        with _opened(file, self._footers.pop(file, None)) as reader:
-            self._footers[file] = reader.metadata
+        with _opened(file, self._footers.get(file)) as reader:
             if len(self._footers) > _MAX_FOOTERS:
-                del self._footers[next(iter(self._footers))]
-            return self._read_columns(reader, self._groups[group])
+                self._footers.clear()
+            self._footers[file] = reader.metadata
+            return pa.table(self._read_columns(reader, self._groups[group])).to_batches()
 
     def _read_columns(self, reader: pq.ParquetFile, group: _RowGroup) -> dict[str, pa.ChunkedArray]:
         table = reader.read_row_group(group.number, self.columns, use_threads=False)
@@ -130,8 +130,8 @@ class ParquetDataset(GroupedDataset):
                 raise self._null_value(f"{group.file}, row {group.first_row + row + 1}", name)
         return columns
 
-    def _row(self, rows: dict[str, pa.ChunkedArray], row: int) -> dict[str, Any]:
-        return {name: _value(column[row]) for name, column in rows.items()}
+    def _row(self, rows: pa.RecordBatch, row: int) -> dict[str, Any]:
+        return {name: _value(rows[name][row]) for name in self.columns}
 
 
 def parquet_columns(files: Sequence[DataFile]) -> list[str]:

@@ -1,20 +1,22 @@
 """What the datasets over files share: rows are read a group at a time, and a window of groups is kept."""
 
-import logging
 import operator
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, groupby
 from typing import Any
 
+import numpy as np
+
+from elastic_fsdp.data.cache import Chunk, GroupCache
+from elastic_fsdp.data.files.data_file import file_parts
 from elastic_fsdp.data.groups import Groups
 from elastic_fsdp.errors import DataError
 
 MEMORY = 256 << 20  # Bytes of rows that each process keeps, by default.
+_THREADS = 4
 Transform = Callable[[dict[str, Any]], Any]
-_log = logging.getLogger("elastic_fsdp")
 
 
 class GroupedDataset(ABC):
@@ -27,27 +29,42 @@ class GroupedDataset(ABC):
         if not sum(sizes):
             raise DataError(f"{name} holds no rows")
         # The window shapes the shuffle of stored runs, so this rule must not change.
-        window = len(sizes) if sum(nbytes) <= memory else max(2, memory // max(nbytes))
-        self.sample_groups = Groups(length=sum(sizes), sizes=tuple(sizes), window=window)
+        self._window = len(sizes) if sum(nbytes) <= memory else max(2, memory // max(nbytes))
+        self._cache = GroupCache(name, self, memory=memory, row_bytes=sum(nbytes) / sum(sizes), threads=_THREADS)
+        files = [(file, sum(group.rows for group in part)) for file, part in groupby(groups, lambda group: group.file)]
+        self.sample_groups = Groups(
+            length=sum(sizes),
+            sizes=tuple(sizes),
+            window=self._window,
+            nbytes=sum(nbytes),
+            files=file_parts(files),
+            cache=self._cache,
+        )
         self._name = name
         self._transform = transform
         self._starts = [0, *accumulate(sizes)]
-        self._cache: OrderedDict[int, Any] = OrderedDict()
-        self._rereads = 0  # Evictions, less the hits since.
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Any:
         group, row = self._locate(index)
-        sample = self._row(self._group(group), row)
+        sample = self._row(*self._cache.get(self._starts[group] + row))
         return self._transform(sample) if self._transform else sample
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._name!r})"
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_cache": OrderedDict()}
+    def group_of(self, index: int) -> range:
+        group, _ = self._locate(index)
+        return range(*self._starts[group : group + 2])
+
+    def read_group(self, rows: range) -> Iterable[Chunk]:
+        missing = len(rows)
+        for chunk in self._read(self._locate(rows.start)[0]):
+            yield chunk if len(chunk) <= missing else chunk.take(np.arange(missing))
+            if (missing := missing - len(chunk)) <= 0:
+                return
 
     @abstractmethod
     def content_digest(self) -> str:
@@ -58,7 +75,7 @@ class GroupedDataset(ABC):
         """Return the file and the row in it that a sample comes from, for error messages."""
 
     @abstractmethod
-    def _read(self, group: int) -> Any: ...
+    def _read(self, group: int) -> Iterable[Chunk]: ...
 
     @abstractmethod
     def _row(self, rows: Any, row: int) -> dict[str, Any]: ...
@@ -71,23 +88,6 @@ class GroupedDataset(ABC):
         index %= len(self)
         group = bisect_right(self._starts, index) - 1
         return group, index - self._starts[group]
-
-    def _group(self, group: int) -> Any:
-        if group in self._cache:
-            self._cache.move_to_end(group)
-            self._rereads = max(0, self._rereads - 1)
-            return self._cache[group]
-        if len(self._cache) >= self.sample_groups.window:
-            self._cache.popitem(last=False)
-            self._rereads += 1
-            if self._rereads == 2 * self.sample_groups.window + 50:
-                _log.warning(
-                    "%s is read a whole group of rows for almost every sample. Give the recipe the dataset "
-                    "itself, with transform= in place of a wrapper or a Subset, or raise its memory=",
-                    self._name,
-                )
-        self._cache[group] = self._read(group)
-        return self._cache[group]
 
     @staticmethod
     def _missing_column(place: str, column: str, present: Sequence[str]) -> DataError:
