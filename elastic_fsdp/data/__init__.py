@@ -11,9 +11,15 @@ from elastic_fsdp.lazy import lazy_imports
 if TYPE_CHECKING:
     from elastic_fsdp.data.files.lines import JsonLinesDataset, TextDataset
     from elastic_fsdp.data.files.parquet import ParquetDataset
+    from elastic_fsdp.data.stream.stream import Stream
 
-__all__ = ["JsonLinesDataset", "ParquetDataset", "TextDataset"]
+__all__ = ["JsonLinesDataset", "ParquetDataset", "Stream", "TextDataset"]
 
 # Imported on first use, so that parsing flags loads neither torch nor Arrow.
-_HOMES = {"JsonLinesDataset": "files.lines", "ParquetDataset": "files.parquet", "TextDataset": "files.lines"}
+_HOMES = {
+    "JsonLinesDataset": "files.lines",
+    "ParquetDataset": "files.parquet",
+    "Stream": "stream.stream",
+    "TextDataset": "files.lines",
+}
 __getattr__, __dir__ = lazy_imports(__name__, _HOMES)

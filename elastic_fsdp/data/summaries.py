@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 
 MAX_FIELDS = 16
 _MAX_DEPTH = 6  # Of containers within a sample.
@@ -21,20 +22,35 @@ Summary = str | list[float]
 
 def summarize(sample: Any) -> dict[str, Summary]:
     """Describe a sample's first fields, by name, as JSON."""
-    return dict(islice(_walk("sample", sample, _MAX_DEPTH), MAX_FIELDS))
+    fields = islice(_walk("sample", sample, _MAX_DEPTH), MAX_FIELDS)
+    return {name: short_hash(data) if isinstance(data, bytes) else _summarize_numbers(data) for name, data in fields}
 
 
-def _walk(name: str, value: Any, depth: int) -> Iterator[tuple[str, Summary]]:
+def checksums(sample: Any) -> tuple[int, int]:
+    """Quick hashes of the same fields: of those that no machine changes, and of those that another may round."""
+    fixed, rounded = xxhash.xxh3_64(), xxhash.xxh3_64()
+    for _, data in islice(_walk("sample", sample, _MAX_DEPTH), MAX_FIELDS):
+        if isinstance(data, bytes):
+            fixed.update(data)
+        else:
+            rounded.update(np.ascontiguousarray(data).data)
+    return fixed.intdigest() >> 33, rounded.intdigest() >> 33
+
+
+def _walk(name: str, value: Any, depth: int) -> Iterator[tuple[str, bytes | np.ndarray]]:
+    """Yield each field as bytes, or as an array where another CPU or library may round it otherwise."""
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if isinstance(value, str):
         # Of a file's name, only the last part stays the same when the data moves.
         text = value.rpartition("/")[2] if _PATH.fullmatch(value) else value
-        yield name, short_hash(text.encode(errors="replace"))
+        yield name, text.encode(errors="replace")
     elif isinstance(value, bytes | bytearray):
-        yield name, short_hash(bytes(value))
+        yield name, bytes(value)
     elif (numbers := _as_numbers(value)) is not None:
-        yield name, _summarize_numbers(numbers)
+        # Bytes are often decoded images, which differ slightly between decoders.
+        rounded = numbers.dtype.kind == "f" or (numbers.dtype == np.uint8 and numbers.ndim > 1)
+        yield name, numbers if rounded else numbers.astype("<i8").tobytes()
     elif depth:
         for suffix, part in islice(_parts(value), 4 * MAX_FIELDS):
             yield from _walk(name + suffix, part, depth - 1)
@@ -57,7 +73,7 @@ def _as_numbers(value: Any) -> np.ndarray | None:
             return None
         value = (value.double() if value.is_floating_point() else value).numpy(force=True)
     elif isinstance(value, list):
-        if not value or not all(isinstance(item, int | float | np.number) for item in value):
+        if not value or not all(issubclass(kind, int | float | np.number) for kind in set(map(type, value))):
             return None
     elif not isinstance(value, int | float) and not hasattr(value, "__array_interface__"):
         return None
@@ -68,10 +84,6 @@ def _as_numbers(value: Any) -> np.ndarray | None:
 
 
 def _summarize_numbers(array: np.ndarray) -> Summary:
-    """Describe integers by a hash, and floats by sums, since another CPU or library may round them otherwise."""
-    # Bytes are often decoded images, which differ slightly between decoders.
-    if array.dtype.kind != "f" and not (array.dtype == np.uint8 and array.ndim > 1):
-        return short_hash(array.astype("<i8").tobytes())
     flat = np.nan_to_num(array.astype(np.float64).ravel(), posinf=0, neginf=0).clip(-1e100, 1e100)
     mean = flat.sum() / max(flat.size, 1)
     centred = flat - mean
