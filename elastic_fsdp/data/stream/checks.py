@@ -85,6 +85,11 @@ def vet(stream: Stream, lanes: int, seed: int) -> None:
                 "every shuffle a seed (in WebDataset, shuffle(n, seed=...)) or use Stream(..., shuffle=n), draw other "
                 "random numbers from the global generators, and keep no state outside open_lane"
             )
+        if not any(summary for *_, summary in head.values()):
+            _log.warning(
+                "The stream's samples hold no numbers, arrays or text that can be compared, so nothing checks that "
+                "a resume finds its place. Yield dicts, tuples or dataclasses of those"
+            )
         if lanes > 1:
             _check_split(head, other, last.source)
             _check_shards(first, last)
@@ -119,12 +124,21 @@ def _check_split(first: Marks, last: Marks, source: LaneEpoch) -> None:
     # Samples that are all alike, as far as summaries show, prove nothing.
     if not any(first_difference({0: first[0]}, {0: each}) for each in first.values()):
         return
+    advice = (
+        "open_lane(lane, lanes) must return only that lane's share, such as files[lane::lanes]. "
+        "A library's own split by rank or by worker has no effect in a lane"
+    )
     if first_difference(first, last) is None:
         raise DataError(
             f"lanes 0 and {source.lane} of the stream give the same samples, so each would be trained on "
-            f"{source.lanes} times. open_lane(lane, lanes) must return only that lane's share, such as "
-            "files[lane::lanes]. A library's own split by rank or by worker has no effect in a lane"
+            f"{source.lanes} times. {advice}"
         )
+    with closing(Reader(replace(source, random_lane=0))) as reader:
+        if first_difference(first, _head(reader, _COMPARED)) is None:
+            _log.warning(
+                f"Lanes 0 and {source.lane} of the stream differ only in their random numbers. Unless the samples are "
+                f"drawn at random, each is trained on {source.lanes} times: {advice}"
+            )
 
 
 def _check_shards(first: Reader, last: Reader) -> None:

@@ -15,10 +15,11 @@ import cloudpickle
 import numpy as np
 from torch.distributed import distributed_c10d
 
+from elastic_fsdp.data.stream import libraries
 from elastic_fsdp.distributed.seeding import seeded
 from elastic_fsdp.errors import DataError
 
-_RANK_VARIABLES = frozenset({"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK"})
+_RANK_VARIABLES = {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK"}
 _lane_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
@@ -89,7 +90,7 @@ def alone() -> Iterator[None]:
         _lane_threads.add(threading.current_thread())
         for owner, name, _, replacement in patches:
             setattr(owner, name, replacement)
-        with seeded(0, 0, 0, "lane"):
+        with seeded(0, 0, 0, "lane"), libraries.without_pauses():
             yield
     finally:
         for owner, name, original, _ in patches:

@@ -5,6 +5,7 @@
 
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -39,6 +40,19 @@ def count_shards(iterable: Any) -> int | None:
     if _is(iterable, "webdataset", "DataPipeline") and hasattr(iterable.stage(0), "urls"):
         return len(iterable.stage(0).urls)
     return None
+
+
+@contextmanager
+def without_pauses() -> Iterator[None]:
+    """`datasets` sleeps for 5 s after each shuffled Parquet stream, lest the process end. That adds up over lanes."""
+    config: Any = sys.modules.get("datasets.config")
+    if pause := getattr(config, "SLEEP_TIME_ON_THREADS_SHUTDOWN", 0):
+        config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
+    try:
+        yield
+    finally:
+        if pause:
+            config.SLEEP_TIME_ON_THREADS_SHUTDOWN = pause
 
 
 def _stages(stage: Any) -> Iterator[Any]:

@@ -35,14 +35,14 @@ class LaneEpoch:
     lanes: int
     seed: int
     epoch: int = 0
+    random_lane: int | None = None  # Another lane whose random numbers it draws, for a check.
 
     def __str__(self) -> str:
         return f"lane {self.lane} of {self.lanes}"
 
     def open(self) -> Any:
         open_lane = private_copy(self.stream.open_lane)
-        # Alike in all lanes, so that each can take its part of one shuffled list of shards.
-        seed_host(self.seed, self.epoch, 0, "open lane")
+        self.seed_sample(-2)
         iterable: Any = open_lane(self.lane, self.lanes)
         indexed = hasattr(iterable, "__getitem__") and hasattr(iterable, "__len__")
         if isinstance(iterable, str | bytes | Mapping) or not (isinstance(iterable, Iterable) or indexed):
@@ -55,7 +55,9 @@ class LaneEpoch:
         return iterable
 
     def seed_sample(self, number: int) -> None:
-        seed_host(self.seed, self.epoch, number, f"lane {self.lane}")
+        # Alike in all lanes up to the first sample, so that each can take its part of one shuffled list of shards.
+        lane = self.lane if self.random_lane is None else self.random_lane
+        seed_host(self.seed, self.epoch, number, f"lane {lane}" if number > 0 else "lanes")
 
 
 class Reader:
@@ -74,7 +76,7 @@ class Reader:
         source.seed_sample(-1)
         self._iterator: Any = iter(self.iterable)
         if inner is not None:
-            self._iterator.load_state_dict(inner)  # type: ignore[attr-defined]
+            self._iterator.load_state_dict(inner)
         self._stateful = (_has_state(self.iterable), _has_state(self._iterator) and self._iterator is not self.iterable)
         self.why_replay = self._why_no_state()
 

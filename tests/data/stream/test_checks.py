@@ -67,6 +67,18 @@ def test_slow_resumes_are_foretold(kind, notice, caplog):
     assert notice in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("open_lane", "notice"),
+    [
+        (lambda lane, lanes: ((item, random.random()) for item in range(50)), "differ only in their random numbers"),
+        (lambda lane, lanes: [object()], "nothing checks that a resume finds its place"),
+    ],
+)
+def test_what_cannot_be_judged_is_said(open_lane, notice, caplog):
+    vet(Stream(open_lane), 4, 0)
+    assert notice in caplog.text
+
+
 def test_a_fingerprint_notices_other_samples_lanes_and_shuffles():
     saved = json.loads(json.dumps(describe(numbers(list, 50), 4, 0)))
     assert differences(saved, describe(numbers(Counter, 50), 4, 0)) == []
