@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     from elastic_fsdp.data.files.lines import JsonLinesDataset, TextDataset
     from elastic_fsdp.data.files.parquet import ParquetDataset
     from elastic_fsdp.data.stream.stream import Stream
+    from elastic_fsdp.data.token_files.dataset import TokenDataset
 
-__all__ = ["JsonLinesDataset", "ParquetDataset", "Stream", "TextDataset"]
+__all__ = ["JsonLinesDataset", "ParquetDataset", "Stream", "TextDataset", "TokenDataset"]
 
 # Imported on first use, so that parsing flags loads neither torch nor Arrow.
 _HOMES = {
@@ -21,5 +22,6 @@ _HOMES = {
     "ParquetDataset": "files.parquet",
     "Stream": "stream.stream",
     "TextDataset": "files.lines",
+    "TokenDataset": "token_files.dataset",
 }
 __getattr__, __dir__ = lazy_imports(__name__, _HOMES)

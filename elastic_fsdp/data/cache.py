@@ -14,6 +14,7 @@ import numpy as np
 
 from elastic_fsdp.text import size
 
+_SINGLE_ROWS = 64  # Unplanned groups of one row that are kept. Each miss takes a pass over all that are.
 _log = logging.getLogger("elastic_fsdp")
 
 
@@ -214,6 +215,9 @@ class GroupCache:
         return held
 
     def _read_whole(self, group: range) -> _Held:
+        singles = [other for other in self._entries if len(other) == 1 and other not in self._needs]
+        for other in singles[: -max(_SINGLE_ROWS, self.window)]:
+            self._drop(other)
         count = len(self._entries)
         self._make_room(int(self._row_bytes * len(group)))
         entry = _Entry(0)

@@ -1,1 +1,5 @@
-"""Files of token ids: `dataset` cuts them into samples, and `megatron` and `description` define what is stored."""
+"""Files of token ids, which `dataset` and `samples` cut into samples.
+
+`find` gathers the files of a path, `formats` reads their headers, and `survey` samples their ids. `documents` reads
+Megatron's index through `table`. `megatron` and `description` define what a preparation stores.
+"""

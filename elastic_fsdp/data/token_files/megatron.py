@@ -15,7 +15,8 @@ from elastic_fsdp.errors import DataError
 MAGIC = b"MMIDIDX\0\0"
 VERSION = 1
 HEADER = struct.Struct("<9sQBQQ")  # The magic, the version, the type's code, the sequences, and the documents plus one.
-LENGTH, OFFSET = np.dtype("<i4"), np.dtype("<i8")
+LENGTH: np.dtype = np.dtype("<i4")
+OFFSET: np.dtype = np.dtype("<i8")
 DTYPES = dict(enumerate(map(np.dtype, ["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"]), start=1))
 MAX_LENGTH = np.iinfo(LENGTH).max  # Tokens in one sequence.
 
