@@ -90,7 +90,7 @@ def alone() -> Iterator[None]:
         _lane_threads.add(threading.current_thread())
         for owner, name, _, replacement in patches:
             setattr(owner, name, replacement)
-        with seeded(0, 0, 0, "lane"), libraries.without_pauses():
+        with seeded(0, 0, 0, "lane"), libraries.pause_at_exit():
             yield
     finally:
         for owner, name, original, _ in patches:

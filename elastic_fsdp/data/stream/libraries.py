@@ -3,10 +3,14 @@
 `datasets` shows nothing public of how a stream is split or shuffled, so this reads `_distributed` and `_ex_iterable`.
 """
 
+import atexit
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+
+_quiet_at = 0.0
 
 
 def can_split(iterable: Any) -> bool:
@@ -43,8 +47,12 @@ def count_shards(iterable: Any) -> int | None:
 
 
 @contextmanager
-def without_pauses() -> Iterator[None]:
-    """`datasets` sleeps for 5 s after each shuffled Parquet stream, lest the process end. That adds up over lanes."""
+def pause_at_exit() -> Iterator[None]:
+    """Put off a pause of `datasets` until the process ends, since many lanes' pauses would look like a hang.
+
+    It sleeps for 5 s after each shuffled Parquet stream, as Python aborts if it ends while Arrow still reads ahead.
+    """
+    global _quiet_at
     config: Any = sys.modules.get("datasets.config")
     if pause := getattr(config, "SLEEP_TIME_ON_THREADS_SHUTDOWN", 0):
         config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
@@ -53,6 +61,12 @@ def without_pauses() -> Iterator[None]:
     finally:
         if pause:
             config.SLEEP_TIME_ON_THREADS_SHUTDOWN = pause
+            _quiet_at = time.monotonic() + pause
+
+
+@atexit.register
+def _pause() -> None:
+    time.sleep(max(_quiet_at - time.monotonic(), 0))
 
 
 def _stages(stage: Any) -> Iterator[Any]:

@@ -1,8 +1,10 @@
 import json
 import multiprocessing
 import random
+import re
 import time
 from contextlib import closing
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -180,8 +182,23 @@ def test_webdatasets_that_cannot_be_repeated_or_split_are_refused(folder):
 
     for stream, lanes, named in [
         (tars(folder, lambda dataset: dataset.shuffle(50)), 2, "differs between two opens"),
+        (tars(folder, resampled=True, shardshuffle=False), 1, "differs between two opens"),
         (Stream(by_rank), 2, "split by rank or by worker has no effect"),
         (tars(folder), 5, "lane 4 of 5 has no samples"),
     ]:
         with pytest.raises(DataError, match=named):
             vet(stream, lanes, 0)
+
+
+@pytest.mark.parametrize(("number", "identity"), [(0, lambda row: row["id"]), (1, lambda row: row["json"]["id"])])
+def test_the_manuals_streams_give_each_sample_once_and_need_no_replay(number, identity, load, folder, caplog):
+    program = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[3] / "docs/streams.md").read_text(), re.DOTALL)
+    names = {}
+    exec(
+        program[number].replace("shards/", f"{folder}/").replace("streaming", f"cache_dir='{folder}', streaming"), names
+    )
+    stream = Stream(names["stream"].open_lane, shuffle=30)
+    vet(stream, 2, 0)
+    halves = [take(stream, 170, lane=lane) + resumed(stream, 170, lane=lane).take(30) for lane in range(2)]
+    assert sorted(identity(sample) for half in halves for sample in half) == list(range(SHARDS * ROWS))
+    assert not caplog.text
