@@ -13,7 +13,7 @@ import torch
 from elastic_fsdp import ParquetDataset
 from elastic_fsdp.config import Config
 from elastic_fsdp.data import JsonLinesDataset, TextDataset
-from elastic_fsdp.data.files import lines
+from elastic_fsdp.data.files import line_file
 from elastic_fsdp.data.fingerprint import differences, fingerprint
 from elastic_fsdp.data.loader import Loader
 from elastic_fsdp.errors import DataError, StorageError
@@ -69,7 +69,8 @@ def epoch(dataset, *, rank=0, world=1, processes=0):
 @pytest.mark.parametrize("spelling", SPELLINGS)
 @pytest.mark.parametrize("kind", [TextDataset, JsonLinesDataset])
 def test_the_spelling_of_a_file_changes_nothing(tmp_path, monkeypatch, kind, spelling):
-    monkeypatch.setattr(lines, "_CHUNK", 37)
+    monkeypatch.setattr(line_file, "_REQUEST", 37)
+    monkeypatch.setattr(line_file, "_PIECE", 11)
     text = "\n".join(TEXTS) + "\n" if kind is TextDataset else json_lines({"text": text} for text in TEXTS)
     put(tmp_path, {"plain": text, "other": SPELLINGS[spelling](text)})
     plain, other = (kind(tmp_path / name, memory=3000) for name in ("plain", "other"))
@@ -146,18 +147,14 @@ GOOD_PARQUET = parquet({"text": ["a"], "ids": [[1]]})
         (GOOD + '["b"]', "b.jsonl, line 3 holds .* not an object"),
         ('[\n{"text": "b"}\n]', "b.jsonl, line 1 .* converts a JSON array"),
         (GOOD + "[" * 100_000, "b.jsonl, line 3 is nested too deeply"),
-        (GOOD + '{"text": null, "ids": [1]}', "b.jsonl, line 3 has a null in column 'text'"),
-        (GOOD + '{"text": "b", "ids": [1, null]}', "b.jsonl, line 3 has a null in column 'ids'"),
-        (GOOD + '{"txet": "b"}', "b.jsonl, line 3 has no column 'text'; its columns are 'txet'"),
         (GOOD + '{"text": "b", "ids": [1, "n/a"]}', "b.jsonl, line 3: column 'ids' .* both text and numbers"),
-        (GOOD + '{"text": "b", "ids": [], "y": 1}', "line 3 has the column 'y', which the first row lacks"),
         (GOOD.encode("utf-16")[:-1], "b.jsonl is damaged or cut short"),
         (GOOD.encode("utf-16-le"), "b.jsonl, line 1 is not UTF-8"),
         (GOOD + '{"text": 7, "ids": [1]}', "b.jsonl, line 3: column 'text' holds 7"),
         (GOOD.encode() + '{"text": "é"}'.encode("cp1252"), "b.jsonl, line 3 is not UTF-8"),
         (gzip.compress(GOOD.encode() * 99, mtime=0)[:-20], "b.jsonl is damaged or cut short"),
     ],
-    ids=range(14),
+    ids=range(10),
 )
 def test_a_bad_line_is_named_before_training(tmp_path, content, message):
     with pytest.raises(DataError, match=message):
@@ -167,25 +164,14 @@ def test_a_bad_line_is_named_before_training(tmp_path, content, message):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (
-            parquet({"text": ["a", "b", "c", None], "ids": [[1]] * 4}, row_group_size=2),
-            "row 4 has a null in .*text",
-        ),
-        (parquet({"body": ["a"]}), "has no column 'text'; its columns are 'body'"),
         (parquet({"text": [1.5], "ids": [[1]]}), "write all files with one schema"),
         (GOOD_PARQUET[:-9], "cannot be read as Parquet"),
     ],
-    ids=range(4),
+    ids=range(2),
 )
 def test_a_bad_parquet_file_is_named_before_training(tmp_path, content, message):
     with pytest.raises(DataError, match=f"b.parquet.* {message}"):
         ParquetDataset(put(tmp_path, {"a.parquet": GOOD_PARQUET, "b.parquet": content}))
-
-
-def test_a_null_inside_a_list_is_named_when_it_is_read(tmp_path):
-    dataset = ParquetDataset(put(tmp_path, {"a.parquet": parquet({"ids": [[1, 2], [], [None, 3]]})}))
-    with pytest.raises(DataError, match="parquet, row 3 has a null in column 'ids'"):
-        dataset[0]
 
 
 def test_a_file_that_goes_or_changes_during_the_run_is_named(tmp_path):

@@ -154,17 +154,22 @@ def pin(files: Sequence[DataFile]) -> list[DataFile]:
         return list(pool.map(pinned, files))
 
 
-def file_parts(files: Iterable[tuple[DataFile, int]]) -> tuple[FilePart, ...]:
-    """Describe files and their numbers of samples for `Groups`, under names that differ even across several paths."""
+def file_parts(files: Iterable[tuple[DataFile, int]], versions: Sequence[str] = ()) -> tuple[FilePart, ...]:
+    """Describe files and their numbers of samples for `Groups`, under names that differ even across several paths.
+
+    `versions` stand in for the files' own, where a dataset has read all their content.
+    """
     parts = []
     first_folder = None
     seen: Counter[str] = Counter()
-    for file, samples in files:
+    for number, (file, samples) in enumerate(files):
         first_folder = first_folder or file.folder
         name = file.name if file.folder == first_folder else f"{os.path.basename(redact(file.folder))}/{file.name}"
         seen[name] += 1
         name = name if seen[name] == 1 else f"{name} ({seen[name]})"
-        parts.append(FilePart(name, samples, f"{_short_hash(str(file))}:{file.version}"))
+        parts.append(
+            FilePart(name, samples, f"{_short_hash(str(file))}:{versions[number] if versions else file.version}")
+        )
     return tuple(parts)
 
 
@@ -191,7 +196,7 @@ def _remote(folder: str, environment: frozenset[tuple[str, str]]) -> Storage:
 
 
 def _short_hash(text: str) -> str:
-    return xxhash.xxh32_hexdigest(os.fsencode(text))
+    return xxhash.xxh3_64_hexdigest(os.fsencode(text))[:12]
 
 
 def _hash(file: DataFile, *, whole: bool) -> str:

@@ -1,11 +1,9 @@
 """Text and JSON Lines files. They have no index, so building a dataset reads them once to make one."""
 
-import io
 import json
 import logging
-from abc import abstractmethod
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -14,132 +12,114 @@ import torch
 import xxhash
 
 from elastic_fsdp.data.files.discover import JSON_LINES, TEXT, DataFile, Paths, describe, find_files
-from elastic_fsdp.data.files.row_groups import MEMORY, GroupedDataset, Transform, column_list
+from elastic_fsdp.data.files.line_file import Line, coding_of, json_columns, parse_line, read_lines
+from elastic_fsdp.data.files.row_groups import (
+    MEMORY,
+    FileIndex,
+    GroupedDataset,
+    Transform,
+    column_list,
+    index_once,
+    missing_column,
+)
 from elastic_fsdp.errors import DataError
+
+__all__ = ["JsonLinesDataset", "TextDataset", "json_columns", "read_lines"]
+
+MAX_COLUMNS = 10_000
 
 # These shape the groups, and through them the samples and the shuffle of stored runs: they must not change.
 _GROUPS_IN_MEMORY = 16
 _LINE_OVERHEAD = 64
 
-_CHUNK = 4 << 20  # Bytes in one request to the storage.
-# By a file's first bytes, since a name such as part-00000 does not tell.
-_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", **{b"BZh%d1AY" % n: "bz2" for n in range(1, 10)}}
+_CHUNK = 2 << 20  # Of weight, in one array.
+_VOTERS = 1000  # Rows that are read on after a column has had two types, to see which is the odd one.
+_NUMBERS = {bool, int, float}
 _log = logging.getLogger("elastic_fsdp")
-
-
-class Line(NamedTuple):
-    number: int
-    offset: int  # In the file's content as uncompressed UTF-8.
-    text: str
 
 
 class _Block(NamedTuple):
     """Consecutive lines of one file, which are read together."""
 
-    file: DataFile
     offset: int
+    stop: int | None  # Where the next block begins.
     number: int  # Of the first line.
-    rows: int
-    nbytes: int
-
-
-def read_lines(file: DataFile, offset: int = 0, number: int = 1, *, keep_blank: bool = False) -> Iterator[Line]:
-    """Yield the lines without their ends, by default not the blank ones, from the one that has this offset and number."""
-    try:
-        # Bytes that are not UTF-8 become surrogates, which `encode` refuses, so the error can name their line.
-        for line in io.TextIOWrapper(_open_at(file, offset), "utf-8", "surrogateescape", newline=""):
-            # Not utf-8-sig: files that were joined with cat have byte-order marks in the middle too.
-            # DOS ends a file with Ctrl-Z.
-            text = line.lstrip("\ufeff").rstrip("\r\n\x1a")
-            end = offset + len(line.encode())
-            if 4 * text.count("\0") > len(text):  # NUL is valid UTF-8, but no text is full of it.
-                raise _not_utf8(file, number)
-            if text.strip() or (keep_blank and (text or line[-1] in "\r\n")):
-                yield Line(number, offset, text)
-            number += 1
-            offset = end
-    except UnicodeEncodeError:
-        raise _not_utf8(file, number) from None
-    except (OSError, pa.ArrowInvalid, UnicodeDecodeError) as error:
-        raise DataError(f"{file} is damaged or cut short ({error}); replace it or leave it out") from None
-
-
-def _open_at(file: DataFile, offset: int) -> pa.NativeFile:
-    """Open the content of `file`, as uncompressed UTF-8, at `offset`."""
-    compression = _compression_of(file)
-    encoding = json.detect_encoding(pa.input_stream(file.open(), compression=compression).read(4))
-    wide = encoding in ("utf-16", "utf-32")  # These two names stand for a byte-order mark. The others are guesses.
-    reader = file.open()
-    position = reader.seek(0 if compression or wide else offset)
-    stream = pa.input_stream(reader, compression=compression, buffer_size=min(_CHUNK, file.size))
-    if wide:
-        stream = pa.transcoding_input_stream(stream, encoding, "utf-8")
-    for start in range(position, offset, _CHUNK):
-        stream.read(min(_CHUNK, offset - start))
-    return stream
-
-
-def _compression_of(file: DataFile) -> str | None:
-    head = file.open().read(8) or b""
-    return next((name for magic, name in _COMPRESSIONS.items() if head.startswith(magic)), None)
-
-
-def _not_utf8(file: DataFile, number: int) -> DataError:
-    return DataError(f"{file}, line {number} is not UTF-8 text; save the file as UTF-8, or convert it with iconv")
+    hash: int
 
 
 class _LineDataset(GroupedDataset):
+    _digest: str
     _keep_blank = False
-
-    def __init__(self, name: str, files: list[DataFile], transform: Transform | None, memory: int) -> None:
-        digest = xxhash.xxh3_64()
-        self._blocks: list[_Block] = []
-        for file in files:
-            blocks = list(self._scan(file, digest, memory // _GROUPS_IN_MEMORY))
-            if len(blocks) > 4 * _GROUPS_IN_MEMORY and _compression_of(file):
-                _log.warning(
-                    "%s is large and compressed, so each part is reached by unpacking all that comes before it; "
-                    "split it into smaller files, unpack it, or use Parquet",
-                    file,
-                )
-            self._blocks += blocks
-        self._digest = digest.hexdigest()
-        super().__init__(name, self._blocks, memory, transform)
 
     def content_digest(self) -> str:
         return self._digest
 
     def origin(self, index: int) -> str:
-        group, row = self._locate(index)
-        block = self._blocks[group]
-        line = next(islice(read_lines(block.file, block.offset, block.number, keep_blank=self._keep_blank), row, None))
-        return f"{block.file}, line {line.number}"
+        file, file_index, group, row = self._locate(index)
+        line = next(islice(self._lines(file, file_index.places[group]), row, None))
+        return f"{file}, line {line.number}"
 
-    @abstractmethod
-    def _check(self, file: DataFile, line: Line) -> str:
-        """Refuse a malformed line, and give the content of a good one in a form that hides its spelling."""
+    def _lines(self, file: DataFile, block: _Block) -> Iterator[Line]:
+        return read_lines(file, block.offset, block.number, keep_blank=self._keep_blank, stop=block.stop)
 
-    def _scan(self, file: DataFile, digest: Any, max_bytes: int) -> Iterator[_Block]:
-        """Check and hash every line of `file`, and cut it into blocks."""
-        offset = number = rows = nbytes = 0
+    def _read(self, file: DataFile, index: FileIndex, group: int, rows: int) -> Iterator[pa.Array]:
+        """Read a whole block, whose hash shows any change, even in a node's own copy."""
+        block = index.places[group]
+        digest = xxhash.xxh3_64()
+        texts: list[bytes] = []
+        weight = 0
+        for line in self._lines(file, block):
+            if weight >= _CHUNK:
+                yield pa.array(texts, pa.string())
+                texts, weight = [], 0
+            texts.append(line.text.encode())
+            digest.update(texts[-1] + b"\n")
+            weight += len(texts[-1]) + _LINE_OVERHEAD
+        if digest.intdigest() != block.hash:
+            raise file.changed()
+        yield pa.array(texts, pa.string())
+
+    def _scan(
+        self, files: Sequence[DataFile], memory: int, check: Callable[[DataFile, Line], str] | None
+    ) -> tuple[list[FileIndex], str]:
+        """Cut the files into blocks, and hash them. `check` gives a line in a form that hides its spelling."""
+        digest = xxhash.xxh3_64()
+        indexes = []
+        for file in files:
+            indexes.append(self._scan_file(file, memory // _GROUPS_IN_MEMORY, check, digest))
+            if len(indexes[-1].rows) > 4 * _GROUPS_IN_MEMORY and coding_of(file).compression:
+                _log.warning(
+                    "%s is large and compressed, so each part is reached by unpacking all that comes before it; "
+                    "split it into smaller files, unpack it, or use Parquet",
+                    file,
+                )
+        return indexes, digest.hexdigest()
+
+    def _scan_file(
+        self, file: DataFile, max_weight: int, check: Callable[[DataFile, Line], str] | None, digest: Any
+    ) -> FileIndex:
+        firsts: list[tuple[int, int]] = []
+        rows: list[int] = []
+        weights: list[int] = []
+        hashes: list[Any] = []
+        version = xxhash.xxh3_64()
+        nbytes = 0
         for line in read_lines(file, keep_blank=self._keep_blank):
-            if not rows:
-                offset, number = line.offset, line.number
-            digest.update(self._check(file, line).encode() + b"\n")
-            rows += 1
-            nbytes += len(line.text) + _LINE_OVERHEAD
-            if nbytes >= max_bytes:
-                yield _Block(file, offset, number, rows, nbytes)
-                rows = nbytes = 0
-        if rows:
-            yield _Block(file, offset, number, rows, nbytes)
-
-    def _read(self, group: int) -> Iterator[pa.Array]:
-        file, offset, number, rows, nbytes = self._blocks[group]
-        texts = [line.text for line in islice(read_lines(file, offset, number, keep_blank=self._keep_blank), rows)]
-        if sum(map(len, texts)) + _LINE_OVERHEAD * len(texts) != nbytes:
-            raise DataError(f"{file} has changed since the run started; keep the data as it is")
-        yield pa.array(texts, pa.large_string())
+            if not weights or weights[-1] >= max_weight:
+                firsts.append((line.offset, line.number))
+                rows.append(0)
+                weights.append(0)
+                hashes.append(xxhash.xxh3_64())
+            raw = line.text.encode() + b"\n"
+            digest.update(check(file, line).encode() + b"\n" if check else raw)
+            hashes[-1].update(raw)
+            version.update(raw)
+            rows[-1] += 1
+            weights[-1] += len(line.text) + _LINE_OVERHEAD
+            nbytes += len(raw) + 3  # An offset takes the place of the line's end.
+        stops = [*(offset for offset, _ in firsts[1:]), None]
+        blocks = [_Block(offset, stops[n], number, hashes[n].intdigest()) for n, (offset, number) in enumerate(firsts)]
+        return FileIndex(rows, blocks, sum(weights), max(weights, default=0), nbytes, version.hexdigest()[:12])
 
 
 class TextDataset(_LineDataset):
@@ -152,21 +132,22 @@ class TextDataset(_LineDataset):
     def __init__(
         self, path: Paths, *, transform: Transform | None = None, memory: int = MEMORY, keep_blank_lines: bool = False
     ) -> None:
+        files = find_files(path, TEXT)
         self.columns = ["text"]
         self._keep_blank = keep_blank_lines
-        super().__init__(describe(path), find_files(path, TEXT), transform, memory)
+        how = (TEXT, memory, keep_blank_lines)
+        indexes, self._digest = index_once(files, how, lambda: self._scan(files, memory, None))
+        super().__init__(describe(path), files, indexes, memory, transform)
 
-    def _check(self, file: DataFile, line: Line) -> str:
-        return line.text
-
-    def _row(self, rows: pa.Array, row: int) -> dict[str, Any]:
-        return {"text": rows[row].as_py()}
+    def _row(self, chunk: pa.Array, row: int) -> dict[str, Any]:
+        return {"text": chunk[row].as_py()}
 
 
 class JsonLinesDataset(_LineDataset):
     """The objects of JSON Lines files, as dicts. Numbers and lists of numbers become tensors.
 
-    The arguments are those of `ParquetDataset`. Without `columns`, all objects must have the same keys.
+    The arguments are those of `ParquetDataset`. Without `columns`, a row has every key that any object has. What is
+    missing or null is `None`.
     """
 
     def __init__(
@@ -178,60 +159,90 @@ class JsonLinesDataset(_LineDataset):
         memory: int = MEMORY,
     ) -> None:
         files = find_files(path, JSON_LINES)
-        self.columns = column_list(columns) or json_columns(files)
-        self._all_columns = columns is None
-        self._types: dict[str, set[type]] = defaultdict(set)
-        super().__init__(describe(path), files, transform, memory)
+        named = column_list(columns)
 
-    def _check(self, file: DataFile, line: Line) -> str:
-        record = _parse(file, line)
-        for column in self.columns:
-            if column not in record:
-                raise self._missing_column(f"{file}, line {line.number}", column, list(record))
-            types = self._types[column]
-            types |= _leaf_types(record[column])
-            if type(None) in types:
-                raise self._null_value(f"{file}, line {line.number}", column)
-            if str in types and (int in types or float in types):
-                raise DataError(
-                    f"{file}, line {line.number}: column {column!r} holds {record[column]!r:.40}, and so has "
-                    "both text and numbers; give it one type, or leave the column out"
-                )
-        if self._all_columns and (extra := sorted(record.keys() - self.columns)):
+        def scan() -> tuple[list[FileIndex], str, dict[str, torch.dtype | None]]:
+            survey = _Survey(named)
+            return *self._scan(files, memory, survey.add), survey.dtypes(describe(path))
+
+        indexes, self._digest, self._dtypes = index_once(files, (JSON_LINES, memory, tuple(named or ())), scan)
+        self.columns = list(self._dtypes)
+        super().__init__(describe(path), files, indexes, memory, transform)
+
+    def _row(self, chunk: pa.Array, row: int) -> dict[str, Any]:
+        record = json.loads(chunk[row].as_py())
+        return {column: _value(record.get(column), dtype) for column, dtype in self._dtypes.items()}
+
+
+class _Survey:
+    """Finds the columns of JSON objects, and the type of each."""
+
+    def __init__(self, named: list[str] | None) -> None:
+        self._named = named
+        self._hashed = sorted(named) if named else None
+        self._keys: dict[str, None] = {}  # Of the first objects, for an error.
+        self._types: dict[str, set[type]] = {}
+        self._counts: Counter[tuple[str, str]] = Counter()  # Rows by column and by "text" or "numbers".
+        self._firsts: dict[tuple[str, str], tuple[str, str]] = {}  # The place and the value of the first of those.
+        self._mixed: str | None = None
+        self._rows = self._rows_since_mixed = 0
+
+    def add(self, file: DataFile, line: Line) -> str:
+        record = parse_line(file, line)
+        self._rows += 1
+        if self._named and self._rows <= _VOTERS and len(self._keys) < MAX_COLUMNS:
+            self._keys |= dict.fromkeys(record)
+        present = {column: record[column] for column in self._named if column in record} if self._named else record
+        for column, value in present.items():
+            types = _leaf_types(value)
+            self._types.setdefault(column, set()).update(types)
+            if str in types:
+                self._count(column, "text", file, line, value)
+            if int in types or float in types:
+                self._count(column, "numbers", file, line, value)
+        if len(self._types) > MAX_COLUMNS and not self._named:
             raise DataError(
-                f"{file}, line {line.number} has the column {extra[0]!r}, which the first row lacks; "
-                "add it there, or name the columns to read"
+                f"{file}, line {line.number} brings the objects' keys past the limit of {MAX_COLUMNS:,}; name the "
+                "columns to read"
             )
-        return json.dumps([record[column] for column in sorted(self.columns)], sort_keys=True)
+        if self._mixed is not None:
+            self._rows_since_mixed += 1
+            if self._rows_since_mixed > _VOTERS:
+                raise self._mixed_types(self._mixed)
+        values = {column: value for column, value in present.items() if value is not None}
+        self._hashed = self._hashed or sorted(values)
+        usual = len(values) == len(self._hashed) and all(column in values for column in self._hashed)
+        return json.dumps([values[column] for column in self._hashed] if usual else values, sort_keys=True)
 
-    def _row(self, rows: pa.Array, row: int) -> dict[str, Any]:
-        record = json.loads(rows[row].as_py())
-        return {column: _value(record[column], self._types[column]) for column in self.columns}
+    def dtypes(self, name: str) -> dict[str, torch.dtype | None]:
+        """The columns, each with the type of its tensors if it holds only numbers."""
+        if self._mixed is not None:
+            raise self._mixed_types(self._mixed)
+        if not self._rows:
+            raise DataError(f"{name} holds no rows")
+        for column in self._named or ():
+            if column not in self._types:
+                raise missing_column(name, column, list(self._keys))
+        if not self._types:
+            raise DataError(f"{name} holds only objects with no columns")
+        return {column: _dtype(self._types[column] - {type(None)}) for column in self._named or self._types}
 
+    def _count(self, column: str, kind: str, file: DataFile, line: Line, value: Any) -> None:
+        self._counts[column, kind] += 1
+        if (column, kind) not in self._firsts:
+            self._firsts[column, kind] = f"{file}, line {line.number}", f"{value!r:.40}"
+            if self._mixed is None and (column, "text") in self._firsts and (column, "numbers") in self._firsts:
+                self._mixed = column
 
-def json_columns(files: Sequence[DataFile]) -> list[str]:
-    """Return the keys of the first object."""
-    for file in files:
-        for line in read_lines(file):
-            if columns := list(_parse(file, line)):
-                return columns
-            raise DataError(f"{file}, line {line.number} is an object with no columns; remove it")
-    raise DataError(f"{describe(files)} holds no rows")
-
-
-def _parse(file: DataFile, line: Line) -> dict[str, Any]:
-    try:
-        record = json.loads(line.text)
-    except json.JSONDecodeError as error:
-        problem = f"is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
-    except (RecursionError, ValueError):
-        problem = "is nested too deeply, or has too long a number"
-    else:
-        if isinstance(record, dict):
-            return record
-        problem = f"holds {line.text.strip()!r:.40}, which is not an object"
-    whole = "; jq -c '.[]' converts a JSON array" if line.text.lstrip().startswith("[") else ""
-    raise DataError(f"{file}, line {line.number} {problem}. JSON Lines has one whole object on each line{whole}")
+    def _mixed_types(self, column: str) -> DataError:
+        seen = [kind for name, kind in self._firsts if name == column]
+        rare, usual = sorted(seen[::-1], key=lambda kind: self._counts[column, kind])  # In a tie, the later is odd.
+        (place, value), (other_place, other) = self._firsts[column, rare], self._firsts[column, usual]
+        return DataError(
+            f"{place}: column {column!r} holds {value}, and so has both text and numbers: {usual} in "
+            f"{self._counts[column, usual]:,} of the first {self._rows:,} rows, such as {other} in {other_place}. "
+            "Give it one type, or leave the column out"
+        )
 
 
 def _leaf_types(value: Any) -> set[type]:
@@ -241,14 +252,19 @@ def _leaf_types(value: Any) -> set[type]:
     return set().union(*map(_leaf_types, value)) if list in types else types
 
 
-def _value(value: Any, types: set[type]) -> Any:
-    if not types <= {bool, int, float}:
+def _dtype(types: set[type]) -> torch.dtype | None:
+    """JSON may spell 1.0 as 1, so the whole column decides the type."""
+    if not types <= _NUMBERS:
+        return None
+    return torch.float32 if float in types else torch.bool if types == {bool} else torch.int64
+
+
+def _value(value: Any, dtype: torch.dtype | None) -> Any:
+    if dtype is None or value is None:
         return value
-    # JSON may spell 1.0 as 1, so the whole column decides the type.
-    dtype = torch.bool if types == {bool} else torch.int64
-    if float in types:
-        dtype = torch.float32
+    if isinstance(value, list) and None in value and list not in map(type, value):
+        return value
     try:
         return torch.tensor(value, dtype=dtype)
-    except (ValueError, TypeError, RuntimeError):  # lists of unequal lengths, or an integer beyond 64 bits
-        return [_value(part, types) for part in value] if isinstance(value, list) else value
+    except (ValueError, TypeError, RuntimeError):  # lists of unequal lengths or with nulls, or beyond 64 bits
+        return [_value(part, dtype) for part in value] if isinstance(value, list) else value

@@ -1,43 +1,67 @@
 """Parquet files, read by row group."""
 
-import re
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+import logging
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from itertools import pairwise
+from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 import torch
-import xxhash
 
+from elastic_fsdp.data.files import arrays
 from elastic_fsdp.data.files.discover import PARQUET, DataFile, Paths, describe, find_files
-from elastic_fsdp.data.files.row_groups import MEMORY, GroupedDataset, Transform, column_list
+from elastic_fsdp.data.files.parquet_file import (
+    data_columns,
+    group_bytes,
+    leaves_of,
+    opened,
+    parquet_columns,
+    read_batches,
+    shares_prefixes,
+)
+from elastic_fsdp.data.files.row_groups import (
+    MEMORY,
+    FileIndex,
+    GroupedDataset,
+    Transform,
+    column_list,
+    index_once,
+    missing_column,
+)
 from elastic_fsdp.errors import DataError
+from elastic_fsdp.text import listing
 
-_MAX_FOOTERS = 32  # Parsed footers that a process keeps.
+__all__ = ["ParquetDataset", "parquet_columns"]
+
+_PROBES = 8  # Files of which some rows are decoded, where footers do not tell their size.
+_log = logging.getLogger("elastic_fsdp")
 
 
-class _RowGroup(NamedTuple):
-    file: DataFile
-    number: int
-    first_row: int
-    rows: int
-    nbytes: int
+class _Places(NamedTuple):
+    footer_size: int
+    numbers: Sequence[int]  # Of the row groups that have rows.
+
+
+class _Footer(NamedTuple):
+    """What one tells."""
+
+    contents: FileIndex
+    kinds: dict[str, str]  # Of all the file's columns, if it has rows.
+    opaque: bool  # Its rows may be far larger than it says.
 
 
 class ParquetDataset(GroupedDataset):
-    """The rows of Parquet files, as dicts. Numbers and lists of numbers become tensors.
+    """The rows of Parquet files, as dicts. Numbers and lists of numbers become tensors, and nulls `None`.
 
     Args:
         path: A file, a folder or a glob, local or a URL such as s3://bucket/train; or a list of those.
-        columns: The columns to read. By default all of the first file's.
+        columns: The columns to read. By default all of the first file's. In a file that lacks one, it is `None`.
         transform: Turns a row into a sample. It may draw random numbers.
-        memory: Bytes of row groups to keep in each process. Larger data is shuffled in windows of this size.
+        memory: The most bytes of rows that each process holds.
     """
 
     def __init__(
@@ -49,172 +73,162 @@ class ParquetDataset(GroupedDataset):
         memory: int = MEMORY,
     ) -> None:
         files = find_files(path, PARQUET)
-        self.columns = column_list(columns) or parquet_columns(files)
-        with ThreadPoolExecutor(16) as pool:
-            indexed = [(kinds, groups) for kinds, groups in pool.map(self._index_file, files) if groups]
-        self._groups = [group for _, groups in indexed for group in groups]
-        for (expected_kinds, _), (kinds, groups) in pairwise(indexed):
-            for column, expected, kind in zip(self.columns, expected_kinds, kinds, strict=True):
-                if kind != expected:
-                    raise DataError(
-                        f"column {column!r} holds {expected} in {self._groups[0].file}, but {kind} in "
-                        f"{groups[0].file}; write all files with one schema"
-                    )
-        self._footers: dict[DataFile, pq.FileMetaData] = {}
-        super().__init__(describe(path), self._groups, memory, transform)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_footers": {}}
+        named = column_list(columns)
+        how = (PARQUET, tuple(named or ()))
+        self.columns, indexes = index_once(files, how, lambda: _index(describe(path), files, named))
+        super().__init__(describe(path), files, indexes, memory, transform)
 
     def origin(self, index: int) -> str:
-        group, row = self._locate(index)
-        return f"{self._groups[group].file}, row {self._groups[group].first_row + row + 1}"
+        file, file_index, group, row = self._locate(index)
+        return f"{file}, row {sum(file_index.rows[:group]) + row + 1}"
 
     def content_digest(self) -> str:
         """Return a hash of every row where they fit in memory, else of the first, the middle and the last row group."""
-        count = len(self._groups)
+        count = len(self._starts) - 1
         numbers = range(count) if count <= self._window else sorted({0, count // 2, count - 1})
-        hashes: dict[str, Any] = defaultdict(xxhash.xxh3_64)
-        for number in numbers:
-            for batch in self._read(number):
-                for name in self.columns:
-                    _hash(batch[name], name, hashes)
-        return xxhash.xxh3_64_hexdigest(b"".join(hashes[name].digest() for name in sorted(hashes)))
 
-    def _index_file(self, file: DataFile) -> tuple[list[str], list[_RowGroup]]:
-        """Return the kinds of a file's columns and its row groups, from the footer alone."""
-        with _opened(file) as reader:
-            schema, footer = reader.schema_arrow, reader.metadata
-            if not footer.num_rows:
-                return [], []
-            for column in self.columns:
-                if column not in schema.names:
-                    raise self._missing_column(str(file), column, schema.names)
-                if schema.names.count(column) > 1:
-                    raise DataError(f"{file} has several columns named {column!r}; rename all but one")
-            prefixes = tuple(f"{column}." for column in self.columns)  # A nested column has several leaves.
-            leaves = [n for n in range(footer.num_columns) if f"{footer.schema.column(n).path}.".startswith(prefixes)]
-            groups = []
-            first_row = 0
-            for number in range(footer.num_row_groups):
-                metadata = footer.row_group(number)
-                chunks = [metadata.column(leaf) for leaf in leaves]
-                # Dictionary and run-length encodings can be far smaller than the values in memory.
-                nbytes = sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in chunks)
-                if metadata.num_rows:
-                    groups.append(_RowGroup(file, number, first_row, metadata.num_rows, nbytes))
-                    # The statistics of a list count empty ones as nulls, so those wait until they are read.
-                    flat = [chunk.statistics for chunk in chunks if chunk.path_in_schema in self.columns]
-                    if any(statistics and statistics.null_count for statistics in flat):
-                        self._read_columns(reader, groups[-1])
-                first_row += metadata.num_rows
-            return [_kind(schema.field(column).type) for column in self.columns], groups
+        def digest() -> str:
+            hashed = arrays.ValueHash()
+            for number in numbers:
+                for rows in self.read_group(self.group_of(self._starts[number])):
+                    for name, values in zip(self.columns, rows.columns, strict=True):  # type: ignore[attr-defined]
+                        hashed.update(name, values)
+            return hashed.hexdigest()
 
-    def _read(self, group: int) -> list[pa.RecordBatch]:
-        file = self._groups[group].file
-        with _opened(file, self._footers.get(file)) as reader:
-            if len(self._footers) > _MAX_FOOTERS:
-                self._footers.clear()
-            self._footers[file] = reader.metadata
-            return pa.table(self._read_columns(reader, self._groups[group])).to_batches()
+        return index_once([file for file, _ in self._files], ("digest", tuple(self.columns), len(numbers)), digest)
 
-    def _read_columns(self, reader: pq.ParquetFile, group: _RowGroup) -> dict[str, pa.ChunkedArray]:
-        table = reader.read_row_group(group.number, self.columns, use_threads=False)
-        if table.num_rows != group.rows:
-            raise DataError(f"{group.file} has changed since the run started; keep the data as it is")
-        columns = {}
-        for name in self.columns:
-            column = table[name]
-            columns[name] = column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
-            if (row := _first_null(columns[name])) is not None:
-                raise self._null_value(f"{group.file}, row {group.first_row + row + 1}", name)
-        return columns
+    def _read(self, file: DataFile, index: FileIndex, group: int, rows: int) -> Iterator["_Rows"]:
+        for batch in read_batches(file, index.places.numbers[group], self.columns, index.places.footer_size):
+            yield _Rows(batch.columns)
+            if (rows := rows - len(batch)) <= 0:
+                return
 
-    def _row(self, rows: pa.RecordBatch, row: int) -> dict[str, Any]:
-        return {name: _value(rows[name][row]) for name in self.columns}
+    def _row(self, chunk: "_Rows", row: int) -> dict[str, Any]:
+        return dict(zip(self.columns, chunk.row(row), strict=True))
 
 
-def parquet_columns(files: Sequence[DataFile]) -> list[str]:
-    """Return the columns of the first file that has rows, without the index that pandas adds."""
-    for file in files:
-        with _opened(file) as reader:
-            if reader.metadata.num_rows:
-                return [name for name in reader.schema_arrow.names if not re.fullmatch(r"__index_level_\d+__", name)]
-    raise DataError(f"{describe(files)} holds no rows")
+class _Rows:
+    """A chunk for the cache. A record batch would not do: what is taken from one keeps its whole dictionaries."""
+
+    def __init__(self, columns: list[pa.Array]) -> None:
+        self.columns = columns
+        self.nbytes = sum(values.get_total_buffer_size() for values in columns)
+
+    def __len__(self) -> int:
+        return len(self.columns[0])
+
+    def take(self, rows: np.ndarray) -> "_Rows":
+        return _Rows([arrays.take(values, rows) for values in self.columns])
+
+    def row(self, number: int) -> list[Any]:
+        return [convert(values[number]) for convert, values in zip(self._converters, self.columns, strict=True)]
+
+    @cached_property
+    def _converters(self) -> list[Callable[[pa.Scalar], Any]]:
+        return [_converter(values.type) for values in self.columns]
 
 
-@contextmanager
-def _opened(file: DataFile, footer: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
-    try:
-        # Without pre_buffer no Arrow thread calls back into Python, which could hang at exit or after a fork.
-        yield pq.ParquetFile(file.open(), metadata=footer, pre_buffer=False, page_checksum_verification=True)
-    except MemoryError:
-        raise
-    except (pa.ArrowException, OSError) as error:
-        reason = " ".join(str(error).split())
-        raise DataError(f"{file} cannot be read as Parquet ({reason}); replace it or leave it out") from None
+def _index(name: str, files: Sequence[DataFile], named: list[str] | None) -> tuple[list[str], list[FileIndex]]:
+    columns = named or parquet_columns(files)
+    if not columns:
+        raise DataError(f"{name} has no columns")
+    with ThreadPoolExecutor(16) as pool:
+        footers = dict(zip(files, pool.map(lambda file: _read_footer(file, columns), files), strict=True))
+    present = list(dict.fromkeys(column for footer in footers.values() for column in footer.kinds))
+    for column in columns if present else ():
+        if column not in present:
+            raise missing_column(name, column, present)
+        _check_kinds(column, {file: footer.kinds[column] for file, footer in footers.items() if column in footer.kinds})
+    if not named and (others := [repr(column) for column in present if column not in columns]):
+        _log.warning("%s: left out %s, which the first file lacks; name the columns to read", name, listing(others, 3))
+    if opaque := [file for file, footer in footers.items() if footer.opaque]:
+        probed = opaque[:: -(-len(opaque) // _PROBES)]
+        row_bytes = sum(_row_bytes(file, footers[file].contents, columns) for file in probed) / len(probed)
+        for file in opaque:
+            index = footers[file].contents
+            index = index._replace(nbytes=max(index.nbytes, int(row_bytes * sum(index.rows))))
+            footers[file] = footers[file]._replace(contents=index)
+    return columns, [footers[file].contents for file in files]
 
 
-def _is_list(kind: pa.DataType) -> bool:
-    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+def _read_footer(file: DataFile, columns: list[str]) -> _Footer:
+    with opened(file) as reader:
+        schema, footer = reader.schema_arrow, reader.metadata
+        leaves = leaves_of(footer, columns)
+        numbers, rows, weights = array("q"), array("q"), []
+        nbytes, opaque = 0, False
+        for number in range(footer.num_row_groups if footer.num_rows else 0):
+            group = footer.row_group(number)
+            if group.num_rows > 0:
+                chunks = {leaf: group.column(leaf) for leaf in leaves}
+                nbytes += group_bytes(file, footer, number, chunks)
+                opaque = opaque or any(map(shares_prefixes, chunks.values()))
+                numbers.append(number)
+                rows.append(group.num_rows)
+                weights.append(sum(max(c.total_uncompressed_size, 4 * c.num_values) for c in chunks.values()))
+        names = [*data_columns(schema), *(column for column in columns if column in schema.names)] if rows else []
+    for column in columns if rows else ():
+        if len(schema.get_all_field_indices(column)) > 1:
+            raise DataError(f"{file} has several columns named {column!r}; rename all but one")
+    kinds = {name: arrays.kind_of(schema.field(name).type) if name in columns else "" for name in names}
+    places = _Places(footer.serialized_size, numbers)
+    return _Footer(FileIndex(rows, places, sum(weights), max(weights, default=0), nbytes, file.version), kinds, opaque)
 
 
-def _dtype(kind: pa.DataType) -> type | None:
-    """Return the type that models and losses take for numbers of this kind, or None if it is no number."""
-    if pa.types.is_floating(kind) or pa.types.is_decimal(kind):
-        return np.float32
-    if pa.types.is_integer(kind):
-        return np.uint8 if pa.types.is_uint8(kind) else np.int64
-    return np.bool_ if pa.types.is_boolean(kind) else None
+def _check_kinds(column: str, kinds: dict[DataFile, str]) -> None:
+    """Refuse a column whose type differs between files, and name first a file of the rarer type."""
+    files: dict[str, list[DataFile]] = {}
+    for file, kind in kinds.items():
+        files.setdefault(kind, []).append(file)
+    # A writer that saw only nulls, or only empty lists, could not know the type.
+    known = [
+        kind
+        for kind in files
+        if not (kind.endswith("null") and any(other != kind and other.startswith(kind[:-4]) for other in files))
+    ]
+    if len(known) > 1:
+        usual, *_, rare = sorted(known, key=lambda kind: -len(files[kind]))
+        raise DataError(
+            f"column {column!r} holds {rare} in {files[rare][0]}, but {usual} in {files[usual][0]}; write all files "
+            "with one schema"
+        )
 
 
-def _kind(kind: pa.DataType) -> str:
-    """Name a type, with one name for all types that give the same samples."""
-    if _is_list(kind):
-        return f"lists of {_kind(kind.value_type)}"
-    if pa.types.is_dictionary(kind):
-        return _kind(kind.value_type)
-    if _dtype(kind):
-        return "floats" if _dtype(kind) is np.float32 else "integers"
-    return "structs" if pa.types.is_struct(kind) else re.sub("large_|_view", "", str(kind))
+def _row_bytes(file: DataFile, index: FileIndex, columns: list[str]) -> float:
+    batches = list(islice(read_batches(file, index.places.numbers[0], columns, index.places.footer_size), 2))
+    return sum(batch.nbytes for batch in batches) / sum(map(len, batches))
 
 
-def _first_null(values: pa.ChunkedArray) -> int | None:
-    if values.null_count:
-        return int(np.argmax(values.is_null().to_numpy()))
-    if _is_list(values.type) and (item := _first_null(pc.list_flatten(values))) is not None:
-        return int(np.searchsorted(pc.list_value_length(values).to_numpy().cumsum(), item, side="right"))
-    return None
+def _converter(kind: pa.DataType) -> Callable[[pa.Scalar], Any]:
+    """Return what turns a value of this type into its part of a sample."""
+    convert: Callable[[pa.Scalar], Any]
+    if isinstance(kind, pa.BaseExtensionType):
+        inner = _converter(kind.storage_type)
 
+        def convert(scalar: pa.Scalar) -> Any:
+            return inner(scalar.value)
 
-def _value(scalar: pa.Scalar) -> Any:
-    if isinstance(scalar, pa.ExtensionScalar):
-        return _value(scalar.value)
-    if dtype := _dtype(scalar.type):
-        return torch.from_numpy(np.array(scalar.as_py(), dtype))
-    if not _is_list(scalar.type):
-        return scalar.as_py()
-    if dtype := _dtype(scalar.type.value_type):
-        # astype copies, so a transform that works in place cannot change the rows that are kept.
-        return torch.from_numpy(scalar.values.to_numpy(zero_copy_only=False).astype(dtype))
-    parts = [_value(part) for part in scalar.values]
-    regular = parts and all(isinstance(part, torch.Tensor) and part.shape == parts[0].shape for part in parts)
-    return torch.stack(parts) if regular else parts
+    elif dtype := arrays.number_type(kind):
 
+        def convert(scalar: pa.Scalar) -> Any:
+            return torch.from_numpy(np.array(scalar.as_py(), dtype))
 
-def _hash(values: pa.Array, name: str, hashes: dict[str, Any]) -> None:
-    """Feed one hash for each level of nesting, so that the result does not depend on the row groups."""
-    if _is_list(values.type):
-        _hash(pc.list_value_length(values), f"{name}/lengths", hashes)
-        _hash(values.flatten(), f"{name}/items", hashes)
-    elif dtype := _dtype(values.type):
-        hashes[name].update(values.to_numpy(zero_copy_only=False).astype(dtype))
-    elif _kind(values.type) in ("string", "binary"):
-        wide = values.cast(pa.large_binary())
-        _, offsets, data = wide.buffers()
-        edges = np.frombuffer(offsets, np.int64, len(wide) + 1, 8 * wide.offset)
-        hashes[f"{name}/lengths"].update(np.diff(edges))
-        hashes[name].update(memoryview(data or b"")[edges[0] : edges[-1]])
-    elif pa.types.is_struct(values.type):
-        for field, part in zip(values.type, values.flatten(), strict=True):
-            _hash(part.drop_null(), f"{name}/{field.name}", hashes)
+    elif not arrays.is_list(kind):
+        return lambda scalar: scalar.as_py()
+    elif dtype := arrays.number_type(kind.value_type):
+
+        def convert(scalar: pa.Scalar) -> Any:
+            if (values := scalar.values).null_count:
+                return values.to_pylist()
+            # astype copies, so a transform that works in place cannot change the rows that are kept.
+            return torch.from_numpy(values.to_numpy(zero_copy_only=False).astype(dtype))
+
+    else:
+        inner = _converter(kind.value_type)
+
+        def convert(scalar: pa.Scalar) -> Any:
+            parts = list(map(inner, scalar.values))
+            regular = parts and all(isinstance(part, torch.Tensor) and part.shape == parts[0].shape for part in parts)
+            return torch.stack(parts) if regular else parts
+
+    return lambda scalar: convert(scalar) if scalar.is_valid else None

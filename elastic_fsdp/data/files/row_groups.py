@@ -1,70 +1,92 @@
-"""What the datasets over files share: rows are read a group at a time, and a window of groups is kept."""
+"""What the datasets over files share: an index of their groups of rows, which a job makes once, and the cache."""
 
 import operator
 from abc import ABC, abstractmethod
+from array import array
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Sequence
-from itertools import accumulate, groupby
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import xxhash
 
+from elastic_fsdp.data import terms
 from elastic_fsdp.data.cache import Chunk, GroupCache
-from elastic_fsdp.data.files.data_file import file_parts
+from elastic_fsdp.data.files.data_file import DataFile, file_parts
 from elastic_fsdp.data.groups import Groups
 from elastic_fsdp.errors import DataError
 
 MEMORY = 256 << 20  # Bytes of rows that each process keeps, by default.
 _THREADS = 4
 Transform = Callable[[dict[str, Any]], Any]
+T = TypeVar("T")
+
+
+class FileIndex(NamedTuple):
+    """One file's groups. It travels to every worker, so it has a few numbers for each."""
+
+    rows: Sequence[int]
+    places: Any  # What the dataset needs to read them.
+    # A group's weight is what the first release took for its bytes. It shapes stored runs, so it must not change.
+    weight: int
+    max_weight: int
+    nbytes: int  # About what the rows really take in memory.
+    version: str
 
 
 class GroupedDataset(ABC):
     """A map-style dataset of dicts. It pickles as its index, without the rows that it has read."""
 
-    def __init__(self, name: str, groups: Sequence[Any], memory: int, transform: Transform | None) -> None:
-        """Each of `groups` has its number of `rows`, and the `nbytes` that they take in memory."""
-        sizes = [group.rows for group in groups]
-        nbytes = [group.nbytes for group in groups]
-        if not sum(sizes):
+    def __init__(
+        self,
+        name: str,
+        files: Sequence[DataFile],
+        indexes: Sequence[FileIndex],
+        memory: int,
+        transform: Transform | None,
+    ) -> None:
+        sizes = tuple(rows for index in indexes for rows in index.rows)
+        if not sizes:
             raise DataError(f"{name} holds no rows")
-        # The window shapes the shuffle of stored runs, so this rule must not change.
-        self._window = len(sizes) if sum(nbytes) <= memory else max(2, memory // max(nbytes))
-        self._cache = GroupCache(name, self, memory=memory, row_bytes=sum(nbytes) / sum(sizes), threads=_THREADS)
-        files = [(file, sum(group.rows for group in part)) for file, part in groupby(groups, lambda group: group.file)]
-        self.sample_groups = Groups(
-            length=sum(sizes),
-            sizes=tuple(sizes),
-            window=self._window,
-            nbytes=sum(nbytes),
-            files=file_parts(files),
-            cache=self._cache,
-        )
         self._name = name
         self._transform = transform
-        self._starts = [0, *accumulate(sizes)]
+        self._files = list(zip(files, indexes, strict=True))
+        self._first_groups = [0, *accumulate(len(index.rows) for index in indexes)]
+        self._starts = array("q", [0, *accumulate(sizes)])
+        # The window shapes the shuffle of stored runs, so this rule must not change.
+        fits = sum(index.weight for index in indexes) <= memory
+        self._window = len(sizes) if fits else max(2, memory // max(index.max_weight for index in indexes))
+        nbytes = sum(index.nbytes for index in indexes)
+        self._cache = GroupCache(name, self, memory=memory, row_bytes=nbytes / len(self), threads=_THREADS)
+        parts = file_parts(((file, sum(index.rows)) for file, index in self._files), [i.version for i in indexes])
+        self.sample_groups = Groups(
+            length=len(self), sizes=sizes, window=self._window, nbytes=nbytes, files=parts, cache=self._cache
+        )
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Any:
-        group, row = self._locate(index)
-        sample = self._row(*self._cache.get(self._starts[group] + row))
+        sample = self._row(*self._cache.get(self._checked(index)))
         return self._transform(sample) if self._transform else sample
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._name!r})"
 
     def group_of(self, index: int) -> range:
-        group, _ = self._locate(index)
-        return range(*self._starts[group : group + 2])
+        group = bisect_right(self._starts, index) - 1
+        return range(self._starts[group], self._starts[group + 1])
 
-    def read_group(self, rows: range) -> Iterable[Chunk]:
+    def read_group(self, rows: range) -> Iterator[Chunk]:
+        file, index, group, _ = self._locate(rows.start)
         missing = len(rows)
-        for chunk in self._read(self._locate(rows.start)[0]):
-            yield chunk if len(chunk) <= missing else chunk.take(np.arange(missing))
-            if (missing := missing - len(chunk)) <= 0:
-                return
+        for chunk in self._read(file, index, group, missing):
+            if missing > 0:
+                yield chunk if len(chunk) <= missing else chunk.take(np.arange(missing))
+            missing -= len(chunk)
+        if missing > 0:
+            raise file.changed()
 
     @abstractmethod
     def content_digest(self) -> str:
@@ -75,28 +97,34 @@ class GroupedDataset(ABC):
         """Return the file and the row in it that a sample comes from, for error messages."""
 
     @abstractmethod
-    def _read(self, group: int) -> Iterable[Chunk]: ...
+    def _read(self, file: DataFile, index: FileIndex, group: int, rows: int) -> Iterable[Chunk]:
+        """Read at least the first `rows` of one of a file's groups."""
 
     @abstractmethod
-    def _row(self, rows: Any, row: int) -> dict[str, Any]: ...
+    def _row(self, chunk: Any, row: int) -> dict[str, Any]: ...
 
-    def _locate(self, index: int) -> tuple[int, int]:
-        """Return the group of a sample, and its row within that."""
-        index = operator.index(index)
-        if not -len(self) <= index < len(self):
-            raise IndexError(f"index {index} is outside the {len(self)} rows of {self._name}")
-        index %= len(self)
+    def _checked(self, index: int) -> int:
+        index, length = operator.index(index), self._starts[-1]
+        if not -length <= index < length:
+            raise IndexError(f"index {index} is outside the {length} rows of {self._name}")
+        return index % length
+
+    def _locate(self, index: int) -> tuple[DataFile, FileIndex, int, int]:
+        """Return the file of a sample, the file's index, the group within the file, and the row within the group."""
+        index = self._checked(index)
         group = bisect_right(self._starts, index) - 1
-        return group, index - self._starts[group]
+        file = bisect_right(self._first_groups, group) - 1
+        return *self._files[file], group - self._first_groups[file], index - self._starts[group]
 
-    @staticmethod
-    def _missing_column(place: str, column: str, present: Sequence[str]) -> DataError:
-        names = ", ".join(map(repr, present[:20])) or "none"
-        return DataError(f"{place} has no column {column!r}; its columns are {names}")
 
-    @staticmethod
-    def _null_value(place: str, name: str) -> DataError:
-        return DataError(f"{place} has a null in column {name!r}; remove or fill such rows, or leave the column out")
+def index_once(files: Sequence[DataFile], how: Hashable, build: Callable[[], T]) -> T:
+    """What `build` gave on the driver for these versions of the files, where a recipe's factory is running."""
+    return terms.once(("index", xxhash.xxh3_128_hexdigest(ascii(files).encode()), how), build)
+
+
+def missing_column(name: str, column: str, present: Sequence[str]) -> DataError:
+    names = ", ".join(map(repr, present[:20])) or "none"
+    return DataError(f"{name} has no column {column!r}; its columns are {names}")
 
 
 def column_list(columns: str | Sequence[str] | None) -> list[str] | None:
