@@ -58,12 +58,15 @@ def _windows(files: Sequence[TokenFile]) -> Iterator[tuple[TokenFile, int, int]]
 
 
 def _check_dtype(file: TokenFile, start: int, tokens: np.ndarray) -> None:
-    """Notice the ids of a bare file that are read as half or twice as wide as they are."""
+    """Notice the ids of a bare file that are read as wider or narrower than they are."""
     if int(tokens.max()) >= _IMPLAUSIBLE_ID:
         raise file.wrong_id(start + int(tokens.argmax()), int(tokens.max()), None)
-    low, high = tokens[start % 2 :: 2], tokens[1 - start % 2 :: 2]
-    if len(high) >= 64 and 0 <= high.min() <= high.max() < _HIGH_HALF and np.mean(low >= _HIGH_HALF) > 0.5:
-        raise DataError(
-            f"{file.data} does not seem to hold {file.dtype}: read so, every second id is {high.max()} or less, as "
-            f"in the upper halves of wider ids; give the dtype that it was written with"
-        )
+    for parts in (2, 4):  # That a wider id is read as.
+        wide = tokens[-start % parts :]
+        wide = wide[: len(wide) // parts * parts].reshape(-1, parts)
+        upper = wide[:, 1:]
+        if len(wide) >= 64 and 0 <= upper.min() <= upper.max() < _HIGH_HALF <= np.median(wide[:, 0]):
+            raise DataError(
+                f"{file.data} does not seem to hold {file.dtype}: read so, only one id in {parts} is above "
+                f"{upper.max()}, as if wider ids were cut into parts; give the dtype that it was written with"
+            )
