@@ -90,17 +90,17 @@ class Folder:
                 f"{self._name} lacks what the workers stored for {self.tasks[unfinished[0]]}; give an --output that "
                 "all nodes share, such as a bucket, and run one command on it at a time"
             )
-        names = [name for piece, receipt in self.receipts.items() for name in receipt.sizes(piece)]
-        if not names:
+        sizes = {name: size for piece, receipt in self.receipts.items() for name, size in receipt.sizes(piece).items()}
+        if not sizes:
             raise DataError("the data holds no text: every row is empty or missing; check --column")
         if self._storage.is_local:  # Only there does a killed writer leave anything behind.
             for upload in self._storage.uploads():
                 self._storage.abort(upload)
         self._plan.published, self._plan.bad = len(self._plan.pieces), []
         self._write_plan()
-        self._describe([name for name in names if name.endswith(".bin")])
+        self._describe(sizes)
 
-    def _describe(self, files: list[str] | None) -> None:
+    def _describe(self, files: dict[str, int] | None) -> None:
         identity = self._description.tokenizer if self._description else self._job.tokenizer.identity
         description = Description(
             tokenizer=identity,

@@ -30,7 +30,7 @@ _FORMATS = {
     **dict.fromkeys(["txt", "text", "md", "rst"], TEXT),
 }
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2)$")
-_HASHED_WHOLE = 256 << 20  # Bytes of the smallest local files of a path. The others are only sampled.
+_HASHED_WHOLE = 256 << 20  # Bytes of the smallest local files of a dataset. The others are only sampled.
 _SAMPLE = 8 << 10  # Bytes at each of a file's start, middle and end.
 _PIECE = 1 << 20
 _NODE_LOCAL = {"apfs", "btrfs", "erofs", "ext3", "ext4", "f2fs", "overlay", "squashfs", "tmpfs", "xfs", "zfs"}
@@ -134,12 +134,12 @@ class DataFile:
         return not written and _hash(found, whole=False) == self.sample_hash
 
 
-def pin(files: Sequence[DataFile]) -> list[DataFile]:
-    """Give local files, as they were just listed, what tells a copy of each from another version."""
+def pin(files: Sequence[DataFile], paths: int = 1) -> list[DataFile]:
+    """Give local files, as they were just listed for one of so many `paths`, what tells a copy from another version."""
     volumes = {folder: _volume(folder) for folder in {file.folder for file in files} if Storage(folder).is_local}
     if not volumes:
         return list(files)
-    small, left = set(), _HASHED_WHOLE
+    small, left = set(), _HASHED_WHOLE // paths
     for file in sorted(files, key=lambda file: file.size):
         if (left := left - file.size) >= 0:
             small.add(file)

@@ -4,10 +4,8 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-
-import xxhash
 
 from elastic_fsdp.data import terms
 from elastic_fsdp.data.files.data_file import JSON_LINES, PARQUET, TEXT, DataFile, pin
@@ -26,43 +24,40 @@ _MAX_LOOKUPS = 4  # More objects than this are found by a listing.
 _log = logging.getLogger("elastic_fsdp")
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str] | DataFile]
-_Choose = Callable[[str, list[DataFile]], list[DataFile]]
 
 
 def find_files(paths: Paths, wanted: str | None = None) -> list[DataFile]:
     """Return the files with data of one format, sorted by name within each path."""
-    files = _gather(paths, wanted, lambda path, found: _select(path, [file for file in found if file.size], wanted))
+    given = [paths] if isinstance(paths, str | os.PathLike) else paths
+    files: list[DataFile] = []
+    for path in given:
+        files += [path] if isinstance(path, DataFile) else _find(os.fspath(path), wanted, len(given))
     if not files:
         raise DataError(f"{describe(paths)} holds no data: there are no files, or only empty ones")
     return files
 
 
-def list_files(paths: Paths, extensions: Sequence[str]) -> list[DataFile]:
-    """Return the files whose names end in one of `extensions`, such as ".bin", sorted by name within each path.
+def list_files(path: str | DataFile, extensions: Sequence[str]) -> list[DataFile]:
+    """Return the files whose names end in one of `extensions`, such as ".bin", sorted by name.
 
-    Empty files are among them, and so is a file of any name that a path names by itself. There may be none.
+    Empty files are among them, and so is a file of any name that the path names by itself. There may be none.
+    They are those of this moment: whoever goes on to read them must `pin` them, within `terms.once`.
     """
-
-    def choose(path: str, found: list[DataFile]) -> list[DataFile]:
-        named = len(found) == 1 and os.path.basename(path) == found[0].name
-        return [file for file in found if named or file.name.lower().endswith(tuple(extensions))]
-
-    return _gather(paths, tuple(extensions), choose)
+    if isinstance(path, DataFile):
+        return [path]
+    if not (found := _list(path)):
+        raise _nothing_at(path)
+    named = len(found) == 1 and os.path.basename(path) == found[0].name
+    return [file for file in found if named or file.name.lower().endswith(tuple(extensions))]
 
 
 def files_beside(files: Sequence[DataFile], name_of: Callable[[str], str]) -> list[DataFile | None]:
-    """Return for each file the one that is called `name_of(file.name)` in its `folder`, or None if there is none."""
-    wanted = [(file.folder, name_of(file.name)) for file in files]
-
-    def find() -> dict[tuple[str, str], DataFile]:
-        names: dict[str, set[str]] = {}
-        for folder, name in wanted:
-            names.setdefault(folder, set()).add(name)
-        found = pin([file for folder in names for file in _look_up(folder, sorted(names[folder]))])
-        return {(file.folder, file.name): file for file in found}
-
-    found = terms.once(("files beside", xxhash.xxh3_64_hexdigest(ascii(wanted).encode())), find)
-    return [found.get(place) for place in wanted]
+    """Like `list_files`: for each file the one that is called `name_of(file.name)` in its `folder`, or None."""
+    names: dict[str, set[str]] = {}
+    for file in files:
+        names.setdefault(file.folder, set()).add(name_of(file.name))
+    found = {(folder, file.name): file for folder in names for file in _look_up(folder, sorted(names[folder]))}
+    return [found.get((file.folder, name_of(file.name))) for file in files]
 
 
 def describe(paths: Paths) -> str:
@@ -71,27 +66,28 @@ def describe(paths: Paths) -> str:
     return listing((redact(str(path)) for path in paths), 3) or "the list of paths"
 
 
-def _gather(paths: Paths, purpose: Hashable, choose: _Choose) -> list[DataFile]:
-    files: list[DataFile] = []
-    for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        files += [path] if isinstance(path, DataFile) else _find(os.fspath(path), purpose, choose)
-    return files
-
-
-def _find(path: str, purpose: Hashable, choose: _Choose) -> list[DataFile]:
-    """Return the files that the job found when it first looked, each of which must still be as it was."""
+def _list(path: str) -> list[DataFile]:
     if not path.strip():
         raise DataError("the path of the data is empty; give a file, a folder or a glob")
     place = anchor(path.removeprefix("file://"))
-    found = _list_remote(place.rstrip("/")) if "://" in place else _list_local(place)
+    return _list_remote(place.rstrip("/")) if "://" in place else _list_local(place)
+
+
+def _nothing_at(path: str) -> DataError:
+    return DataError(f"no data was found at {redact(path)}; give an existing file, a folder or a glob")
+
+
+def _find(path: str, wanted: str | None, paths: int) -> list[DataFile]:
+    """Return the files that the job found when it first looked, each of which must still be as it was."""
+    found = _list(path)
 
     def settle() -> tuple[list[DataFile], set[str]]:
         if not found:
-            raise DataError(f"no data was found at {redact(path)}; give an existing file, a folder or a glob")
-        files = pin(choose(redact(path), found))
+            raise _nothing_at(path)
+        files = pin(_select(redact(path), [file for file in found if file.size], wanted), paths)
         return files, {file.name for file in found if file.size} - {file.name for file in files}
 
-    files, left_out = terms.once(("files", place, purpose), settle)
+    files, left_out = terms.once(("files", anchor(path.removeprefix("file://")), wanted), settle)
     now = {file.name: file for file in found}
     for file in files:
         file.check(now.pop(file.name, None))

@@ -14,7 +14,7 @@ from elastic_fsdp.data import terms
 from elastic_fsdp.data.cache import GroupCache
 from elastic_fsdp.data.files.data_file import DataFile, file_parts
 from elastic_fsdp.data.files.discover import Paths, describe
-from elastic_fsdp.data.groups import Groups
+from elastic_fsdp.data.groups import FilePart, Groups
 from elastic_fsdp.data.token_files.description import TokenizerIdentity
 from elastic_fsdp.data.token_files.find import find_token_files
 from elastic_fsdp.data.token_files.formats import TokenFile
@@ -57,19 +57,15 @@ class TokenDataset:
         stored = None if dtype is None else _integer_type(dtype)
         self._name = describe(paths)
         key = "token files", *(anchor(each) if isinstance(each, str) else each for each in named), str(stored), seq_len
-        self._files, self.tokenizer, self._survey = terms.once(key, lambda: self._open(named, stored))
+        self._files, parts, self.tokenizer, self._survey = terms.once(key, lambda: self._open(named, stored))
         self._reader = SampleReader(self._files, self.seq_len)
         sample_bytes = self._reader.sample_bytes
         self._cache = GroupCache(self._name, self._reader, memory=_MEMORY, row_bytes=sample_bytes, threads=_THREADS)
-        parts = file_parts((file.data, file.samples(self.seq_len)) for file in self._files)
         self.sample_groups = Groups(
             length=len(self),
             sizes=max(1, min(len(self) // _BLOCKS, _BLOCK_TOKENS // self.seq_len)),
             nbytes=len(self) * sample_bytes,
-            files=tuple(
-                part._replace(version=part.version + file.index.file.version) if file.index else part
-                for part, file in zip(parts, self._files, strict=True)
-            ),
+            files=parts,
             cache=self._cache,
         )
 
@@ -104,7 +100,7 @@ class TokenDataset:
 
     def _open(
         self, paths: Sequence[str | DataFile], dtype: np.dtype | None
-    ) -> tuple[list[TokenFile], TokenizerIdentity | None, Survey]:
+    ) -> tuple[list[TokenFile], tuple[FilePart, ...], TokenizerIdentity | None, Survey]:
         found, tokenizer = find_token_files(paths, dtype)
         if not found:
             raise DataError("the list of paths is empty; give a file, a folder or a glob")
@@ -126,7 +122,9 @@ class TokenDataset:
                 f"{self._name}: {left_over:,} of {total:,} tokens ({left_over / total:.0%}) are left over at the ends "
                 "of the files, since a sample never spans two; write larger files, or lower seq_len"
             )
-        return files, tokenizer, survey(files)
+        versions = [file.data.version + (file.index.file.version if file.index else "") for file in files]
+        parts = file_parts(((file.data, file.samples(self.seq_len)) for file in files), versions)
+        return files, parts, tokenizer, survey(files)
 
     def _checked(self, index: int) -> int:
         index = operator.index(index)

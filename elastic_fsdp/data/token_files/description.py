@@ -5,6 +5,8 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
+import numpy as np
+
 from elastic_fsdp.errors import DataError, ObjectMissing
 from elastic_fsdp.storage import Storage, redact
 
@@ -67,7 +69,8 @@ class Description:
     tokenizer: TokenizerIdentity
     dtype: str  # NumPy's name, such as "uint16".
     finished: bool
-    files: list[str] | None = None  # The finished `.bin` files. Any others in the folder are still being added.
+    # The bytes of each finished `.bin` and `.idx`, with one sequence for each document. Others are still being added.
+    files: dict[str, int] | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # The preparation's own, in JSON's types.
 
     def to_bytes(self) -> bytes:
@@ -84,11 +87,12 @@ class Description:
                 raise DataError(f"{place} has version {stored['version']!r:.20} of its format; upgrade elastic_fsdp")
             identity = stored["tokenizer"]
             end = None if identity["end"] is None else int(identity["end"])
+            files = stored["files"]
             return cls(
                 tokenizer=TokenizerIdentity(str(identity["name"]), str(identity["digest"]), int(identity["size"]), end),
-                dtype=str(stored["dtype"]),
+                dtype=np.iinfo(str(stored["dtype"])).dtype.name,
                 finished=stored["finished"] is True,
-                files=None if stored.get("files") is None else list(map(str, stored["files"])),
+                files=None if files is None else {name: int(size) for name, size in dict(files).items()},
                 settings=dict(stored["settings"]),
             )
         except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:

@@ -32,6 +32,11 @@ class Index:
         return np.frombuffer(read(place, (stop - start) * dtype.itemsize), dtype).astype(np.int64)
 
 
+def prepared_index(file: DataFile, data: DataFile, dtype: np.dtype) -> Index:
+    """That of a pair whose sizes are those which its preparation has noted. It reads nothing."""
+    return Index(file, dtype, data.size // dtype.itemsize, (file.size - HEADER.size - 8) // 20, 0)
+
+
 def open_index(file: DataFile, data: DataFile, head: bytearray) -> Index:
     """Check the index against the size of its `data`. `head` is its start, or all of it, which is then kept."""
     if not MAGIC.startswith(head[: len(MAGIC)]):

@@ -3,16 +3,17 @@
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
-from elastic_fsdp.data.files.data_file import DataFile
+from elastic_fsdp.data.files.data_file import DataFile, pin
 from elastic_fsdp.data.files.discover import describe, files_beside, list_files
 from elastic_fsdp.data.token_files.description import NAME, Description, TokenizerIdentity, read_description
+from elastic_fsdp.data.token_files.documents import prepared_index
 from elastic_fsdp.data.token_files.formats import TokenFile, open_alone, open_indexed
 from elastic_fsdp.errors import DataError
 from elastic_fsdp.storage import Storage, redact
@@ -24,45 +25,58 @@ _PARTNERS = {".bin": ".idx", ".idx": ".bin"}
 _log = logging.getLogger("elastic_fsdp")
 
 
-@dataclass(frozen=True)
-class _Pair:
-    data: DataFile
-    index: DataFile | None
-
-
 def find_token_files(
     paths: Sequence[str | DataFile], dtype: np.dtype | None
 ) -> tuple[list[TokenFile], TokenizerIdentity | None]:
     """Open the files, sorted by name within each path, and return them with their tokenizer if that is known."""
     with ThreadPoolExecutor(THREADS) as pool:
-        listed = [_list(path) for path in paths]
+        listed = list(pool.map(_list, paths))
         folders = list(dict.fromkeys(_folder(file) for files in listed for file in files))
         read = pool.map(lambda folder: read_description(Storage(folder)), folders)
         described = {folder: found for folder, found in zip(folders, read, strict=True) if found}
         tokenizer = _one_tokenizer(described)
-        pairs = []
+        listed = [_finished(files, described) for files in listed]
         for path, files in zip(paths, listed, strict=True):
-            if not (finished := _finished(files, described)):
+            if not files:
                 raise DataError(
                     f"{describe([path])} holds no token files (.bin or .npy); `python -m elastic_fsdp.prepare` makes "
                     "them from text, JSON Lines or Parquet"
                 )
-            pairs += _pair(finished, described)
-        whole = sum(pair.index.size for pair in pairs if pair.index) <= _WHOLE_INDEXES
+        listed = _with_partners(listed)
+        indexed = {_folder(file) for files in listed for file in files if _is(file, ".idx")} | described.keys()
+        pairs = [pair for files in listed for pair in _pairs(files, indexed)]
+        used = list({file for pair in pairs for file in pair if file})
+        pinned = dict(zip(used, pin(used), strict=True))
+        whole = sum(index.size for _, index in pairs if index) <= _WHOLE_INDEXES
 
-        def open_file(pair: _Pair) -> TokenFile:
-            file = open_indexed(pair.data, pair.index, whole=whole) if pair.index else open_alone(pair.data, dtype)
+        def open_file(data: DataFile, index: DataFile | None) -> TokenFile:
+            if index:
+                file = _open_pair(pinned[data], pinned[index], described.get(_folder(data)), whole=whole)
+            else:
+                file = open_alone(pinned[data], dtype)
             if dtype is not None and file.dtype.name != dtype.name:
-                source = "index" if file.index else "header"
-                raise DataError(f"{file.data} holds {file.dtype.name} by its {source}, not {dtype}; leave dtype out")
+                source = "index" if index else "header"
+                raise DataError(f"{data} holds {file.dtype.name} by its {source}, not {dtype}; leave dtype out")
             return file
 
-        return list(pool.map(open_file, pairs)), tokenizer
+        return list(pool.map(lambda pair: open_file(*pair), pairs)), tokenizer
+
+
+def _open_pair(data: DataFile, index: DataFile, description: Description | None, *, whole: bool) -> TokenFile:
+    if not description or not (sizes := description.files):
+        return open_indexed(data, index, whole=whole)
+    if other := next((file for file in (data, index) if file.size != sizes.get(_base(file))), None):
+        open_indexed(data, index, whole=False)  # It may be able to say more.
+        raise DataError(f"{other} is not the file that was prepared: {NAME} gives it another size; copy it again")
+    if whole:
+        return open_indexed(data, index, whole=True)
+    known = prepared_index(index, data, np.dtype(description.dtype))
+    return TokenFile(data, known.dtype, known.tokens, index=known)
 
 
 def _list(path: str | DataFile) -> list[DataFile]:
     try:
-        found = list_files([path], (".bin", ".idx", ".npy", NAME))
+        found = list_files(path, (".bin", ".idx", ".npy", NAME))
     except DataError:
         for extension in _PARTNERS:  # Megatron names a pair by what its two names share.
             with suppress(DataError):
@@ -119,7 +133,7 @@ def _finished(files: list[DataFile], described: dict[str, Description]) -> list[
             storage = Storage(folder)
             if lost := next((name for name in finished if name not in names and not storage.exists(name)), None):
                 raise DataError(f"{redact(folder)}/{lost} is missing, though {NAME} lists it; copy it again")
-        if others := names - {NAME, *finished, *map(_partner, finished)}:
+        if others := {name for name in names if name not in finished} - {NAME}:
             _log.warning(
                 "%s: left out files that its %s does not list: %s. A preparation may still be adding them; token "
                 "files from elsewhere need a folder of their own",
@@ -129,24 +143,33 @@ def _finished(files: list[DataFile], described: dict[str, Description]) -> list[
     return [file for file in files if _base(file) != NAME and file not in unlisted]
 
 
-def _pair(files: list[DataFile], described: dict[str, Description]) -> list[_Pair]:
-    """Give each `.bin` its index, also where the path has named only one of the two."""
+def _with_partners(listed: list[list[DataFile]]) -> list[list[DataFile]]:
+    """Add to each path's files the other half of each pair, where there is one, and sort them."""
+    singles = []
+    for files in listed:
+        names = {file.name for file in files}
+        halves = [file for file in files if _is(file, ".bin") or _is(file, ".idx")]
+        singles.append([file for file in halves if _partner(file.name) not in names])
+    partners = iter(files_beside([file for files in singles for file in files], _partner))
+    return [
+        sorted([*files, *filter(None, islice(partners, len(single)))], key=lambda file: file.name)
+        for files, single in zip(listed, singles, strict=True)
+    ]
+
+
+def _pairs(files: list[DataFile], indexed: set[str]) -> Iterator[tuple[DataFile, DataFile | None]]:
+    """The files of one path that hold tokens, each with its index, which a `.bin` in an `indexed` folder needs."""
     by_name = {file.name: file for file in files}
-    single = [file for file in files if (_is(file, ".bin") or _is(file, ".idx")) and _partner(file.name) not in by_name]
-    for file, partner in zip(single, files_beside(single, _partner), strict=True):
-        if partner:
-            by_name[partner.name] = partner
-        elif _is(file, ".idx"):
-            raise DataError(f"{file} has no {_partner(_base(file))} beside it; copy that too, or remove the index")
-    indexed = {_folder(file) for file in by_name.values() if _is(file, ".idx")} | described.keys()
-    pairs = []
-    for name, file in sorted(by_name.items()):
-        index = by_name.get(_partner(name)) if _is(file, ".bin") else None
-        if _is(file, ".bin") and not index and _folder(file) in indexed:
-            raise DataError(
-                f"{file} has no {_partner(_base(file))} beside it, unlike the other files of its folder; copy that "
-                "too, or if the file is bare token ids, give it as a path of its own, with its dtype"
-            )
-        if not _is(file, ".idx"):
-            pairs.append(_Pair(file, index))
-    return pairs
+    for file in files:
+        if _is(file, ".idx"):
+            if _partner(file.name) not in by_name:
+                raise DataError(f"{file} has no {_partner(_base(file))} beside it; copy that too, or remove the index")
+        elif _is(file, ".bin") and _folder(file) in indexed:
+            if _partner(file.name) not in by_name:
+                raise DataError(
+                    f"{file} has no {_partner(_base(file))} beside it, unlike the other files of its folder; copy "
+                    "that too, or if the file is bare token ids, give it a folder of its own, and its dtype"
+                )
+            yield file, by_name[_partner(file.name)]
+        else:
+            yield file, None

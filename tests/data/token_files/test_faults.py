@@ -35,7 +35,7 @@ def overwrite(path, place, value, dtype):
 def prepared(folder, names=("a", "b"), tokenizer=GPT2, finished=True):
     for name in names:
         write_megatron(folder / name, DOCUMENTS)
-    files = [f"{name}.bin" for name in names] if finished else None
+    files = {file.name: file.stat().st_size for file in folder.iterdir()} if finished else None
     write_description(Storage(folder), Description(tokenizer=tokenizer, dtype="uint16", finished=finished, files=files))
 
 
@@ -73,8 +73,9 @@ def test_a_missing_partner(tmp_path, lost, message, dtype):
     write_megatron(tmp_path / "a", DOCUMENTS)
     write_megatron(tmp_path / "b", DOCUMENTS)
     (tmp_path / lost).unlink()
-    with pytest.raises(DataError, match=message):
-        TokenDataset(tmp_path, 16, dtype)
+    for path in (tmp_path, [tmp_path / "a", tmp_path / "b"]):
+        with pytest.raises(DataError, match=message):
+            TokenDataset(path, 16, dtype)
 
 
 @pytest.mark.parametrize(
@@ -219,6 +220,18 @@ def test_a_preparation_that_has_not_finished(tmp_path, names):
             TokenDataset(path, 16)
 
 
+@pytest.mark.usefixtures("either_way")
+def test_prepared_files_must_have_the_sizes_that_were_noted(tmp_path):
+    prepared(tmp_path)
+    assert all_samples(TokenDataset(tmp_path, 16)) == 2 * expected_samples(DOCUMENTS, 16)
+    write_megatron(tmp_path / "b", DOCUMENTS[1:])
+    with pytest.raises(DataError, match=r"b\.bin is not the file that was prepared"):
+        TokenDataset(tmp_path, 16)
+    edit(tmp_path / "b.bin", lambda data: data[:-2])
+    with pytest.raises(DataError, match=r"b\.bin is cut short"):
+        TokenDataset(tmp_path, 16)
+
+
 def test_only_the_files_that_a_preparation_lists_are_read(tmp_path, caplog):
     prepared(tmp_path)
     (tmp_path / "c.bin").write_bytes(b"its index is still to come")
@@ -226,5 +239,5 @@ def test_only_the_files_that_a_preparation_lists_are_read(tmp_path, caplog):
     assert "does not list: c.bin" in caplog.text
     (tmp_path / "b.bin").unlink()
     (tmp_path / "b.idx").unlink()
-    with pytest.raises(DataError, match=r"b\.bin is missing, though tokens\.json lists it"):
+    with pytest.raises(DataError, match=r"b\.(bin|idx) is missing, though tokens\.json lists it"):
         TokenDataset(tmp_path, 16)

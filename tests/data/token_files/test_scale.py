@@ -81,6 +81,15 @@ def test_an_epoch_on_four_workers_fetches_the_files_about_once(tmp_path, reads, 
     assert len(reads) <= (4.5 if documents > 200_000 else 1.1) * len(blocks)
 
 
+def test_a_list_of_files_costs_what_their_folder_does(tmp_path, reads, monkeypatch):
+    monkeypatch.setattr(data_file, "_HASHED_WHOLE", 1 << 20)
+    for number in range(10):
+        write_sparse(tmp_path / str(number), 30_000, 1000)
+    by_folder = TokenDataset(tmp_path, 8192).sample_groups, sum(reads)
+    reads.clear()
+    assert (TokenDataset(sorted(tmp_path.glob("*.bin")), 8192).sample_groups, sum(reads)) == by_folder
+
+
 def test_random_access_fetches_and_keeps_single_samples(tmp_path, reads):
     np.save(tmp_path / "a.npy", np.ones(1_000_000, "uint16"))
     dataset = TokenDataset(tmp_path, 100)
