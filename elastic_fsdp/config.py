@@ -92,6 +92,11 @@ class Config(BaseModel):
     """Unpickle anything in init_from or a model's initial_weights, which runs code from the file."""
 
     @property
+    def micro_batches(self) -> int:
+        """In one step, over all workers."""
+        return -(-self.global_batch // self.micro_batch)
+
+    @property
     def min_workers(self) -> int:
         return self.workers if isinstance(self.workers, int) else self.workers[0]
 

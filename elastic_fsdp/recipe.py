@@ -24,7 +24,7 @@ class Recipe:
     """Builds one optimizer, or a list, from the model's ordinary `parameters()`."""
 
     data: Callable[[], Any]
-    """Builds the training samples: anything with `__len__` and `__getitem__`."""
+    """Builds the training samples: anything with `__len__` and `__getitem__`, a `Mixture` or a `Stream`."""
 
     loss: Callable[[Any, Any], Any]
     """`loss(model, batch)` gives the mean over the samples, `(sum, weight)` or `(sum, weight, {name: sum})`."""
@@ -33,7 +33,7 @@ class Recipe:
     """Builds a learning-rate scheduler for each optimizer. It is stepped once a step."""
 
     eval_data: Callable[[], Any] | None = None
-    """Builds the evaluation samples."""
+    """Builds the evaluation samples, or a dict of named sets."""
 
     collate: Callable[[list[Any]], Any] | None = None
     """Joins samples into a micro-batch. The default is torch's `default_collate`."""

@@ -98,7 +98,7 @@ class ElasticTrainer:
         if last := self._already_finished(plan, bus):
             return last
 
-        with runtime.connect(plan.last_device, bus) as hardware, _stop_on_signals(self._stop):
+        with runtime.connect(plan.last_device, plan.terms, bus) as hardware, _stop_on_signals(self._stop):
             let_predecessor_save(plan.log, plan.predecessor, bus.notice, self._stop)
             known_damage = plan.damaged
             plan = replan(plan, self.recipe, config, bus.notice)

@@ -142,10 +142,14 @@ class _Follower:
 
     def evaluate(self, step: int, trace: Trace) -> None:
         self.loop.take(trace.state(step))
-        sums, theirs = self.loop.evaluate(), trace.evaluations[step]
-        tolerance = self._tolerance(sums, theirs)
-        # An optimizer's eval() computes the weights anew, from its own state.
-        self._compare_metrics(EVALUATION, step, sums, theirs, replace(tolerance, metric=max(tolerance.metric, 2e-5)))
+        for name in self.loop.samples.eval_sets:
+            prefix = f"{name}/" if name else ""
+            found = trace.evaluations[step].items()
+            theirs = {key.removeprefix(prefix): value for key, value in found if key.startswith(prefix)}
+            sums = self.loop.evaluate(name)
+            limits = self._tolerance(sums, theirs)
+            # An optimizer's eval() computes the weights anew, from its own state.
+            self._compare_metrics(EVALUATION, step, sums, theirs, replace(limits, metric=max(limits.metric, 2e-5)))
 
     def remark_on_skipped(self, steps: int) -> None:
         remarks = self.verdict.remarks

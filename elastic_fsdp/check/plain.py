@@ -106,11 +106,11 @@ class PlainLoop:
                 with self._bf16.when_called() if self._bf16 else nullcontext():
                     extra.after_step(done + 1)
 
-    def evaluate(self) -> Sums:
+    def evaluate(self, name: str) -> Sums:
         results = []
         self._switch_optimizers("eval")
         with self.evaluating(), torch.no_grad():
-            for index, batch in enumerate(self.samples.of_evaluation()):
+            for index, batch in enumerate(self.samples.of_evaluation(name)):
                 seed_all(self.config.seed, 0, index, "evaluation")
                 with self.precision():
                     results.append(_numbers(self.loss(batch.content), batch.size))

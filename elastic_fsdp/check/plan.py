@@ -19,7 +19,7 @@ from torch.utils.data import Subset
 from elastic_fsdp.check.launch import RECIPE_FILE
 from elastic_fsdp.check.processes import Line, OutOfMemory, is_library
 from elastic_fsdp.config import Config
-from elastic_fsdp.data.fingerprint import build_dataset
+from elastic_fsdp.data.build import build_evaluation, has_named_sets
 from elastic_fsdp.distributed.memory import usage
 from elastic_fsdp.distributed.torch_settings import apply_settings
 from elastic_fsdp.errors import RecipeError
@@ -95,7 +95,7 @@ def survey(line: Line, directory: Path, config: Config) -> Survey:
     """Measure the recipe. It runs in a process of its own."""
     imported = set(sys.modules)
     recipe = _load_recipe(directory)
-    eval_samples = len(build_dataset(recipe.eval_data, config.seed, "eval_data")) if recipe.eval_data else 0
+    eval_samples = max(map(len, build_evaluation(recipe.eval_data, config.seed).values()), default=0)
     limit = _free_memory() // 4
     try:
         with parameter_limit(limit):
@@ -205,8 +205,11 @@ def _load_recipe(directory: Path) -> Recipe:
 
 
 def _first_samples(factory: Callable[[], Any], count: int) -> Any:
-    dataset = factory()
-    return Subset(dataset, range(count)) if len(dataset) > count else dataset
+    def first(dataset: Any) -> Any:
+        return Subset(dataset, range(count)) if len(dataset) > count else dataset
+
+    data = factory()
+    return {name: first(each) for name, each in data.items()} if has_named_sets(data) else first(data)
 
 
 def _build_shallow(factory: Callable[[], nn.Module]) -> nn.Module:

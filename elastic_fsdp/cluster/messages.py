@@ -50,6 +50,7 @@ class Setup:
     forward_output: bool
     filesystem: bytes | None = field(default=None, repr=False)  # What fsspec needs to open the run, pickled.
     tuning: dict[str, str] = field(default_factory=dict, repr=False)  # Variables that yield to a node's own.
+    terms: bytes | None = field(default=None, repr=False)  # What the driver has settled about the data, pickled.
 
 
 # From a worker

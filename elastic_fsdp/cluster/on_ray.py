@@ -25,6 +25,7 @@ from elastic_fsdp.cluster.interfaces import Cluster, Hardware
 from elastic_fsdp.cluster.messages import Setup
 from elastic_fsdp.cluster.worker.environment import tuning
 from elastic_fsdp.config import Config
+from elastic_fsdp.data.terms import Terms
 from elastic_fsdp.distributed.pickling import pickle_code
 from elastic_fsdp.distributed.torch_settings import changed_settings
 from elastic_fsdp.errors import RecipeError, TrainingFailed
@@ -40,7 +41,7 @@ class OnRay:
 
     def __init__(self, recipe: Recipe, config: Config) -> None:
         self._config = config
-        try:
+        try:  # Before the driver reads the data, which may leave a dataset with files open.
             self._job = pickle_code((recipe, config), cloudpickle.Pickler)
         except Exception as error:
             raise RecipeError(
@@ -49,7 +50,7 @@ class OnRay:
             ) from None
 
     @contextmanager
-    def connect(self, last_device: str | None, bus: EventBus) -> Iterator[Hardware]:
+    def connect(self, last_device: str | None, terms: Terms, bus: EventBus) -> Iterator[Hardware]:
         # A program that has connected to Ray by itself has also chosen what it wants to see of Ray's output.
         ours = not ray.is_initialized()
         quiet = without_ray_chatter() if ours else nullcontext()
@@ -71,6 +72,7 @@ class OnRay:
                 forward_output=ours,
                 filesystem=filesystem,
                 tuning=tuning(),
+                terms=pickle_code(terms, cloudpickle.Pickler),
             )
             if local:
                 available = ray.cluster_resources()

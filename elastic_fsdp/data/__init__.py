@@ -1,7 +1,10 @@
 """The stream of samples, which is the same at any world size, and datasets over files.
 
-`order` shuffles, `loader` cuts the stream into each rank's micro-batches, and `prefetch` fetches them ahead.
-`fingerprint` notices other data on resume. `files/` reads rows, which `tokens` turns into sequences.
+`build` calls a recipe's factories, under the job's `terms`. `order/` says which sample comes when. The `loader` gives a
+rank its `shares` of each step, which `feeds` fetch in the processes of `prefetch`, while `read_ahead` fills each
+dataset's `cache`. `fingerprint` notices other data, and `changes` says what a resume does about it.
+
+`files/` reads rows, which `tokens` turns into sequences. `token_files/` reads tokens, and `stream/` data with no index.
 """
 
 from typing import TYPE_CHECKING
@@ -11,14 +14,16 @@ from elastic_fsdp.lazy import lazy_imports
 if TYPE_CHECKING:
     from elastic_fsdp.data.files.lines import JsonLinesDataset, TextDataset
     from elastic_fsdp.data.files.parquet import ParquetDataset
+    from elastic_fsdp.data.mixture import Mixture
     from elastic_fsdp.data.stream.stream import Stream
     from elastic_fsdp.data.token_files.dataset import TokenDataset
 
-__all__ = ["JsonLinesDataset", "ParquetDataset", "Stream", "TextDataset", "TokenDataset"]
+__all__ = ["JsonLinesDataset", "Mixture", "ParquetDataset", "Stream", "TextDataset", "TokenDataset"]
 
 # Imported on first use, so that parsing flags loads neither torch nor Arrow.
 _HOMES = {
     "JsonLinesDataset": "files.lines",
+    "Mixture": "mixture",
     "ParquetDataset": "files.parquet",
     "Stream": "stream.stream",
     "TextDataset": "files.lines",

@@ -98,6 +98,15 @@ class GroupCache:
         self._told: set[str] = set()
         self._start()
 
+    def _start(self) -> None:
+        self._pid: int | None = os.getpid()
+        self._pool: ThreadPoolExecutor | None = None
+        self._entries: dict[range, _Entry] = {}  # The one that was used last is last.
+        self._needs: dict[range, list[Need]] = {}
+        self._drawn: list[range] = []  # The planned groups that are not only ahead, sorted.
+        self._drawn_rows = 0
+        self._misses = 0  # Evictions without a plan, less the hits since.
+
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_pid": None, "_pool": None, "_entries": {}, "_needs": {}, "_drawn": []}
 
@@ -115,6 +124,9 @@ class GroupCache:
         found = (self._read_planned(group, index) if group in self._needs else self._read_whole(group)).find(index)
         assert found
         return found
+
+    def group_of(self, index: int) -> range:
+        return self._reader.group_of(index)
 
     def plan(self, needs: Sequence[Need], *, keep_others: bool) -> None:
         """Start on the groups of `needs`, the most urgent first. They replace those of the last call."""
@@ -151,15 +163,6 @@ class GroupCache:
         if self._pool:
             self._pool.shutdown(wait=False)
         self._start()
-
-    def _start(self) -> None:
-        self._pid: int | None = os.getpid()
-        self._pool: ThreadPoolExecutor | None = None
-        self._entries: dict[range, _Entry] = {}  # The one that was used last is last.
-        self._needs: dict[range, list[Need]] = {}
-        self._drawn: list[range] = []  # The planned groups that are not only ahead, sorted.
-        self._drawn_rows = 0
-        self._misses = 0  # Evictions without a plan, less the hits since.
 
     def _own(self) -> None:
         if self._pid != os.getpid():  # The threads that were reading are in another process.

@@ -7,6 +7,7 @@ from typing import Any
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
 from elastic_fsdp.data.dataset_state import holds, remember, unshare_numbers
+from elastic_fsdp.data.mixture import sources_of
 from elastic_fsdp.distributed.seeding import seeded
 from elastic_fsdp.errors import DataError
 
@@ -47,6 +48,18 @@ class Epochs:
             self._put_back()
         self._put_back = None
         self._next = 0
+
+
+def epochs_by_source(data: Any, seed: int) -> dict[str, Epochs]:
+    owners: dict[int, str] = {}
+    for name, dataset in sources_of(data).items():
+        for part in parts_with_epochs(dataset):
+            if owners.setdefault(id(part), name) != name:
+                raise DataError(
+                    f"the Mixture's sources {owners[id(part)]!r} and {name!r} are built on one {type(part).__name__}, "
+                    "which has set_epoch, but each source has its own epochs; build one for each"
+                )
+    return {name: Epochs(dataset, seed) for name, dataset in sources_of(data).items()}
 
 
 def parts_with_epochs(dataset: Any) -> list[Any]:

@@ -1,65 +1,119 @@
-"""Building and checking a recipe's dataset, and telling on resume whether it is still the same data."""
+"""A small description of a run's data, which tells a resume and each worker whether it is still the same."""
 
 import logging
-import os
-from collections.abc import Callable, Mapping
-from itertools import islice
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-from torch.utils.data import IterableDataset
-
-from elastic_fsdp.data.order import groups_of
+from elastic_fsdp.config import Config
+from elastic_fsdp.data import inventory
+from elastic_fsdp.data.epochs import Epochs, epochs_by_source
+from elastic_fsdp.data.groups import groups_of
+from elastic_fsdp.data.mixture import ALONE, WHOLE, Mixture, sources_of
+from elastic_fsdp.data.order.line import Style
+from elastic_fsdp.data.stream import checks as stream_checks
+from elastic_fsdp.data.stream.stream import Stream
 from elastic_fsdp.data.summaries import MAX_FIELDS, Summary, alike, short_hash, summarize
+from elastic_fsdp.data.terms import FIRST_EDITION, LATEST_EDITION
 from elastic_fsdp.distributed.seeding import seeded
 from elastic_fsdp.errors import DataError
+from elastic_fsdp.text import listing
 
 VERSION = 1
 _PROBES = 12  # Evenly spaced samples that a fingerprint describes.
 _FETCHES = 3  # Of each one, to find the fields that are random.
 _log = logging.getLogger("elastic_fsdp")
 
+Print = Mapping[str, Any]  # JSON.
 
-def build_dataset(factory: Callable[[], Any], seed: int, name: str) -> Any:
-    """Call the recipe's field `name`, "data" or "eval_data", and refuse a result that cannot be read by index."""
-    # Both get the same seed everywhere, so that each can take its own part of one random split.
-    with seeded(seed, 0, 0, "dataset"):
-        dataset = factory()
-    kind = type(dataset)
-    found = f"Recipe.{name} returned a {kind.__name__}"
-    if isinstance(dataset, torch.utils.data.DataLoader):
-        raise DataError(f"{found}; return its dataset instead, and pass its collate_fn as Recipe.collate")
-    if isinstance(dataset, str | bytes | os.PathLike):
-        raise DataError(f"{found}; return the samples, for example ParquetDataset(path)")
-    if isinstance(dataset, Mapping) and dataset and 0 not in dataset:
-        keys = ", ".join(map(repr, islice(dataset, 5)))
-        raise DataError(f"{found} with the keys {keys}; return one split, whose samples are numbered from 0")
-    indexed = hasattr(kind, "__len__") and hasattr(kind, "__getitem__")
-    if isinstance(dataset, IterableDataset) or (not indexed and hasattr(kind, "__iter__")):
+
+def describe(data: Any, config: Config, edition: int) -> dict[str, Any]:
+    """The fingerprint of a run's training data, of any kind."""
+    if isinstance(data, Stream):
+        return stream_checks.describe(data, config.micro_batches, config.seed) | {"edition": edition}
+    prints = {}
+    for name, epochs in epochs_by_source(data, config.seed).items():
+        dataset = sources_of(data)[name]
+        groups = groups_of(dataset)
+        try:
+            prints[name] = _as_built(dataset, epochs, edition, _FETCHES) | {
+                "files": groups and inventory.pack(groups.files)
+            }
+        finally:
+            epochs.reset()
+    if not isinstance(data, Mixture):
+        return prints[ALONE] | {"edition": edition}
+    stages = [
+        [start, {n: s / WHOLE for n, s in zip(prints, shares, strict=True) if s}] for start, shares in data.stages
+    ]
+    return {"sources": prints, "stages": stages, "edition": edition}
+
+
+def edition_of(described: Print) -> int:
+    return described.get("edition", FIRST_EDITION)
+
+
+def by_source(described: Print) -> Mapping[str, Print]:
+    return {} if "stream" in described else described.get("sources", {ALONE: described})
+
+
+def match_sources(saved: Mapping[str, Print], current: Mapping[str, Print]) -> dict[str, str]:
+    """For each source with a new name, the name that the same data had. Only one that is gone can be meant."""
+    gone = [name for name in saved if name not in current]
+    matches = {}
+    for name in (name for name in current if name not in saved):
+        if (old := next((old for old in gone if not _source_differences(saved[old], current[name])), None)) is not None:
+            matches[name] = old
+            gone.remove(old)
+    return matches
+
+
+def differences(saved: Print, current: Print) -> list[str]:
+    """Return a line for each way in which two fingerprints differ."""
+    if "stream" in saved or "stream" in current:
+        return stream_checks.differences(saved, current)
+    before, now = by_source(saved), by_source(current)
+    found = [f"{_source(name)} is gone" for name in before if name not in now]
+    found += [f"{_source(name)} is new" for name in now if name not in before]
+    for name in (name for name in now if name in before):
+        found += [f"in {name!r}, {line}" if name else line for line in _source_differences(before[name], now[name])]
+    old, new = (_stages(each.get("stages", ())) for each in (saved, current))
+    if old and new and old != new:
+        found.append(f"the mixture's weights were {old}, and are {new}")
+    return found
+
+
+def verify(data: Any, epochs: Mapping[str, Epochs], config: Config, expected: Print) -> None:
+    """Refuse data that a worker has built, unless it is what the driver saw. It may take a source to epoch 0."""
+    if isinstance(data, Stream) or "stream" in expected:
+        found = differences(expected, describe(data, config, edition_of(expected)))
+    else:
+        known = by_source(expected)
+        prints = {
+            name: _reprint(each, epochs[name], known.get(name), expected) for name, each in sources_of(data).items()
+        }
+        found = differences(expected, {**expected, "sources": prints})
+    if found:
         raise DataError(
-            f"{found}, which can only be iterated. Resuming on another number of workers needs to fetch any "
-            "sample by its index; return something with __len__ and __getitem__, such as a ParquetDataset "
-            "or a Hugging Face dataset loaded without streaming=True"
+            f"a worker has found other data than the job began with: {listing(found, 3, '; ')}. Recipe.data must give "
+            "the same samples on every node for as long as the job runs. To go on with changed data, submit the job "
+            "again with --allow-changes data"
         )
-    if not indexed:
-        raise DataError(f"{found}; return something with __len__ and __getitem__")
-    if len(dataset) == 0:
-        raise DataError(f"{found} with no samples; check its path and its filters")
-    return dataset
 
 
-def fingerprint(dataset: Any) -> dict[str, Any]:
-    """Return a small JSON description of the samples, which does not depend on where they are kept."""
+def fingerprint(dataset: Any, edition: int = LATEST_EDITION, fetches: int = _FETCHES) -> dict[str, Any]:
+    """Of one dataset with an index. It does not depend on where the samples are kept."""
     groups = groups_of(dataset)
+    style = Style.choose(groups, shuffle=True, edition=edition)
+    sizes = groups.sizes if groups and isinstance(groups.sizes, tuple) and style.kind != "samples" else None
     # Each further group would cost a large read, and content_digest covers other parts.
-    probed_length = next(filter(None, groups.sizes)) if groups else len(dataset)
+    probed_length = next(filter(None, sizes)) if sizes else len(dataset)
     indices = sorted({(probed_length - 1) * probe // (_PROBES - 1) for probe in range(_PROBES)})
-    fetches = [[_fields(dataset, index) for index in indices] for _ in range(_FETCHES)]
-    names = list(dict.fromkeys(name for sample in fetches[0] for name in sample))[:MAX_FIELDS]
+    fetched = [[_fields(dataset, index) for index in indices] for _ in range(fetches)]
+    names = list(dict.fromkeys(name for sample in fetched[0] for name in sample))[:MAX_FIELDS]
     samples = {}
     unrepeatable = []
     for name in names:
-        first, *others = ([sample.get(name) for sample in fetch] for fetch in fetches)
+        first, *others = ([sample.get(name) for sample in fetch] for fetch in fetched)
         if all(all(map(alike, first, other)) for other in others):
             samples[name] = first
         else:
@@ -75,14 +129,47 @@ def fingerprint(dataset: Any) -> dict[str, Any]:
         "version": VERSION,
         "length": len(dataset),
         "content": digest(dataset) if digest else None,
-        "groups": short_hash(repr((groups.window, groups.sizes)).encode()) if groups else None,
+        "groups": groups_digest(style, sizes) if sizes else None,
         "indices": indices,
         "samples": samples,
     }
 
 
-def differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
-    """Return a line for each way in which two fingerprints differ."""
+def groups_digest(style: Style, sizes: tuple[int, ...]) -> str:
+    return short_hash(repr((style.mixed, sizes) if style.kind == "windows" else tuple(filter(None, sizes))).encode())
+
+
+def starts_as_before(saved: Print, dataset: Any) -> bool:
+    """Whether the samples that `saved` describes are still at their indices."""
+    fetched = [_fields(dataset, index) for index in saved["indices"]]
+    now = {name: [sample.get(name) for sample in fetched] for name in saved["samples"]}
+    return not _sample_differences(saved, {"indices": saved["indices"], "samples": now})
+
+
+def _as_built(dataset: Any, epochs: Epochs, edition: int, fetches: int) -> dict[str, Any]:
+    """Of the dataset as it was built, which is what runs have stored, unless it has no samples before `set_epoch`."""
+    try:
+        found = fingerprint(dataset, edition, fetches)
+    except Exception:
+        if not epochs.matter:
+            raise
+        epochs.advance_to(0)
+        found = fingerprint(dataset, edition, fetches)
+    return found | {"set_epoch": epochs.matter}
+
+
+def _reprint(dataset: Any, epochs: Epochs, known: Print | None, described: Print) -> Print:
+    """A source's fingerprint on a worker, with as little reading as will do."""
+    groups = groups_of(dataset)
+    if known and groups and groups.files:  # The job has fixed their versions, which each read checks.
+        return {**known, "length": len(dataset)}
+    found = _as_built(dataset, epochs, edition_of(described), 1)
+    # One fetch cannot tell a change from a field that is random only now and then.
+    doubtful = known and _source_differences(known, found)
+    return _as_built(dataset, epochs, edition_of(described), _FETCHES) if doubtful else found
+
+
+def _source_differences(saved: Print, current: Print) -> list[str]:
     if saved["length"] != current["length"]:
         return [f"the data had {saved['length']:,} samples, and now has {current['length']:,}"]
     if saved["version"] != current["version"]:
@@ -95,15 +182,30 @@ def differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[st
     if saved["content"] and current["content"] and saved["content"] != current["content"]:
         found.append("the data has as many samples as before, but other content")
     elif saved["indices"] == current["indices"]:
-        for name in saved["samples"].keys() & current["samples"].keys():
-            pairs = zip(saved["indices"], saved["samples"][name], current["samples"][name], strict=True)
-            changed = [index for index, before, now in pairs if not alike(before, now)]
-            if changed:
-                found.append(
-                    f"{name} has changed in {len(changed)} of the {len(saved['indices'])} samples compared, "
-                    f"first at index {changed[0]}"
-                )
+        found += _sample_differences(saved, current)
     return sorted(found)
+
+
+def _sample_differences(saved: Print, current: Print) -> list[str]:
+    found = []
+    for name in saved["samples"].keys() & current["samples"].keys():
+        pairs = zip(saved["indices"], saved["samples"][name], current["samples"][name], strict=True)
+        if changed := [index for index, before, now in pairs if not alike(before, now)]:
+            found.append(
+                f"{name} has changed in {len(changed)} of the {len(saved['indices'])} samples compared, "
+                f"first at index {changed[0]}"
+            )
+    return found
+
+
+def _source(name: str) -> str:
+    return f"the source {name!r}" if name else "the dataset that stood alone"
+
+
+def _stages(stages: Sequence[Any]) -> str:
+    """As text, with digits enough to tell weights apart, and too few to show how they were rounded."""
+    texts = [(start, " ".join(f"{name}={share:.12g}" for name, share in shares.items())) for start, shares in stages]
+    return ", then ".join(f"{text} from sample {start:,}" if start else text for start, text in texts)
 
 
 def _fields(dataset: Any, index: int) -> dict[str, Summary]:

@@ -26,6 +26,10 @@ class Groups:
     files: tuple[FilePart, ...] = ()
     cache: GroupCache | None = field(default=None, compare=False)  # Its indices are the samples'.
 
+    @property
+    def all_fits(self) -> bool:
+        return bool(self.cache and self.nbytes <= self.cache.memory)
+
     def head(self, length: int) -> Self:
         """The groups of the first `length` samples."""
 

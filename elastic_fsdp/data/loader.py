@@ -1,31 +1,28 @@
-"""Cuts the stream of samples into steps and micro-batches, and gives each rank its share."""
+"""One rank's micro-batches, step by step, and its place in the stream."""
 
-import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from itertools import count, groupby
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
-import torch
 from torch.utils.data import default_collate
 
 from elastic_fsdp.config import Config
-from elastic_fsdp.data.epochs import Epochs
-from elastic_fsdp.data.order import Order, Position, groups_of
+from elastic_fsdp.data import feeds, fingerprint
+from elastic_fsdp.data.epochs import epochs_by_source
+from elastic_fsdp.data.groups import groups_of
+from elastic_fsdp.data.mixture import Mixture, sources_of
+from elastic_fsdp.data.order.carry_over import carry_over
+from elastic_fsdp.data.order.course import Course
+from elastic_fsdp.data.order.cursor import Cursor
+from elastic_fsdp.data.order.position import LanePlace, Position
 from elastic_fsdp.data.prefetch import Prefetcher
-from elastic_fsdp.distributed.seeding import seeded
-from elastic_fsdp.errors import DataError, ElasticError
+from elastic_fsdp.data.shares import Fetched, MicroBatch, Share
+from elastic_fsdp.data.stream.stream import Stream
+from elastic_fsdp.data.terms import Terms
+from elastic_fsdp.errors import ResumeMismatch
 
-Collate = Callable[[list[Any]], Any]
-
-
-@dataclass(frozen=True)
-class MicroBatch:
-    index: int | None  # Its number within the step, or None for a filler, whose samples must count for nothing.
-    size: int
-    batch: Any
+_Start = tuple[int, int, Position]  # A process's number, and the step and the position from which it fetches.
 
 
 @dataclass(frozen=True)
@@ -40,35 +37,59 @@ class StepBatches:
         return self._batches
 
 
-class _Task(NamedTuple):
-    step: int
-    index_in_step: int
-    filler: bool
-    offsets: Sequence[int]
-
-
 class Loader:
     """One rank's part of the training stream. Its processes start at once, and fetch after a `seek`."""
 
-    def __init__(self, dataset: Any, collate: Collate | None, config: Config, *, rank: int, world: int) -> None:
+    def __init__(
+        self,
+        data: Any,
+        collate: feeds.Collate | None,
+        config: Config,
+        *,
+        rank: int,
+        world: int,
+        terms: Terms | None = None,
+    ) -> None:
+        self._data = data
         self._collate = collate or default_collate
         self._config = config
-        self._rank = rank
-        self._world = world
-        self._length = len(dataset)
-        self._order = Order(self._length, seed=config.seed, shuffle=config.shuffle, groups=groups_of(dataset))
-        self._epochs = Epochs(dataset, config.seed)
-        self._fetch_task = functools.partial(self._fetch, dataset, self._order, "data", by_epoch=self._epochs.matter)
+        self._share = Share(config, rank, world)
+        self._terms = terms or Terms()
+        self._streams = isinstance(data, Stream)
+        self._epochs = {} if self._streams else epochs_by_source(data, config.seed)
+        self._feed: feeds.Feed | None = None  # Each fork has its own.
         self._prefetcher = self._fork() if config.loaders else None
         self._forks_have_fetched = False
         self._step = 0
-        self.position = Position()  # After the step that `next_step` last returned.
-        self._stream: Iterator[MicroBatch] | None = None
+        self.position = self._completed(Position())  # After the step that `next_step` last returned.
+        self._stream: Iterator[Fetched] | None = None
+
+    @property
+    def lanes(self) -> list[int]:
+        """The lanes of a `Stream` that this rank reads. One that has none of its own reads the last, for fillers."""
+        count = self._config.micro_batches
+        return list(range(self._share.rank, count, self._share.world) or [count - 1]) if self._streams else []
+
+    def own_lanes(self) -> dict[int, LanePlace]:
+        """Those that this rank saves."""
+        return {
+            lane: place for lane, place in self.position.lanes.items() if lane % self._share.world == self._share.rank
+        }
+
+    def resume(self, step: int, position: Position, saved: fingerprint.Print | None) -> None:
+        """Go on from a stored position. `saved` is the fingerprint that was stored with it, if any."""
+        if self._streams:
+            if "stream" not in (position.order or {}):
+                position = replace(position, order=None)
+            refuse_other_lanes((position.order or {}).get("stream"), self._config)
+        else:
+            position = carry_over(position, self._data, self._config, saved, self._terms)
+        self.seek(step, position)
 
     def seek(self, step: int, position: Position) -> None:
-        """Go on from `position`, with `step` steps completed."""
+        """Go on from a position in this job's stream, with `step` steps completed."""
         self._step = step
-        self.position = position
+        self.position = self._completed(position)
         self._stream = self._start_stream()
 
     def next_step(self) -> StepBatches:
@@ -77,102 +98,119 @@ class Loader:
         # half-way cannot shift the next.
         self._stream = None
         self._step += 1
-        offsets, position = self.position.take(self._config.global_batch)
-        self.position = position
-        micro_batches = math.ceil(len(offsets) / self._config.micro_batch)
-        rounds = math.ceil(micro_batches / self._world)
+        offsets, self.position = self.position.take(self._config.global_batch)
+        rounds = math.ceil(self._config.micro_batches / self._share.world)
 
-        def batches() -> Iterator[MicroBatch]:
+        def batches(position: Position) -> Iterator[MicroBatch]:
+            lanes = dict(position.lanes)
             for number in range(1, rounds + 1):
-                batch = next(stream)
+                fetched = next(stream)
+                self._terms.verified = True
+                lanes.update([fetched.lane] if fetched.lane else [])
                 if number == rounds and self.position is position and self._stream is None:
                     self._stream = stream
-                yield batch
+                    self.position = replace(position, order=fetched.order or position.order, lanes=lanes)
+                yield fetched.micro
 
-        return StepBatches(micro_batches, len(offsets), batches())
+        return StepBatches(self._config.micro_batches, len(offsets), batches(self.position))
 
     def eval_batches(self, dataset: Any) -> StepBatches:
-        """Return one ordered pass over another dataset as a single step, with the same randomness every time."""
-        if self._epochs.affect(dataset):  # It is then at the epoch of the last sample, as in a plain loop.
-            self._epochs.advance_to(max(self.position.offset - 1, 0) // self._length)
-        length = len(dataset)
-        order = Order(length, seed=self._config.seed, shuffle=False)
-        tasks = self._tasks_of_step(0, range(length))
-        batches = (self._fetch(dataset, order, "eval data", task) for task in tasks)
-        return StepBatches(math.ceil(length / self._config.micro_batch), length, batches)
+        """Return one ordered pass over another dataset, as a single step."""
+        for name, epochs in self._epochs.items():
+            if epochs.affect(dataset):  # It is then at the epoch of the last sample, as in a plain loop.
+                epochs.advance_to(max(self._course(name).epoch, 0))
+        batches = feeds.evaluated(dataset, self._collate, self._share)
+        return StepBatches(math.ceil(len(dataset) / self._config.micro_batch), len(dataset), batches)
+
+    def consumed(self) -> dict[str, dict[str, float]]:
+        """The samples, epochs and tokens so far, by source. Nothing for one dataset whose tokens are not known."""
+        if self._streams:  # Its lanes end their epochs at different steps.
+            return {"data": {"samples": self.position.offset, "epochs": self.position.lanes[self.lanes[0]].epoch}}
+        figures: dict[str, dict[str, float]] = {}
+        for name, dataset in sources_of(self._data).items():
+            length = getattr(dataset, "seq_len", None) if groups_of(dataset) else None
+            if length or isinstance(self._data, Mixture):
+                course = self._course(name)
+                tokens = {"tokens": course.samples * length} if length else {}
+                figures[name or "data"] = {"samples": course.samples, "epochs": course.epochs, **tokens}
+        return figures
 
     def close(self) -> None:
         if self._prefetcher:
             self._prefetcher.close()
-        self._epochs.reset()  # The dataset may be the caller's own, and serve another job.
+        self._rewind()  # The dataset may be the caller's own, and serve another job.
 
-    def _start_stream(self) -> Iterator[MicroBatch]:
-        tasks = self._tasks_from(self._step, self.position)
-        self._epochs.reset()  # The stream may begin before the epoch that an earlier one has reached.
+    def _course(self, name: str) -> Course:
+        assert self.position.order
+        return Course.from_state(self.position.order["courses"][name], None)
+
+    def _completed(self, position: Position) -> Position:
+        """With the start of the order, or of a lane, wherever `position` has nothing later."""
+        if self._streams:
+            lanes = {lane: position.lanes.get(lane, LanePlace(position.offset, 0, None)) for lane in self.lanes}
+            return replace(position, order={"stream": self._config.micro_batches}, lanes=lanes)
+        order = position.order or Cursor(self._data, self._config, self._terms.edition).to_state()
+        return replace(position, order=order, lanes={})
+
+    def _rewind(self) -> None:
+        if self._feed:
+            self._feed.close()
+        for epochs in self._epochs.values():
+            epochs.reset()
+
+    def _start_stream(self) -> Iterator[Fetched]:
+        self._rewind()  # The stream may begin before the epoch that an earlier one has reached.
+        start = (self._step, self.position)
         if self._prefetcher is None:
-            return map(self._fetch_task, tasks)
-        if self._epochs.matter and self._forks_have_fetched:
+            self._feed = self._open_feed(0, *start)
+            return self._feed
+        if self._forks_have_fetched and any(epochs.matter for epochs in self._epochs.values()):
             self._prefetcher.close()
             self._prefetcher = self._fork()
         self._forks_have_fetched = True
-        return self._prefetcher.map(tasks)
+
+        def requests(step: int, position: Position) -> Iterator[tuple[int, _Start | None]]:
+            started = set()
+            for task in (task for each in self._share_at(position).steps(step, position) for task in each.tasks):
+                yield task.process, None if task.process in started else (task.process, step, position)
+                started.add(task.process)
+
+        return self._prefetcher.map(requests(*start))
 
     def _fork(self) -> Prefetcher:
-        return Prefetcher(self._fetch_task, self._config.loaders)
+        return Prefetcher(self._fetch_next, self._config.loaders)
 
-    def _tasks_from(self, first_step: int, position: Position) -> Iterator[_Task]:
-        for step in count(first_step):
-            offsets, position = position.take(self._config.global_batch)
-            yield from self._tasks_of_step(step, offsets)
+    def _fetch_next(self, start: _Start | None) -> Fetched:
+        """What a fork runs."""
+        if start:
+            if self._feed:
+                self._feed.close()
+            self._feed = self._open_feed(*start)
+        assert self._feed
+        return next(self._feed)
 
-    def _tasks_of_step(self, step: int, offsets: Sequence[int]) -> Iterator[_Task]:
-        size = self._config.micro_batch
-        last = (len(offsets) - 1) // size
-        for first in range(0, last + 1, self._world):
-            # A filler repeats the step's last micro-batch, so that a rank never reads backwards in the stream.
-            index = min(first + self._rank, last)
-            yield _Task(step, index, first + self._rank > last, offsets[index * size : (index + 1) * size])
+    def _open_feed(self, process: int, step: int, position: Position) -> feeds.Feed:
+        # Not in the worker before it forks: a dataset may open, on its first use, what each process needs its own of.
+        if self._terms.fingerprint and not self._terms.verified and not process:
+            fingerprint.verify(self._data, self._epochs, self._config, self._terms.fingerprint)
+            self._terms.verified = True
+        share = self._share_at(position)
+        if self._streams:
+            yield from feeds.streamed(self._data, self._collate, share, process, step, position)
+        else:
+            yield from feeds.indexed(self._data, self._epochs, self._collate, share, process, step, position)
 
-    def _fetch(self, dataset: Any, order: Order, purpose: str, task: _Task, *, by_epoch: bool = False) -> MicroBatch:
-        indices = order.indices(task.offsets)
-        try:
-            with _one_thread(), seeded(self._config.seed, task.step, task.index_in_step, purpose):
-                samples = self._samples_by_epoch(dataset, task.offsets) if by_epoch else _samples(dataset, indices)
-                batch = self._collate(samples)
-        except ElasticError:
-            raise
-        except Exception as error:
-            more = " and more" if len(indices) > 16 else ""
-            error.add_note(f"The micro-batch was made of samples {indices[:16]}{more} of the {purpose}.")
-            raise
-        return MicroBatch(None if task.filler else task.index_in_step, len(indices), batch)
-
-    def _samples_by_epoch(self, dataset: Any, offsets: Sequence[int]) -> Any:
-        parts = []
-        for epoch, within in groupby(offsets, lambda offset: offset // self._length):
-            self._epochs.advance_to(epoch)
-            parts.append(_samples(dataset, self._order.indices(list(within))))
-        if len(parts) == 1:
-            return parts[0]
-        if not all(isinstance(part, list | tuple) for part in parts):
-            raise DataError(
-                f"a micro-batch spans two epochs, but __getitems__ returns a {type(parts[0]).__name__}, which cannot "
-                "be joined with another; return a list of samples, and stack them in Recipe.collate"
-            )
-        return [sample for part in parts for sample in part]
+    def _share_at(self, position: Position) -> Share:
+        if self._streams:
+            return replace(self._share, by_lane=True, may_split=False)
+        courses: Mapping[str, Any] = (position.order or {})["courses"]
+        return replace(self._share, by_lane=any(courses[name]["style"][0] == "lanes" for name in self._epochs))
 
 
-def _samples(dataset: Any, indices: list[int]) -> Any:
-    # __getitems__ is torch's protocol for fetching several samples in one call.
-    getitems = getattr(type(dataset), "__getitems__", None)
-    return getitems(dataset, indices) if getitems else [dataset[index] for index in indices]
-
-
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """Compute on one thread, as a prefetch process does. The number of threads can change the last bits of a sum."""
-    with ExitStack() as stack:
-        if torch.get_num_threads() > 1:
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(1)
-        yield
+def refuse_other_lanes(saved: int | None, config: Config) -> None:
+    if saved not in (None, config.micro_batches):
+        raise ResumeMismatch(
+            f"the run's Stream has {saved} lanes, one for each micro-batch of a step, but global_batch "
+            f"{config.global_batch} and micro_batch {config.micro_batch} give {config.micro_batches}. Each lane has a "
+            "place of its own, so change the two only together, or start a new run with init_from"
+        )

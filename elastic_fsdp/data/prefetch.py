@@ -73,8 +73,11 @@ class Prefetcher:
         # At exit, multiprocessing would send the forks SIGTERM, which they ignore, and then wait for them.
         self._kill = Finalize(None, _kill, [self._processes], exitpriority=0)
 
-    def map(self, tasks: Iterable[Any]) -> Iterator[Any]:
-        """Start on `tasks` now, which must be endless. The iterator of an earlier call must not be read again."""
+    def map(self, tasks: Iterable[tuple[int, Any]]) -> Iterator[Any]:
+        """Start on `tasks` now: endless pairs of a process's number and an argument.
+
+        The iterator of an earlier call must not be read again.
+        """
         return self._results(self._thread.apply_async(self._read_first, [tasks]))
 
     def close(self) -> None:
@@ -107,12 +110,14 @@ class Prefetcher:
                 return pending.get()
 
     def _read_first(self, tasks: Iterable[Any]) -> Any:
-        self._items.items = zip(cycle(range(len(self._files))), tasks)
+        self._items.items = _in_turn(tasks, len(self._processes), len(self._files))
         self._iterator = iter(self._loader)
         return self._read_next()
 
     def _read_next(self) -> Any:
-        with _reopen(self._files[next(self._iterator)], "rb") as file:
+        while (number := next(self._iterator)) is None:
+            pass
+        with _reopen(self._files[number], "rb") as file:
             return _load(file)
 
     def _release(self) -> None:
@@ -135,8 +140,19 @@ class _Items(Dataset):
         return item
 
 
-def _run_task(function: Callable[[Any], Any], files: list[IO[bytes]], item: tuple[int, Any]) -> int:
+def _in_turn(tasks: Iterable[tuple[int, Any]], processes: int, files: int) -> Iterator[tuple[int, Any] | None]:
+    """A DataLoader gives items to its processes in turn, from the first. None passes one over."""
+    turn = 0
+    for number, (process, task) in zip(cycle(range(files)), tasks):
+        yield from [None] * ((process - turn) % processes)
+        yield number, task
+        turn = process + 1
+
+
+def _run_task(function: Callable[[Any], Any], files: list[IO[bytes]], item: tuple[int, Any] | None) -> int | None:
     """What the forks run: an item is a file's number and a task, whose reply is written to that file."""
+    if item is None:
+        return None
     number, task = item
     # The worker logs the records, since its handlers may need threads and sockets that a fork lacks.
     handler = logging.handlers.BufferingHandler(capacity=sys.maxsize)

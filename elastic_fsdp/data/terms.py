@@ -1,6 +1,6 @@
 """What a job has settled about its data. A dataset can ask for it while a recipe's factory is building it."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-# A run keeps the edition that it began with, and with it its samples and their order. In edition 1, every micro-batch
-# draws from a whole window of groups, and the built-in recipes drop blank lines and let packed documents see each other.
+# A run keeps the edition that it began with, and with it its samples and their order. In edition 1, a micro-batch
+# draws from a whole window of groups, the built-in recipes drop blank lines, and packed documents see each other.
 FIRST_EDITION, LATEST_EDITION = 1, 2
 
 
@@ -17,6 +17,8 @@ FIRST_EDITION, LATEST_EDITION = 1, 2
 class Terms:
     edition: int = LATEST_EDITION
     settled: dict[Hashable, Any] = field(default_factory=dict)  # The driver fills it, and the workers get a copy.
+    fingerprint: Mapping[str, Any] | None = None  # Of the training data that the driver built.
+    verified: bool = False  # Whether the data that this process has built has been compared with that.
 
 
 _current: ContextVar[Terms | None] = ContextVar("terms", default=None)

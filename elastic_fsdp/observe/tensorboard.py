@@ -28,7 +28,7 @@ class TensorBoardWriter(BatchingWriter):
         super().__init__("tensorboard", LOCAL_SECONDS if storage.is_local else REMOTE_SECONDS)
 
     def __call__(self, event: Event) -> None:
-        if event.kind in ("resume", "step", "evaluation", "checkpoint"):
+        if event.kind in ("resume", "step", "evaluation", "data", "checkpoint"):
             self.add(event)
 
     def _write(self, events: list[Event]) -> None:
@@ -67,7 +67,9 @@ def _record(event: Event) -> event_pb2.Event:
         # This makes TensorBoard forget the points from that step on, which are about to be trained again.
         start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
         return event_pb2.Event(wall_time=event.time, step=data["step"] + 1, session_log=start)
-    scalars = data["metrics"]
+    scalars = data.get("metrics", {})
+    for source, figures in data.get("sources", {}).items():
+        scalars = scalars | {f"data/{source}/{name}": value for name, value in figures.items()}
     if event.kind == "step":
         scalars = {f"train/{name}": value for name, value in scalars.items()}
         scalars |= {f"speed/{name}": value for name, value in pace_of([data]).speeds.items()}

@@ -13,9 +13,9 @@ from elastic_fsdp.checkpoint.format.manifest import dotted
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.state import Key, finish_model, model_state
 from elastic_fsdp.config import Config
-from elastic_fsdp.data.fingerprint import build_dataset
+from elastic_fsdp.data.build import Datasets, build_datasets
 from elastic_fsdp.data.loader import Loader
-from elastic_fsdp.data.order import Position
+from elastic_fsdp.data.order.position import Position
 from elastic_fsdp.distributed.mesh import (
     connect,
     data_parallel_group,
@@ -41,12 +41,6 @@ from elastic_fsdp.training.step import StepResult, StepRunner
 
 
 @dataclass(frozen=True)
-class Datasets:
-    train: Any
-    evaluation: Any  # None if the recipe has none.
-
-
-@dataclass(frozen=True)
 class Supplies:
     """What an engine gets from a process that outlives it, and would otherwise build itself."""
 
@@ -54,11 +48,6 @@ class Supplies:
     build_model: Callable[..., PreparedModel]  # It takes `blank`: whether the parameters may come without values.
     blank: bool  # Whether they may at first. It is the same on all ranks.
     verdicts: Verdicts
-
-
-def build_datasets(recipe: Recipe, config: Config) -> Datasets:
-    train = build_dataset(recipe.data, config.seed, "data")
-    return Datasets(train, recipe.eval_data and build_dataset(recipe.eval_data, config.seed, "eval_data"))
 
 
 class Engine:
@@ -87,15 +76,14 @@ class Engine:
         self._active = False
         self._footprint: Footprint | None = None
         # The loader forks, so it comes while the process is still small.
-        data = supplies.datasets.train if supplies else build_dataset(recipe.data, config.seed, "data")
-        self.loader = Loader(data, recipe.collate, config, rank=data_parallel_rank(), world=data_parallel_size())
+        data = supplies.datasets if supplies else build_datasets(recipe, config.seed)
+        rank, world = data_parallel_rank(), data_parallel_size()
+        self.loader = Loader(data.train, recipe.collate, config, rank=rank, world=world, terms=data.terms)
+        self._eval_sets = data.evaluation
         if supplies:
-            self._eval_data = supplies.datasets.evaluation
             exact.choose_kernels(config, device_type)
             return
         try:
-            if recipe.eval_data is not None:
-                self._eval_data = build_dataset(recipe.eval_data, config.seed, "eval_data")
             exact.choose_kernels(config, device_type)
             if device_type == "cpu":
                 self.activate(torch.device("cpu"))
@@ -172,8 +160,13 @@ class Engine:
         return result
 
     def evaluate(self) -> dict[str, float]:
+        """The metrics of a named set are called SET/NAME."""
+        metrics: dict[str, float] = {}
         with explaining_shortage(self._footprint, self._config), self._optimizers.evaluating():
-            return self._runner.evaluate(self.loader.eval_batches(self._eval_data))
+            for name, dataset in self._eval_sets.items():
+                found = self._runner.evaluate(self.loader.eval_batches(dataset))
+                metrics |= {f"{name}/{key}" if name else key: value for key, value in found.items()}
+        return metrics
 
     def state(self) -> dict[Key, Any]:
         """Everything that a checkpoint holds, as live tensors. It is collective."""
@@ -191,6 +184,7 @@ class Engine:
         conditions = exact.conditions(self._config, self._sharded.device)
         position = self.loader.position.to_state()
         state["engine",] = {"version": STATE_VERSION, "position": position, "conditions": conditions}
+        state |= {("lanes", lane): values.Owned(list(place)) for lane, place in self.loader.own_lanes().items()}
         if self._export:
             state["export", "hf"] = self._export
         return state

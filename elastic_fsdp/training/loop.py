@@ -17,9 +17,11 @@ from elastic_fsdp.training.control import Control
 from elastic_fsdp.training.engine import Engine
 from elastic_fsdp.training.measure.own_work import WorkClock
 from elastic_fsdp.training.measure.profile import StepProfiler
-from elastic_fsdp.training.reports import Evaluated, Halted, Notice, Profiled, Stepped
+from elastic_fsdp.training.reports import Consumed, Evaluated, Halted, Notice, Profiled, Stepped
 from elastic_fsdp.training.save_policy import Votes, agree, is_due, plan_after_step
 from elastic_fsdp.training.saver import Saver
+
+_CONSUMED_EVERY = 100  # Steps. A mixture of many sources would fill the log at each one.
 
 
 def train(engine: Engine, config: Config, control: Control, saver: Saver, device: torch.device) -> None:
@@ -44,7 +46,7 @@ def train(engine: Engine, config: Config, control: Control, saver: Saver, device
             profiler.after_step()
             if engine.has_eval and (engine.step == config.steps or is_due(engine.step, config.eval_every)):
                 metrics |= _evaluate(engine, control)
-            if _snapshot(engine.step, config, control, saver, votes, metrics):
+            if _snapshot(engine, config, control, saver, votes, metrics):
                 break
         saver.wait_for_slot()
     control.enter("idle")
@@ -76,9 +78,10 @@ def _evaluate(engine: Engine, control: Control) -> dict[str, float]:
 
 
 def _snapshot(
-    step: int, config: Config, control: Control, saver: Saver, votes: Votes, metrics: dict[str, float]
+    engine: Engine, config: Config, control: Control, saver: Saver, votes: Votes, metrics: dict[str, float]
 ) -> bool:
     """Take a snapshot if one is due. True if it is the last."""
+    step = engine.step
     control.enter("save")
     while (plan := plan_after_step(config, step, saver.last_save, votes)).wait:
         saver.wait_for_save()
@@ -87,6 +90,8 @@ def _snapshot(
         votes = agree(counts.tolist(), world_size())
     if plan.postponed:
         control.send(Notice("storage is slower than checkpoint_every, so saves are being postponed"))
+    if global_rank() == 0 and (plan.save or is_due(step, _CONSUMED_EVERY)) and (sources := engine.loader.consumed()):
+        control.send(Consumed(step, sources, plan.save))
     if plan.snapshot:
         saver.snapshot(metrics, save=plan.save, last=plan.halt)
     saver.measure()

@@ -34,6 +34,15 @@ class Evaluated:
 
 
 @dataclass(frozen=True)
+class Consumed:
+    """What each source of the data has given up to a step."""
+
+    step: int
+    sources: dict[str, dict[str, float]]
+    saved: bool  # The step becomes a checkpoint.
+
+
+@dataclass(frozen=True)
 class Snapshotted:
     """A rank's part of a snapshot is in its slot."""
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from elastic_fsdp.checkpoint.state import (
 )
 from elastic_fsdp.config import Config
 from elastic_fsdp.data.loader import Loader
-from elastic_fsdp.data.order import Position
+from elastic_fsdp.data.order.position import LanePlace, Position
 from elastic_fsdp.distributed.collectives import raise_on_all_ranks
 from elastic_fsdp.distributed.seeding import seeded
 from elastic_fsdp.errors import CheckpointError, ResumeMismatch
@@ -77,7 +78,9 @@ def restore(
         record, step = header["engine",], header["step",]
         if record["version"] > STATE_VERSION:
             raise CheckpointError(f"the training state has version {record['version']}; upgrade elastic-fsdp")
-        position = Position.from_state(record["position"])
+        lanes = stored.read([("lanes", lane) for lane in loader.lanes if ("lanes", lane) in stored.entries])
+        places = {int(key[1]): LanePlace(*place) for key, place in lanes.items()}
+        position = replace(Position.from_state(record["position"]), lanes=places)
         saved_modules = modules.read(stored)
         modules.resize(saved_modules, stored)
     state = model_state(sharded.model)
@@ -89,7 +92,7 @@ def restore(
                 "init_from, or pass --allow-changes model to load what fits"
             )
         loaded_optimizers = optimizers.read_settings(stored, allowed=allow_hyperparameters)
-        loader.seek(step, position)  # It fetches while the weights load.
+        loader.resume(step, position, checkpoint.manifest.info.get("data"))  # It fetches while the weights load.
 
         fitting = [name for name, value in state.items() if _fits(("model", name), value, stored)]
         state.update(read_model(state, stored, fitting))

@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 
 from elastic_fsdp.config import Config
-from elastic_fsdp.data.loader import MicroBatch, StepBatches
+from elastic_fsdp.data.loader import StepBatches
+from elastic_fsdp.data.shares import MicroBatch
 from elastic_fsdp.distributed.fqn import reshard
 from elastic_fsdp.distributed.mesh import data_parallel_rank, data_parallel_size, world_size
 from elastic_fsdp.distributed.seeding import seed_all

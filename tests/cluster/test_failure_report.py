@@ -1,7 +1,7 @@
 import sqlite3
 import subprocess
 from contextlib import closing
-from itertools import count
+from itertools import repeat
 
 import pytest
 import torch
@@ -51,7 +51,7 @@ def test_the_cause_of_an_error_in_a_prefetch_process_counts_too(cause, may_pass)
         raise ValueError("cannot read the sample") from cause
 
     with closing(Prefetcher(fetch, 1)) as prefetcher, pytest.raises(ValueError) as raised:
-        next(prefetcher.map(count()))
+        next(prefetcher.map(repeat((0, None))))
     report = describe_exception(raised.value)
     assert (report.signature == "") == may_pass
     assert report.traceback.count(f"{type(cause).__name__}: ") == 1

@@ -8,7 +8,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, random_split
 
-from elastic_fsdp.data.fingerprint import build_dataset, differences, fingerprint
+from elastic_fsdp.data import Mixture
+from elastic_fsdp.data.build import build_evaluation, build_training
+from elastic_fsdp.data.fingerprint import differences, fingerprint
 from elastic_fsdp.errors import DataError
 
 
@@ -89,7 +91,7 @@ def test_rare_augmentation_by_a_private_generator_is_no_difference(caplog):
 
 def test_a_random_split_is_the_same_everywhere_and_leaves_the_generators_alone():
     def part(number):
-        return list(build_dataset(lambda: random_split(range(30), [20, 10])[number], 0, "data"))
+        return list(build_training(lambda: random_split(range(30), [20, 10])[number], 0))
 
     train = part(0)
     torch.rand(3)
@@ -120,5 +122,9 @@ class Stream(IterableDataset):
     ],
 )
 def test_what_cannot_be_read_by_index_is_refused(dataset, message):
-    with pytest.raises(DataError, match=f"Recipe.eval_data .*{message}"):
-        build_dataset(lambda: dataset, 0, "eval_data")
+    with pytest.raises(DataError, match=f"Recipe.data .*{message}"):
+        build_training(lambda: dataset, 0)
+    with pytest.raises(DataError, match=f"Recipe.eval_data's set 'a' .*{message}"):
+        build_evaluation(lambda: {"a": dataset}, 0)
+    with pytest.raises(DataError, match=f"source 'a' .*{message}"):
+        build_training(lambda: Mixture({"a": dataset}, {"a": 1}), 0)

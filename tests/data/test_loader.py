@@ -15,7 +15,7 @@ import torch
 
 from elastic_fsdp.config import Config
 from elastic_fsdp.data.loader import Loader
-from elastic_fsdp.data.order import Position
+from elastic_fsdp.data.order.position import Position
 from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.errors import DataError, RecipeError
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from elastic_fsdp.data import tokens
-from elastic_fsdp.data.order import groups_of
+from elastic_fsdp.data.groups import groups_of
 from elastic_fsdp.data.tokens import Head, open_tokens
 from elastic_fsdp.errors import DataError
 from elastic_fsdp.recipes.gpt_model import Bytes

@@ -5,6 +5,7 @@ import torch.distributed as dist
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.cli import main
 from elastic_fsdp.cluster.driver.preflight import preflight
+from elastic_fsdp.data.build import bind
 from elastic_fsdp.storage import Storage
 from elastic_fsdp.training.engine import Engine
 from tests.release.recording import tensors_of
@@ -18,8 +19,9 @@ def tool(*arguments):
 
 def resume_without_ray(recipe, config):
     """Make the driver's checks, then train on gloo processes. Returns each step's metrics and the final tensors."""
-    start = preflight(recipe, config, print).start
-    directory, checksum = start.directory, start.checksum
+    plan = preflight(recipe, config, print)
+    directory, checksum = plan.start.directory, plan.start.checksum
+    recipe = bind(recipe, plan.terms)
 
     def train():
         node = {"local_rank": dist.get_rank(), "local_world": dist.get_world_size()}

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch.utils.data import default_collate
 
-from elastic_fsdp.data.order import Order, groups_of
+from elastic_fsdp.data.mixture import sources_of
+from elastic_fsdp.data.order.cursor import Cursor
 from elastic_fsdp.distributed.seeding import seed_all
 
 
@@ -51,14 +52,14 @@ def train_plain(recipe, config, steps=None, *, weights=None, accumulate=False):
     for optimizer in switching:
         optimizer.train()
     data, collate = recipe.data(), recipe.collate or default_collate
-    order = Order(len(data), seed=config.seed, shuffle=config.shuffle, groups=groups_of(data))
+    order = Cursor(data, config)
 
     for step in range(config.steps if steps is None else steps):
-        indices = order.indices(range(step * config.global_batch, (step + 1) * config.global_batch))
+        draws = order.draw(range(step * config.global_batch, (step + 1) * config.global_batch))
         total, weight = 0.0, 0.0
         model.zero_grad()
-        for start in range(0, len(indices), config.micro_batch):
-            samples = [data[index] for index in indices[start : start + config.micro_batch]]
+        for start in range(0, len(draws), config.micro_batch):
+            samples = [sources_of(data)[each.source][each.run().first] for each in draws[start:][: config.micro_batch]]
             result = recipe.loss(model, collate(samples))
             result = result if isinstance(result, tuple) else (result * len(samples), len(samples))
             if accumulate:

@@ -133,6 +133,8 @@ class Inbox:
                 self._stepped(generation, message)
             case reports.Evaluated():
                 self.reporter.evaluated(message)
+            case reports.Consumed():
+                self.reporter.consumed(message)
             case reports.Snapshotted():
                 self.recovery.snapshotted(generation, rank, message, ending=self.ending())
             case reports.Halted():

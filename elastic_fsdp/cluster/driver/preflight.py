@@ -13,11 +13,17 @@ from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster.console import notices_to
 from elastic_fsdp.cluster.driver.takeover import Sighting, sight
 from elastic_fsdp.config import Change, Config
-from elastic_fsdp.data.epochs import Epochs
-from elastic_fsdp.data.fingerprint import build_dataset, differences, fingerprint
+from elastic_fsdp.data.build import bind, build_datasets
+from elastic_fsdp.data.changes import changed_files, consequences
+from elastic_fsdp.data.fingerprint import by_source, describe, differences, edition_of, fingerprint
+from elastic_fsdp.data.loader import refuse_other_lanes
+from elastic_fsdp.data.stream.checks import vet
+from elastic_fsdp.data.stream.stream import Stream
+from elastic_fsdp.data.terms import LATEST_EDITION, Terms
 from elastic_fsdp.errors import CheckpointDamaged, ConfigError, DataError, ElasticError, RecipeError, ResumeMismatch
 from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.storage import Storage
+from elastic_fsdp.text import listing
 from elastic_fsdp.tracebacks import user_traceback
 from elastic_fsdp.training.exact import check_settings
 from elastic_fsdp.training.restore import check_resume
@@ -38,6 +44,8 @@ class Plan:
     same_start: bool  # This job would begin the run as its first job did. A resume need not: it may drop `init_from`.
     commits: list[Commit]  # Those that the log held when the plan was made.
     predecessor: Sighting | None  # A driver that held the run then, and seemed to be alive.
+    terms: Terms
+    data: Any  # The training data, as the driver has built it.
 
 
 def refuse_bad_settings(recipe: Recipe, config: Config) -> None:
@@ -55,22 +63,21 @@ def preflight(recipe: Recipe, config: Config, notify: Callable[[str], None]) -> 
     newest = _newest_readable(log)
     predecessor = sight(log)
 
+    terms = Terms(edition_of(newest[1].manifest.info["data"]) if newest[1] else LATEST_EDITION)
     with _running_users_code(config, notify):
-        info: dict[str, Any] = {
-            "config": config.model_dump(mode="json"),
-            "data": _fingerprint(build_dataset(recipe.data, config.seed, "data"), config.seed),
-        }
-        if recipe.eval_data is not None:
-            # Read some of it now, rather than find it broken after the last step.
-            fingerprint(build_dataset(recipe.eval_data, config.seed, "eval_data"))
-    return _plan(recipe, config, log, newest, info, predecessor, notify)
+        datasets = build_datasets(bind(recipe, terms), config.seed)
+        if isinstance(datasets.train, Stream):
+            vet(datasets.train, config.micro_batches, config.seed)
+        terms.fingerprint = describe(datasets.train, config, terms.edition)
+        _check_evaluation(datasets.evaluation, config)
+    return _plan(recipe, config, log, newest, terms, datasets.train, predecessor, notify)
 
 
 def replan(plan: Plan, recipe: Recipe, config: Config, notify: Callable[[str], None]) -> Plan:
     """The plan for the checkpoints that its log holds by now. The data is not read again."""
     if plan.log.commits == plan.commits:
         return plan
-    return _plan(recipe, config, plan.log, _newest_readable(plan.log), plan.info, plan.predecessor, notify)
+    return _plan(recipe, config, plan.log, _newest_readable(plan.log), plan.terms, plan.data, plan.predecessor, notify)
 
 
 def _plan(
@@ -78,20 +85,30 @@ def _plan(
     config: Config,
     log: RunLog,
     newest: _Newest,
-    info: dict[str, Any],
+    terms: Terms,
+    data: Any,
     predecessor: Sighting | None,
     notify: Callable[[str], None],
 ) -> Plan:
     start, checkpoint, damaged = newest
+    info: dict[str, Any] = {"config": config.model_dump(mode="json"), "data": terms.fingerprint}
     with _running_users_code(config, notify):
         if checkpoint is not None:
             saved = checkpoint.manifest.info
+            if edition_of(saved["data"]) != terms.edition:
+                raise ResumeMismatch(f"another release has begun {config.run} meanwhile; submit the job again")
+            if isinstance(data, Stream):
+                refuse_other_lanes(saved["data"].get("lanes"), config)
             found = compare(saved, info)
+            found["data"] += changed_files(saved["data"], info["data"], data)
             found["model"] = check_resume(recipe, config, checkpoint)
             _refuse_or_allow(found, config, saved["step"], notify)
+            for line in consequences(saved["data"], info["data"], data):
+                notify(line)
             for line in changed_settings(saved["config"], info["config"]):
                 notify(line)
-            if info["data"]["set_epoch"] and "set_epoch" not in saved["data"]:
+            never_called = any("set_epoch" not in each for each in by_source(saved["data"]).values())
+            if never_called and info["data"].get("set_epoch"):
                 notify(
                     "the release that saved this run never called the dataset's set_epoch. This one does, so samples "
                     "that depend on the epoch differ from now on"
@@ -102,23 +119,18 @@ def _plan(
     last: Mapping[str, Any] = checkpoint.manifest.info if checkpoint else {"began_with": own_start}
     info = info | {"began_with": last.get("began_with")}
     same_start = info["began_with"] == own_start
-    return Plan(log, start, damaged, info, last.get("device"), same_start, log.commits, predecessor)
+    return Plan(log, start, damaged, info, last.get("device"), same_start, log.commits, predecessor, terms, data)
 
 
-def _fingerprint(dataset: Any, seed: int) -> dict[str, Any]:
-    """Of the dataset as it was built, which is what runs have stored, unless it has no samples before `set_epoch`."""
-    epochs = Epochs(dataset, seed)
-    try:
-        found = fingerprint(dataset)
-    except Exception:
-        if not epochs.matter:
-            raise
-        try:
-            epochs.advance_to(0)
-            found = fingerprint(dataset)
-        finally:
-            epochs.reset()
-    return found | {"set_epoch": epochs.matter}
+def _check_evaluation(sets: Mapping[str, Any], config: Config) -> None:
+    for dataset in sets.values():
+        fingerprint(dataset)  # Read some of it now, rather than find it broken after the last step.
+    metric = (config.keep_best or "").rpartition(":")[2].removeprefix("eval/")
+    if metric and not any(metric.startswith(f"{name}/") or not name for name in sets):
+        raise ConfigError(
+            f"keep_best is {config.keep_best!r}, but the recipe evaluates on {listing(sets)}; put the set's name "
+            f"before the metric's, as in {next(iter(sets))}/{metric}"
+        )
 
 
 def compare(saved: Mapping[str, Any], current: Mapping[str, Any]) -> dict[Change, list[str]]:
@@ -141,9 +153,9 @@ def _refuse_or_allow(
     found: Mapping[Change, list[str]], config: Config, step: int, notify: Callable[[str], None]
 ) -> None:
     if refused := [kind for kind, lines in found.items() if lines and kind not in config.allow_changes]:
-        listing = "".join(f"\n  {kind}: {line}" for kind in refused for line in found[kind])
+        lines = "".join(f"\n  {kind}: {line}" for kind in refused for line in found[kind])
         raise ResumeMismatch(
-            f"cannot resume {config.run}, because this job differs from the one that saved step {step}:{listing}\n"
+            f"cannot resume {config.run}, because this job differs from the one that saved step {step}:{lines}\n"
             "Undo the change, start a new run in another location, or resume on purpose with "
             f"--allow-changes {' '.join([*config.allow_changes, *refused])} (allow_changes in Config)."
         )

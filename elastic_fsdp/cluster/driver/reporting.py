@@ -108,6 +108,15 @@ class Reporter:
         values = ", ".join(f"{name.removeprefix('eval/')} {value:.4g}" for name, value in report.metrics.items())
         self._bus.emit("evaluation", f"evaluated step {report.step}: {values}", **vars(report))
 
+    def consumed(self, report: reports.Consumed) -> None:
+        def text(name: str, figures: dict[str, float]) -> str:
+            unit = "tokens" if "tokens" in figures else "samples"
+            return f"{name} {figures[unit]:,} {unit} ({figures['epochs']:.3g} epochs)"
+
+        shown = ", ".join(text(*source) for source in report.sources.items())
+        message = f"data up to step {report.step}: {shown}" if report.saved else ""
+        self._bus.emit("data", message, step=report.step, sources=report.sources)
+
     def fault(self, generation: Generation | None, fault: Fault, *, spare: bool) -> None:
         if generation:
             self.cause = fault.kind

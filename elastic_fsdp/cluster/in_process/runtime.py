@@ -17,6 +17,8 @@ from elastic_fsdp.cluster.in_process.slots import LocalSlots
 from elastic_fsdp.cluster.in_process.worker import LocalWorker
 from elastic_fsdp.cluster.interfaces import Cluster, Hardware
 from elastic_fsdp.config import Config
+from elastic_fsdp.data.build import bind
+from elastic_fsdp.data.terms import Terms
 from elastic_fsdp.errors import ConfigError
 from elastic_fsdp.observe.event_writer import EventWriter
 from elastic_fsdp.observe.events import EventBus
@@ -52,7 +54,8 @@ class InProcess:
         ]
 
     @contextmanager
-    def connect(self, last_device: str | None, bus: EventBus) -> Iterator[Hardware]:
+    def connect(self, last_device: str | None, terms: Terms, bus: EventBus) -> Iterator[Hardware]:
+        self._recipe = bind(self._recipe, terms)
         self._hardware = choose_hardware(self._config, torch.cuda.is_available(), last_device, lambda _: None)
         if self._unused:
             bus.notice(f"in_process trains as one worker, and does not use {', '.join(self._unused)}")

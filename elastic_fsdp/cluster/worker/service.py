@@ -26,6 +26,7 @@ from elastic_fsdp.cluster.worker.reuse.preparation import Preparation, Spent
 from elastic_fsdp.cluster.worker.reuse.process_group import Membership, ProcessGroups, use_interface_of
 from elastic_fsdp.cluster.worker.snapshot_client import SlotKeeper, open_snapshot
 from elastic_fsdp.config import Config
+from elastic_fsdp.data.build import bind
 from elastic_fsdp.distributed.torch_settings import apply_settings
 from elastic_fsdp.errors import ConfigError, RecipeError
 from elastic_fsdp.recipe import Recipe
@@ -45,7 +46,7 @@ class Service:
         self._local_world = local_world
         self._tasks: queue.SimpleQueue[messages.Join | messages.Prepare] = queue.SimpleQueue()
         self._groups = ProcessGroups()
-        self._preparation = Preparation(functools.partial(_unpack, setup.job), setup.device_type)
+        self._preparation = Preparation(functools.partial(_unpack, setup), setup.device_type)
 
     def run(self, *, build_ahead: bool) -> NoReturn:
         link, setup = self._link, self._setup
@@ -164,9 +165,10 @@ def device_index(gpu: str, environment: Mapping[str, str]) -> int:
     return names.index(gpu)
 
 
-def _unpack(job: bytes) -> tuple[Recipe, Config]:
+def _unpack(setup: messages.Setup) -> tuple[Recipe, Config]:
     try:
-        return pickle.loads(job)
+        recipe, config = pickle.loads(setup.job)
+        return bind(recipe, pickle.loads(setup.terms)) if setup.terms else recipe, config
     except ModuleNotFoundError as error:
         raise RecipeError(
             f"the recipe needs the module {error.name}, which a worker cannot import; install it on every node, or "

@@ -145,7 +145,7 @@ def _events(events: Sequence[Event]) -> _Html | str:
         return said if len(said) <= _MAX_MESSAGE else f"{said[:_MAX_MESSAGE]}…"
 
     # Checkpoints have their own table, and in a long run they and evaluations would crowd out all else.
-    shown = [event for event in events if event.kind not in ("checkpoint", "evaluation") and text(event)]
+    shown = [event for event in events if event.kind not in ("checkpoint", "evaluation", "data") and text(event)]
     rows = [(_moment(event.time), event.kind, text(event)) for event in shown]
     return _table("Events", ("Time", "Kind", ""), rows, unfolded=len(rows) <= 100)
 

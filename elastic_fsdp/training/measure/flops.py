@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode  # Its documented home, despite the underscore.
 from torch.utils.flop_counter import FlopCounterMode
 
-from elastic_fsdp.data.loader import MicroBatch
+from elastic_fsdp.data.shares import MicroBatch
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.training.batches import tensors_in
 from elastic_fsdp.training.passes.compiler import compiled_graphs

@@ -6,7 +6,7 @@ import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from elastic_fsdp.data.loader import MicroBatch
+from elastic_fsdp.data.shares import MicroBatch
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.recipes import hf_model
 from elastic_fsdp.training.measure import flops

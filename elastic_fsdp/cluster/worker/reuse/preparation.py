@@ -17,10 +17,11 @@ from elastic_fsdp.cluster.worker.reuse.process_group import live_groups
 from elastic_fsdp.cluster.worker.reuse.rankless import NeedsRank, Question, rankless, watch_questions
 from elastic_fsdp.cluster.worker.reuse.warm_up import import_compiler, warm_up
 from elastic_fsdp.config import Config
+from elastic_fsdp.data.build import Datasets, build_datasets
 from elastic_fsdp.distributed.collectives import all_gather_object
 from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.training import exact
-from elastic_fsdp.training.engine import Datasets, Engine, Supplies, build_datasets
+from elastic_fsdp.training.engine import Engine, Supplies
 from elastic_fsdp.training.model import factory
 from elastic_fsdp.training.model.sharding import PreparedModel, can_be_blank, prepare
 from elastic_fsdp.training.optim.probe import Verdicts
@@ -73,7 +74,7 @@ class Preparation:
             return
         if self._datasets is None and "data" not in self._deferred:
             with self._ahead("data"):
-                self._datasets = build_datasets(self._recipe, self.config)
+                self._datasets = build_datasets(self._recipe, self.config.seed)
             self._leftovers = Leftovers()
             gc.collect()
             freeze_long_lived()
@@ -103,7 +104,7 @@ class Preparation:
             datasets = self._datasets = None
             self._deferred.add("data")
             with watch_questions(self._note):
-                datasets = build_datasets(recipe, self.config)
+                datasets = build_datasets(recipe, self.config.seed)
         blank = any(has_blank)
         if blank and not all(has_blank):
             self._build_blank(local_world)

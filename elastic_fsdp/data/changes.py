@@ -1,0 +1,70 @@
+"""Tells the user what a resume does about data that has changed."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from elastic_fsdp.data import inventory
+from elastic_fsdp.data.fingerprint import Print, by_source, differences, match_sources, starts_as_before
+from elastic_fsdp.data.groups import groups_of
+from elastic_fsdp.data.mixture import sources_of
+from elastic_fsdp.data.order.carry_over import old_samples
+from elastic_fsdp.text import count, listing
+
+_UNSAFE = "goes on from the same place in other data, so this epoch may repeat or skip samples"
+
+
+def changed_files(saved: Print, current: Print, data: Any) -> Iterator[str]:
+    """Lines that name the files behind the `differences` of two fingerprints."""
+    for name, was, now, dataset in _sources(saved, current, data):
+        if differences(was, now) and (files := _files(was, dataset)):
+            where = f"in {name!r}, " if name else ""
+            for what, names in (("added", files.added), ("shorter", files.shorter), ("written again", files.rewritten)):
+                if names:
+                    yield f"{where}{what}: {listing(names, 3)}"
+            if files.lost:
+                yield f"{where}gone: {count(files.lost, 'file')}"
+
+
+def consequences(saved: Print, current: Print, data: Any) -> Iterator[str]:
+    """Notices for a resume that goes ahead."""
+    if "stream" in saved and "stream" not in current:
+        yield "the data starts from its beginning"
+    for name, was, now, dataset in _sources(saved, current, data):
+        subject = f"the source {name!r}" if name else "the run"
+        files = _files(was, dataset)
+        if not differences(was, now):
+            if files and files.rewritten and was["groups"]:
+                yield (
+                    f"written again since the checkpoint: {listing(files.rewritten, 3)}. The samples that were "
+                    "compared are the same, but in data this large they are few"
+                )
+        elif old_samples(was, was["length"], now["length"], groups_of(dataset)) is None:
+            yield f"{subject} {_UNSAFE}"
+        elif files or _still_first(was, dataset):
+            assumed = "" if files else f", taking the first {was['length']:,} for the old ones"
+            new = now["length"] - was["length"]
+            yield f"{subject} adds {new:,} samples to the rest of its epoch{assumed}; none is repeated or skipped"
+        else:
+            yield f"{subject} {_UNSAFE}: the old samples are no longer the first {was['length']:,}"
+
+
+def _sources(saved: Print, current: Print, data: Any) -> Iterator[tuple[str, Print, Print, Any]]:
+    before, now = by_source(saved), by_source(current)
+    old_names = match_sources(before, now)
+    for name in now:
+        if was := before.get(old_names.get(name, name)):
+            yield name, was, now[name], sources_of(data)[name]
+
+
+def _files(was: Mapping[str, Any], dataset: Any) -> inventory.Comparison | None:
+    groups = groups_of(dataset)
+    return inventory.Comparison(was["files"], groups.files) if was.get("files") and groups and groups.files else None
+
+
+def _still_first(was: Print, dataset: Any) -> bool:
+    try:
+        return starts_as_before(was, dataset)
+    except Exception:
+        if was.get("set_epoch"):  # It may have no samples before its first epoch.
+            return True
+        raise
