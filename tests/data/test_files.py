@@ -208,7 +208,7 @@ def test_parquet_larger_than_memory_is_read_once_an_epoch(tmp_path, monkeypatch,
     assert sum(fetched) <= size + footers
     assert pa.total_allocated_bytes() - held < size / 2
     assert len(set(ids)) == len(ids) == (400 if world == 1 else 100)
-    assert len({number // 20 for number in ids[:20]}) > 2
+    assert len({number // 20 for number in ids[:20]}) == (4 if world == 1 else 1)
 
 
 def test_the_order_is_the_same_from_s3_in_prefetch_processes(tmp_path, bucket):

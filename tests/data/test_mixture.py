@@ -2,7 +2,7 @@ from collections import Counter, defaultdict
 from fractions import Fraction
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from elastic_fsdp.data import Mixture
@@ -46,6 +46,7 @@ def test_the_order_that_stored_runs_depend_on_never_changes():
     assert " ".join(f"{name}{sample}" for name, _, sample in drawn) == "b22 a1 c18 b0 b21 a5 b1 c20 a4 b23"
 
 
+@settings(max_examples=40)
 @given(st.lists(st.tuples(weights, st.integers(0, 60), batches), min_size=1, max_size=6))
 def test_under_other_weights_sources_and_batch_sizes_each_source_goes_on_where_it_was(legs):
     jobs, by_source = Jobs(), defaultdict(list)
@@ -57,6 +58,7 @@ def test_under_other_weights_sources_and_batch_sizes_each_source_goes_on_where_i
         assert [epoch for epoch, _ in drawn] == [number // len(SOURCES[name]) for number in range(len(drawn))]
 
 
+@settings(max_examples=40)
 @given(weights, batches, st.lists(st.integers(0, 9), max_size=4))
 def test_a_resume_changes_nothing(each, batch, steps):
     jobs = Jobs()

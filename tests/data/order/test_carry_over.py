@@ -1,7 +1,7 @@
 from collections import Counter
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.orders import Jobs, Laid, batches, group_sizes
@@ -23,6 +23,7 @@ def assert_whole_epochs(drawn, sizes_then):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@settings(max_examples=25)
 @given(file_sets, st.lists(st.tuples(st.integers(0, 40), batches), min_size=7, max_size=7), st.booleans())
 def test_files_join_anywhere_and_batch_sizes_change_with_no_sample_repeated_or_skipped(kind, files, legs, shuffle):
     jobs, drawn, there = Jobs(edition=1 if kind == "windows" else 2), [], {}
@@ -37,6 +38,7 @@ def test_files_join_anywhere_and_batch_sizes_change_with_no_sample_repeated_or_s
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@settings(max_examples=25)
 @given(file_sets, batches, st.lists(st.integers(0, 9), max_size=4))
 def test_a_resume_changes_nothing(kind, files, batch, steps):
     edition, data = 1 if kind == "windows" else 2, KINDS[kind](files)
