@@ -19,8 +19,9 @@ from elastic_fsdp.errors import DataError
 from elastic_fsdp.storage import Storage, redact
 from elastic_fsdp.text import listing
 
-THREADS = 64  # For requests that mostly wait.
-_WHOLE_INDEXES = 4 << 20  # Bytes of all indexes, up to which they are read at once and kept: 200,000 documents.
+_THREADS = 64  # For requests that mostly wait.
+_SMALL_INDEXES = 1 << 20
+_SMALL_DATA = 32 << 20
 _PARTNERS = {".bin": ".idx", ".idx": ".bin"}
 _log = logging.getLogger("elastic_fsdp")
 
@@ -29,7 +30,7 @@ def find_token_files(
     paths: Sequence[str | DataFile], dtype: np.dtype | None
 ) -> tuple[list[TokenFile], TokenizerIdentity | None]:
     """Open the files, sorted by name within each path, and return them with their tokenizer if that is known."""
-    with ThreadPoolExecutor(THREADS) as pool:
+    with ThreadPoolExecutor(_THREADS) as pool:
         listed = list(pool.map(_list, paths))
         folders = list(dict.fromkeys(_folder(file) for files in listed for file in files))
         read = pool.map(lambda folder: read_description(Storage(folder)), folders)
@@ -47,7 +48,7 @@ def find_token_files(
         pairs = [pair for files in listed for pair in _pairs(files, indexed)]
         used = list({file for pair in pairs for file in pair if file})
         pinned = dict(zip(used, pin(used), strict=True))
-        whole = sum(index.size for _, index in pairs if index) <= _WHOLE_INDEXES
+        whole = _keeps_indexes(used)
 
         def open_file(data: DataFile, index: DataFile | None) -> TokenFile:
             if index:
@@ -60,6 +61,12 @@ def find_token_files(
             return file
 
         return list(pool.map(lambda pair: open_file(*pair), pairs)), tokenizer
+
+
+def _keeps_indexes(files: list[DataFile]) -> bool:
+    """Whether to read the indexes whole and at once. The blocks of small data are too small for look-ups to pay."""
+    indexes = sum(file.size for file in files if _is(file, ".idx"))
+    return indexes <= _SMALL_INDEXES or sum(file.size for file in files) <= _SMALL_DATA
 
 
 def _open_pair(data: DataFile, index: DataFile, description: Description | None, *, whole: bool) -> TokenFile:

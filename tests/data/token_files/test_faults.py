@@ -93,7 +93,7 @@ def test_an_index_that_is_wrong_inside(tmp_path, monkeypatch, place, value, dtyp
     overwrite(tmp_path / "a.idx", place, value, dtype)
     with pytest.raises(DataError, match=rf"a\.idx is damaged: .*{message}"):
         TokenDataset(tmp_path, 64)
-    monkeypatch.setattr(find, "_WHOLE_INDEXES", 0)
+    monkeypatch.setattr(find, "_keeps_indexes", lambda files: False)
     dataset = TokenDataset(tmp_path, 64)
     with pytest.raises(DataError, match=rf"a\.idx is damaged: .*{message}"):
         dataset[4999 // 64]
@@ -185,7 +185,7 @@ def test_an_id_beyond_the_vocabulary(tmp_path):
 
 @pytest.mark.parametrize("name", ["a.bin", "a.idx"])
 def test_a_file_that_is_written_again_under_a_job(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(find, "_WHOLE_INDEXES", 0)
+    monkeypatch.setattr(find, "_keeps_indexes", lambda files: False)
     write_megatron(tmp_path / "a", DOCUMENTS)
     dataset = TokenDataset(tmp_path, 16)
     edit(tmp_path / name, lambda data: data[::-1])

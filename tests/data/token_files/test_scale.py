@@ -59,8 +59,9 @@ def test_a_trillion_tokens_open_with_a_few_reads_of_each_file(tmp_path, reads):
     assert len(pickle.dumps(dataset)) < 20_000
 
 
-@pytest.mark.parametrize(("documents", "mean", "seq_len"), [(2000, 500, 128), (150_000, 5, 32), (220_000, 5, 32)])
-def test_an_epoch_on_four_workers_fetches_the_files_about_once(tmp_path, reads, documents, mean, seq_len):
+@pytest.mark.parametrize(("documents", "mean", "requests"), [(2000, 500, 1.1), (60_000, 5, 1.1), (1_200_000, 5, 4.5)])
+def test_an_epoch_on_four_workers_fetches_the_files_about_once(tmp_path, reads, documents, mean, requests):
+    seq_len = 64
     lengths = np.random.default_rng(0).geometric(1 / mean, documents)
     in_document = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
     in_document.astype("uint16").tofile(tmp_path / "a.bin")
@@ -78,7 +79,7 @@ def test_an_epoch_on_four_workers_fetches_the_files_about_once(tmp_path, reads, 
             for sample in (dataset[block[0]], dataset[block[-1]]):
                 assert (sample["position_ids"].numpy() == np.minimum(sample["input_ids"].numpy(), range(seq_len))).all()
     assert sum(reads) <= 1.3 * sum(file.stat().st_size for file in tmp_path.iterdir())
-    assert len(reads) <= (4.5 if documents > 200_000 else 1.1) * len(blocks)
+    assert len(reads) <= requests * len(blocks)
 
 
 def test_a_list_of_files_costs_what_their_folder_does(tmp_path, reads, monkeypatch):
