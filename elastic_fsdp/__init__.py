@@ -9,10 +9,11 @@ if TYPE_CHECKING:
     from elastic_fsdp.checkpoint import load_full
     from elastic_fsdp.config import Config
     from elastic_fsdp.data import ParquetDataset
+    from elastic_fsdp.length import config_for
     from elastic_fsdp.recipe import Recipe
     from elastic_fsdp.trainer import ElasticTrainer, Result
 
-__all__ = ["CheckReport", "Config", "ElasticTrainer", "ParquetDataset", "Recipe", "Result", "load_full"]
+__all__ = ["CheckReport", "Config", "ElasticTrainer", "ParquetDataset", "Recipe", "Result", "config_for", "load_full"]
 
 # Imported on first use: torch and Ray take seconds to load, and slots and the storage tools need neither.
 _HOMES = {
@@ -22,6 +23,7 @@ _HOMES = {
     "ParquetDataset": "data",
     "Recipe": "recipe",
     "Result": "trainer",
+    "config_for": "length",
     "load_full": "checkpoint",
 }
 __getattr__, __dir__ = lazy_imports(__name__, _HOMES)

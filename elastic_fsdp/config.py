@@ -2,10 +2,20 @@
 
 import os
 import re
+from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from elastic_fsdp.paths import anchor
 
@@ -13,6 +23,19 @@ Change = Literal["model", "data", "seed", "hyperparameters"]
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
+_POWERS = {"": 0, "K": 3, "M": 6, "B": 9, "G": 9, "T": 12}
+
+
+def _parse_count(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:E\+?\d\d?)?)([KMBGT]?)", value.strip().upper().replace("_", ""))
+    if not match or (number := Decimal(match[1]).scaleb(_POWERS[match[2]])) != int(number):
+        raise ValueError(f"is {value!r}; give a whole number, such as 5000, 2e9 or 300B")
+    return int(number)
+
+
+Count = Annotated[int, Field(ge=0), BeforeValidator(_parse_count)]
 
 
 class Config(BaseModel):
@@ -84,6 +107,10 @@ class Config(BaseModel):
     """Also keep the checkpoint with the best evaluation metric: NAME for the lowest, max:NAME for the highest."""
     allow_changes: tuple[Change, ...] = ()
     """Resume although these differ from the checkpoint, taking the new ones."""
+    branch_from: str | None = None
+    """Begin a new run as a copy of another run's checkpoint, and go on with this recipe's schedule."""
+    branch_step: PositiveInt | None = None
+    """The step of that checkpoint. By default the latest."""
     init_from: str | None = None
     """Take a new run's initial weights from another run, a checkpoint, safetensors or a Hugging Face name."""
     init_optimizer: bool = False
@@ -116,7 +143,7 @@ class Config(BaseModel):
         every = self.checkpoint_every
         return None if isinstance(every, int) else float(every[:-1]) * _SECONDS[every[-1]]
 
-    @field_validator("run", "init_from", mode="before")
+    @field_validator("run", "branch_from", "init_from", mode="before")
     @classmethod
     def _check_location(cls, value: Any) -> Any:
         if isinstance(value, os.PathLike):
@@ -131,9 +158,11 @@ class Config(BaseModel):
                 )
         return value
 
-    @field_validator("run")
+    @field_validator("run", "branch_from")
     @classmethod
-    def _anchor_run(cls, value: str) -> str:
+    def _anchor_run(cls, value: str | None) -> str | None:
+        if value is None:
+            return None
         # Workers start in another directory than the driver.
         return value.rstrip("/") if "://" in value else os.path.abspath(os.path.expanduser(value))
 
@@ -180,4 +209,8 @@ class Config(BaseModel):
             )
         if self.init_optimizer and self.init_from is None:
             raise ValueError("init_optimizer has no effect without init_from; set init_from, or leave it out")
+        if self.branch_step and self.branch_from is None:
+            raise ValueError("branch_step has no effect without branch_from; set branch_from, or leave it out")
+        if self.branch_from == self.run:
+            raise ValueError("branch_from is the run itself; give the branch a run of its own")
         return self

@@ -15,6 +15,7 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 from elastic_fsdp.check import CheckReport, check
+from elastic_fsdp.checkpoint.run.branch import branch
 from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.checkpoint.run.requests import Terms
 from elastic_fsdp.cluster.driver.preflight import Plan, preflight, refuse_bad_settings, replan
@@ -93,6 +94,9 @@ class ElasticTrainer:
     def _fit(self, bus: EventBus) -> Commit:
         config = self.config
         runtime = InProcess(self.recipe, config) if config.in_process else _on_ray(self.recipe, config)
+        if config.branch_from:
+            refuse_bad_settings(self.recipe, config)
+            branch(config, bus.notice)
         plan = preflight(self.recipe, config, bus.notice)
         _warn_of_damage(plan.damaged, bus)
         if last := self._already_finished(plan, bus):
@@ -120,7 +124,8 @@ class ElasticTrainer:
         log.refresh()
         older = log.state.driver
         terms = Terms.of(config, room=runtime.room)
-        log.claim(config.model_dump(include={"steps", "keep", "keep_every", "keep_best"}) | terms.as_settings())
+        settings = config.model_dump(include={"steps", "global_batch", "keep", "keep_every", "keep_best"})
+        log.claim(settings | terms.as_settings())
         if older and older.outcome is None:
             runtime.evict(older.id)
         for commit, reason in plan.damaged:

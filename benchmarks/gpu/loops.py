@@ -40,12 +40,10 @@ class Llama:
             vocab_size=self.vocabulary,
             max_position_embeddings=self.tokens,
         )
-        return hf_model.Pretrained("", config, None)
+        return hf_model.Blueprint(config)
 
     def build(self):
-        model = self.source.build()
-        del model.initial_weights
-        return model
+        return self.source.build()
 
     def data(self, count):
         return torch.randint(self.vocabulary, (count, self.tokens + 1), generator=torch.Generator().manual_seed(0))
@@ -57,9 +55,9 @@ def engine_for(llama, device, shard_size=None):
         model=llama.build,
         loss=hf_model.loss,
         flops=llama.source.flops(),
-        train=llama.data(1024),
-        evaluation=None,
-        holdout=0,
+        data=lambda: llama.data(1024),
+        eval_data=None,
+        isolate=False,
         lr=1e-4,
         weight_decay=0.1,
         schedule=language.Schedule(10, None),

@@ -1,10 +1,13 @@
 """Rows of text or of token ids, as the token sequences that a language model trains on."""
 
+import copy
+import functools
 import logging
 import re
 from bisect import bisect_right
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any, Protocol
 
@@ -12,11 +15,12 @@ import numpy as np
 import torch
 from torch.utils.data import Subset
 
+from elastic_fsdp.data import terms
+from elastic_fsdp.data.cache import Need
 from elastic_fsdp.data.files.discover import JSON_LINES, PARQUET, TEXT, DataFile, describe, find_files
 from elastic_fsdp.data.files.lines import JsonLinesDataset, TextDataset, json_columns, read_lines
 from elastic_fsdp.data.files.parquet import ParquetDataset, parquet_columns
 from elastic_fsdp.data.files.row_groups import MEMORY
-from elastic_fsdp.data.groups import Groups
 from elastic_fsdp.errors import DataError
 
 _USUAL_COLUMNS = ("text", "input_ids")
@@ -25,6 +29,7 @@ _BATCH = 256  # Rows in one call of the encoder.
 _SURVEY_TOKENS = 2_000_000
 _SURVEY_ROWS = 100_000
 _LONG_ROW = 16  # A row of more sequences than this is cached once encoded.
+_LARGE = 64 << 20  # Bytes of rows that are better tokenized once than at each start.
 _log = logging.getLogger("elastic_fsdp")
 
 Rows = ParquetDataset | JsonLinesDataset | TextDataset
@@ -32,7 +37,10 @@ Rows = ParquetDataset | JsonLinesDataset | TextDataset
 
 class Encoder(Protocol):
     size: int  # The number of token ids that the model has.
-    end: int | None  # The token that ends a document.
+
+    @property
+    def end(self) -> int | None:
+        """The token that ends a document."""
 
     def __call__(self, texts: list[str], *, documents: bool) -> Sequence[np.ndarray]:
         """Return the tokens of whole documents, or of pieces of a running text, which get no special tokens."""
@@ -48,7 +56,7 @@ def open_tokens(
     if kind == TEXT:
         if column not in (None, "text"):
             raise DataError(f"{describe(path)} is plain text, which has no column {column!r}; leave --column out")
-        rows = TextDataset(files, memory=memory)
+        rows = TextDataset(files, memory=memory, keep_blank_lines=terms.edition() > terms.FIRST_EDITION)
     elif kind == PARQUET:
         rows = ParquetDataset(files, column or _default_column(path, parquet_columns(files)), memory=memory)
     else:
@@ -81,7 +89,7 @@ class _Tokens:
         self._rows = rows
         self._encoder = encoder
         self._seq_len = seq_len
-        self._documents = not isinstance(rows, TextDataset)  # Or else the rows are lines of a running text.
+        self.documents = not isinstance(rows, TextDataset)  # Or else the rows are lines of a running text.
 
     def content_digest(self) -> str:
         return self._rows.content_digest()
@@ -89,10 +97,10 @@ class _Tokens:
     def _encode(self, indices: Sequence[int]) -> list[tuple[np.ndarray, int]]:
         """Return each row's tokens with the end of its document, and how many there are without that."""
         values = [self._value(index) for index in indices]
-        line_end = "" if self._documents else "\n"
+        line_end = "" if self.documents else "\n"
         texts = [value + line_end for value in values if isinstance(value, str)]
-        encoded = iter(self._encoder(texts, documents=self._documents) if texts else ())
-        end = self._encoder.end if self._documents else None
+        encoded = iter(self._encoder(texts, documents=self.documents) if texts else ())
+        end = self._encoder.end if self.documents and texts else None
         rows = []
         for value in values:
             tokens = next(encoded) if isinstance(value, str) else value
@@ -112,6 +120,8 @@ class _Tokens:
                 return value
         except UnicodeError:
             raise DataError(f"{self._rows.origin(index)}: column {column!r} is not valid Unicode text") from None
+        if value is None:
+            raise DataError(f"{self._rows.origin(index)}: column {column!r} has no value; remove or fill such rows")
         if not isinstance(value, torch.Tensor) or value.ndim != 1 or not torch.equal(value, value.long()):
             shown = value.tolist() if isinstance(value, torch.Tensor) else value
             raise DataError(
@@ -168,16 +178,32 @@ class Truncated(_Tokens):
 class Packed(_Tokens):
     """The rows of each group laid end to end and cut into sequences, so that every token is predicted once.
 
-    Building it encodes all rows and notes where each sequence starts. A sample encodes only its own rows.
+    Building it encodes all rows and notes where each sequence starts. A sample encodes only its own rows, so a worker
+    that has just started need not encode whole groups first.
+
+    A sample is a tensor of tokens. Where the rows are documents, its attribute `position_ids` starts again at each.
     """
 
     def __init__(self, name: str, rows: Rows, encoder: Encoder, seq_len: int) -> None:
         super().__init__(rows, encoder, seq_len)
-        self._firsts = [0, *accumulate(rows.sample_groups.sizes)]
+        self.seq_len = seq_len
+        self._edition = terms.edition()
+        groups = rows.sample_groups
+        assert not isinstance(groups.sizes, int)
+        if groups.nbytes > _LARGE:
+            _log.warning(
+                f"{name} is read and tokenized whole at each start, in one process; do that once with "
+                "python -m elastic_fsdp.prepare, and give its output as --data"
+            )
+        self._firsts = [0, *accumulate(groups.sizes)]
         self._places = [self._cut(range(first, stop)) for first, stop in pairwise(self._firsts)]
         sizes = tuple(map(len, self._places))
-        self.sample_groups = Groups(length=sum(sizes), sizes=sizes, window=rows.sample_groups.window)
-        self._starts = [0, *accumulate(self.sample_groups.sizes)]
+        self._starts = [0, *accumulate(sizes)]
+        samples_before = dict(zip(self._firsts, self._starts, strict=True))  # A file ends where a group does.
+        edges = [samples_before[row] for row in accumulate((file.samples for file in groups.files), initial=0)]
+        files = (file._replace(samples=b - a) for file, (a, b) in zip(groups.files, pairwise(edges), strict=True))
+        cache: Any = _CacheOfRows(groups.cache, self)
+        self.sample_groups = replace(groups, length=len(self), sizes=sizes, files=tuple(files), cache=cache)
         self._long: OrderedDict[int, np.ndarray] = OrderedDict()
         self._long_bytes = 0
         if not len(self):
@@ -201,7 +227,33 @@ class Packed(_Tokens):
             missing -= len(parts[-1])
             if not missing:
                 break
-        return torch.from_numpy(np.concatenate(parts, dtype=np.int64))
+        sample = torch.from_numpy(np.concatenate(parts, dtype=np.int64))
+        if self.documents and self._edition > terms.FIRST_EDITION:
+            positions = np.concatenate([np.arange(len(part)) for part in parts])[:-1]
+            sample.position_ids = torch.from_numpy(positions)  # type: ignore[attr-defined]
+        return sample
+
+    def in_this_edition(self) -> "Packed":
+        """The same sequences, for the run whose data is being built."""
+        other = copy.copy(self)
+        other._edition = terms.edition()
+        return other
+
+    def group_of(self, index: int) -> range:
+        group = bisect_right(self._starts, index) - 1
+        return range(*self._starts[group : group + 2])
+
+    def need_of_rows(self, need: Need) -> Need:
+        group = bisect_right(self._starts, need.group.start) - 1
+        rows = range(*self._firsts[group : group + 2])
+        return Need(rows, functools.partial(self._upcoming_rows, group, need.upcoming), need.ahead)
+
+    def _upcoming_rows(self, group: int, upcoming: Callable[[int], np.ndarray], count: int) -> np.ndarray:
+        first, stop = self._firsts[group : group + 2]
+        # A sequence ends in the row in which the next one starts.
+        edges = first + np.append(self._places[group][:, 0].astype(np.int64), stop - first - 1)
+        samples = upcoming(max(1, count * (len(edges) - 1) // (stop - first + len(edges)))) - self._starts[group]
+        return np.concatenate([np.zeros(0, np.int64), *(np.arange(edges[n], edges[n + 1] + 1) for n in samples)])
 
     def _cut(self, indices: range) -> np.ndarray:
         """Return, for each sequence of a group, the row in which it starts and the tokens of that row before it."""
@@ -223,6 +275,35 @@ class Packed(_Tokens):
         return tokens
 
 
+class _CacheOfRows:
+    """The rows' `GroupCache`, which takes its plans in terms of the packed sequences."""
+
+    def __init__(self, cache: Any, packed: Packed) -> None:
+        self._cache = cache
+        self._packed = packed
+
+    @property
+    def memory(self) -> int:
+        return self._cache.memory
+
+    @property
+    def window(self) -> int:
+        return self._cache.window
+
+    @window.setter
+    def window(self, groups: int) -> None:
+        self._cache.window = groups
+
+    def group_of(self, index: int) -> range:
+        return self._packed.group_of(index)
+
+    def plan(self, needs: Sequence[Need], *, keep_others: bool) -> None:
+        self._cache.plan([self._packed.need_of_rows(need) for need in needs if need.group], keep_others=keep_others)
+
+    def close(self) -> None:
+        self._cache.close()
+
+
 class Head(Subset):
     """The first `length` samples of a dataset, still read by group."""
 
@@ -230,6 +311,8 @@ class Head(Subset):
         super().__init__(dataset, range(length))
         if groups := getattr(dataset, "sample_groups", None):
             self.sample_groups = groups.head(length)
+        if hasattr(dataset, "seq_len"):
+            self.seq_len = dataset.seq_len
 
     def content_digest(self) -> str | None:
         return self.dataset.content_digest() if hasattr(self.dataset, "content_digest") else None

@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
-from elastic_fsdp.config import Config
+from elastic_fsdp.config import Config, Count
 from elastic_fsdp.errors import ConfigError, RecipeError
 from elastic_fsdp.flags.options import REQUIRED, Option, config_options, explain, flag, function_options
 from elastic_fsdp.flags.recipe_import import imported, users_code
@@ -19,12 +19,20 @@ from elastic_fsdp.flags.settings_file import read_settings
 from elastic_fsdp.paths import anchor, in_job_copy
 from elastic_fsdp.recipe import Recipe
 
-_DEFAULT_RECIPE = "elastic_fsdp.recipes:gpt"
-_MODEL_RECIPE = "elastic_fsdp.recipes:huggingface"
+_BUILT_IN = {name: f"elastic_fsdp.recipes:{name}" for name in ("gpt", "huggingface", "llama")}
 # The heading in --help above the setting that begins each part of Config.
 _HEADINGS = {"run": "training", "precision": "computing", "workers": "cluster", "checkpoint_every": "checkpoints"}
 # A check writes no run, and chooses its own few steps. A recipe may still build its schedule from `steps`.
 _CHECK_DEFAULTS = {"run": "/unused", "steps": 1000}
+# These are no settings, so that a recipe's parameters of the same names stay its own.
+_LENGTHS = (
+    Option(
+        "epochs", Annotated[float, Field(gt=0, allow_inf_nan=False)], None, "Passes over the data, in place of --steps."
+    ),
+    Option(
+        "tokens", Annotated[Count, Field(gt=0)], None, "Tokens to train on, such as 2e9 or 300B, in place of --steps."
+    ),
+)
 
 
 @dataclass(frozen=True)
@@ -38,7 +46,7 @@ class _Parser(argparse.ArgumentParser):
     def __init__(self) -> None:
         super().__init__(
             prog="python -m elastic_fsdp.train",
-            usage="%(prog)s --run DIR|URL --steps N [flags]",
+            usage="%(prog)s --run DIR|URL (--steps N | --epochs X | --tokens N) [flags]",
             description="Train with FSDP on Ray. The same command resumes the run, on any number of workers. It joins "
             "the cluster that it is submitted to or that RAY_ADDRESS names, and otherwise starts a local one. "
             "--in-process trains without Ray, for debugging.",
@@ -53,9 +61,9 @@ class _Parser(argparse.ArgumentParser):
         )
         self.add_argument(
             "--recipe",
-            metavar="FILE.py:NAME|MODULE:NAME",
+            metavar="llama|FILE.py:NAME|MODULE:NAME",
             help="A Recipe, or a typed function that returns one, whose parameters become flags. By default "
-            "a byte-level GPT; with --model NAME, fine-tuning of that Hugging Face model.",
+            "a byte-level GPT; with --model NAME, that Hugging Face model. llama pre-trains a Llama.",
         )
 
     def error(self, message: str) -> NoReturn:
@@ -75,8 +83,9 @@ def parse_command(arguments: Sequence[str], *, offer_check: bool = True) -> Comm
     first, rest = _Parser().parse_known_args(arguments)
     in_file = {} if first.config is None else read_settings(first.config)
     has_model = "model" in in_file or any(word.partition("=")[0] == "--model" for word in rest)
-    spec = in_file.pop("recipe", None) or (_MODEL_RECIPE if has_model else _DEFAULT_RECIPE)
+    spec = in_file.pop("recipe", None) or ("huggingface" if has_model else "gpt")
     spec = str(spec) if first.recipe is None else first.recipe
+    spec = _BUILT_IN.get(spec, spec)
 
     with imported(spec) as target:
         settings = config_options()
@@ -89,16 +98,21 @@ def parse_command(arguments: Sequence[str], *, offer_check: bool = True) -> Comm
         defaults = (_CHECK_DEFAULTS if check else {}) | defaults
         settings |= {name: replace(settings[name], default=default) for name, default in defaults.items()}
         recipe_options = {name: option for name, option in parameters.items() if name not in settings}
-        options = settings | recipe_options
+        lengths = {option.name: option for option in _LENGTHS if option.name not in parameters}
+        options = settings | lengths | recipe_options
 
-        parser = _parser(settings, recipe_options, spec, target, offer_check)
+        parser = _parser(settings, lengths, recipe_options, spec, target, offer_check)
         if first.help:
             parser.print_help()
             raise SystemExit(0)
         namespace, unknown = parser.parse_known_args(arguments)
         _refuse_unknown(unknown, in_file, options, first.config, spec, offer_check)
         flags = {name: value for name, value in vars(namespace).items() if name in options}
+        if flags.keys() & {"steps", *lengths}:
+            in_file = {name: value for name, value in in_file.items() if name not in ("steps", *lengths)}
         given = {name: options[name].normalize(value) for name, value in (in_file | flags).items()}
+        if length := _length(given, lengths, parameters, spec):
+            given["steps"] = _CHECK_DEFAULTS["steps"]  # Until the data is known.
         missing = [flag(name) for name, option in options.items() if option.default is REQUIRED and name not in given]
         if missing:
             raise ConfigError(f"{' and '.join(missing)} must be given; see --help")
@@ -108,8 +122,7 @@ def parse_command(arguments: Sequence[str], *, offer_check: bool = True) -> Comm
         labels |= {name: f"{name} in {first.config}" for name in in_file}
         labels |= {name: flag(name) for name in flags}
         config = _config(defaults | {name: value for name, value in given.items() if name in settings}, labels)
-        if isinstance(target, Recipe):
-            return Command(target, config, check)
+        amount = {name: lengths[name].validate(given[name], labels[name]) for name in length}
         values = {option.name: getattr(config, option.name) for option in shared}
         for name, option in recipe_options.items():
             if name in given:
@@ -117,14 +130,35 @@ def parse_command(arguments: Sequence[str], *, offer_check: bool = True) -> Comm
             elif isinstance(option.default, Path):
                 values[name] = Path(anchor(option.default))
         with users_code(f"calling {spec}"):
-            recipe = target(**values)
+            recipe = target if isinstance(target, Recipe) else target(**values)
     if not isinstance(recipe, Recipe):
         raise RecipeError(f"{spec} returned a {type(recipe).__name__}; it must return an elastic_fsdp.Recipe")
+    if amount and not check:
+        from elastic_fsdp.length import config_for
+
+        config = config_for(recipe, **amount, **config.model_dump(exclude={"steps"}))
     return Command(recipe, config, check)
 
 
+def _length(given: Mapping[str, Any], lengths: Iterable[str], parameters: Iterable[str], spec: str) -> list[str]:
+    """The option that stands in for --steps, if one is given."""
+    found = [name for name in lengths if name in given]
+    if len(all_given := ["steps"] * ("steps" in given) + found) > 1:
+        raise ConfigError(f"{' and '.join(map(flag, all_given))} each give the run's length; keep one")
+    if found and "steps" in parameters:
+        raise ConfigError(
+            f"{spec} takes steps, so they must be known before its data is; give --steps, not {flag(found[0])}"
+        )
+    return found
+
+
 def _parser(
-    settings: Mapping[str, Option], recipe_options: Mapping[str, Option], spec: str, target: Any, offer_check: bool
+    settings: Mapping[str, Option],
+    lengths: Mapping[str, Option],
+    recipe_options: Mapping[str, Option],
+    spec: str,
+    target: Any,
+    offer_check: bool,
 ) -> _Parser:
     parser = _Parser()
     if offer_check:
@@ -137,7 +171,8 @@ def _parser(
     for name, option in settings.items():
         if name in _HEADINGS:
             group = parser.add_argument_group(_HEADINGS[name])
-        option.add_to(group)
+        for each in (option, *(lengths.values() if name == "steps" else ())):
+            each.add_to(group)
     summary = (inspect.getdoc(target) or "").partition("\n\n")[0] if recipe_options else None
     group = parser.add_argument_group(f"recipe {spec}".replace("%", "%%"), summary)
     for name, option in recipe_options.items():

@@ -20,7 +20,13 @@ from elastic_fsdp.errors import ConfigError, RecipeError
 from elastic_fsdp.paths import anchor
 
 REQUIRED = inspect.Parameter.empty
-_METAVARS = {"run": "DIR|URL", "workers": "N|MIN:MAX", "checkpoint_every": "STEPS|TIME", "init_from": "SOURCE"}
+_METAVARS = {
+    "run": "DIR|URL",
+    "branch_from": "RUN",
+    "workers": "N|MIN:MAX",
+    "checkpoint_every": "STEPS|TIME",
+    "init_from": "SOURCE",
+}
 
 
 def flag(name: str) -> str:
@@ -43,6 +49,8 @@ class Option:
             add(flag(f"no_{self.name}"), action="store_const", const="false", help=argparse.SUPPRESS)
         elif self._is_collection:
             add(flag(self.name), nargs="*", action="extend", metavar=self._metavar(), help=text)
+        elif self._is_text_or_pairs:
+            add(flag(self.name), nargs="+", metavar=self._metavar(), help=text)
         else:
             add(flag(self.name), metavar=self._metavar(), help=text)
 
@@ -61,6 +69,8 @@ class Option:
                 return json.loads(words[0])
             except ValueError as error:
                 raise ConfigError(f"{flag(self.name)} is not valid JSON ({error})") from None
+        if self._is_text_or_pairs:
+            return words[0] if len(words) == 1 else words
         if self._is(Mapping):
             if wrong := [word for word in words if "=" not in word]:
                 raise ConfigError(f"{flag(self.name)} is {wrong[0]!r}; give KEY=VALUE")
@@ -94,6 +104,11 @@ class Option:
     def _is_collection(self) -> bool:
         return self._is(Mapping) or self._is(Sequence, Set)
 
+    @property
+    def _is_text_or_pairs(self) -> bool:
+        """Whether it is one word, or several that its own validator turns into a dict."""
+        return self._types == [str, dict[str, str]]
+
     def _is(self, *bases: type) -> bool:
         """Whether every type that the option takes, besides None, is one of `bases`."""
         origins = [get_origin(kind) or kind for kind in self._types]
@@ -101,7 +116,9 @@ class Option:
 
     def _metavar(self) -> str:
         if self._is(Mapping):
-            return "KEY=VALUE"
+            return "JSON" if get_origin((get_args(self._types[0]) or [None])[-1]) is dict else "KEY=VALUE"
+        if self._is_text_or_pairs:
+            return "[NAME=]PATH"
         kinds = self._types
         if self._is(Sequence, Set) and get_args(kinds[0]):
             kinds = _union_members(get_args(kinds[0])[0])

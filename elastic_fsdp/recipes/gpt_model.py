@@ -41,9 +41,10 @@ class Block(nn.Module):
     def reset_parameters(self) -> None:
         nn.init.ones_(self.sharpness)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
         q, k, v = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        attended = F.scaled_dot_product_attention(q * self.sharpness[:, None, None], k, v, is_causal=True)
+        q = q * self.sharpness[:, None, None]
+        attended = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)
         x = x + self.dropout(self.mix(attended.transpose(1, 2).flatten(2)))
         return x + self.dropout(self.down(F.gelu(self.up(self.mlp_norm(x)))))
 
@@ -66,10 +67,16 @@ class GPT(nn.Module):
         if isinstance(module, nn.Linear) and module.bias is not None:
             nn.init.zeros_(module.bias)
 
-    def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
-        x = self.dropout(self.tokens(input_ids) + self.positions.weight[: input_ids.shape[1]])
+    def forward(self, input_ids: torch.Tensor, position_ids: torch.Tensor | None = None) -> torch.Tensor:
+        """A position of 0 begins a document, which sees nothing before it. Without positions each row is one."""
+        positions, mask = self.positions.weight[: input_ids.shape[1]], None
+        if position_ids is not None:
+            positions = F.embedding(position_ids, self.positions.weight)
+            documents = (position_ids == 0).cumsum(1)
+            mask = (documents[:, :, None] == documents[:, None, :]).tril()[:, None]
+        x = self.dropout(self.tokens(input_ids) + positions)
         for block in self.blocks:
-            x = block(x)
+            x = block(x, mask)
         return self.head(self.norm(x))
 
 
@@ -81,7 +88,8 @@ def build(layers: int, width: int, heads: int, seq_len: int, dropout: float) -> 
 
 
 def loss(model: GPT, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
-    return token_loss(model(batch["input_ids"]), batch["targets"])
+    inputs = [batch[name] for name in ("input_ids", "position_ids") if name in batch]
+    return token_loss(model(*inputs), batch["targets"])
 
 
 def python_reference(seq_len: int) -> torch.Tensor:
@@ -93,4 +101,6 @@ def python_reference(seq_len: int) -> torch.Tensor:
     text = "\n".join(dict.fromkeys(topics[name] for name in sorted(topics))).encode()
     if len(text) <= seq_len:
         raise DataError(f"the default text has only {len(text):,} bytes; lower --seq-len, or give --data")
-    return torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, seq_len + 1, seq_len)
+    rows = torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, seq_len + 1, seq_len)
+    rows.seq_len = seq_len  # type: ignore[attr-defined]
+    return rows

@@ -2,41 +2,75 @@
 
 import copy
 import functools
+import logging
 import os
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
-from unittest.mock import patch
 
-import numpy as np
 import torch
 import transformers
 
 from elastic_fsdp.errors import ConfigError, RecipeError
 from elastic_fsdp.paths import anchor
-from elastic_fsdp.recipes.language import Batch, decoder_flops, token_loss
+from elastic_fsdp.recipe import Recipe
+from elastic_fsdp.recipes import hf_documents
+from elastic_fsdp.recipes.corpus import Splits
+from elastic_fsdp.recipes.hf_tokenizer import load
+from elastic_fsdp.recipes.language import Batch, Schedule, decoder_flops, language_recipe, token_loss
 from elastic_fsdp.storage import redact
+from elastic_fsdp.text import size
 
 _DEFAULT_SEQ_LEN = 512
+_LONG = 4096  # Tokens in a sequence from which a dense mask is worth a warning.
+_log = logging.getLogger("elastic_fsdp")
 
 
 @dataclass(frozen=True)
-class Pretrained:
+class Blueprint:
     """All of a model but its weights. The driver reads it once, so workers ask the Hub for nothing else."""
 
-    name: str
     config: Any
-    generation_config: Any
+    generation_config: Any = None
+    weights: str | None = None  # Where they are. Without any, they are random.
+    flex_attention: bool = False
 
     def build(self) -> torch.nn.Module:
+        options = {"attn_implementation": "flex_attention"} if self.flex_attention else {}
         # Trained in float32 whatever the files hold: small updates vanish in the rounding of 16-bit weights.
         with torch.device("meta"):
-            model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(self.config), dtype=torch.float32)
+            config = copy.deepcopy(self.config)
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, **options)
         if self.generation_config is not None:
             model.generation_config = copy.deepcopy(self.generation_config)
-        model.initial_weights = self.name
+        if self.weights:
+            model.initial_weights = self.weights
         return model
+
+    def recipe(self, splits: Splits, schedule: Schedule, *, isolate: bool, lr: float, weight_decay: float) -> Recipe:
+        if self.flex_attention:
+            try:
+                self.build()
+            except ValueError:
+                raise ConfigError(f"a {self.config.model_type} has no --flex-attention; leave it out") from None
+        isolate = isolate and splits.packs_documents and hf_documents.keeps_apart(self.config)
+        if isolate and splits.seq_len >= _LONG and not self.flex_attention:
+            _log.warning(
+                "keeping documents apart takes a dense mask of %s in bf16 for each sequence and layer, and a slower "
+                "kernel on GPUs; --flex-attention or --no-isolate-documents avoids both",
+                size(2 * splits.seq_len**2),
+            )
+        return language_recipe(
+            model=self.build,
+            loss=loss,
+            flops=self.flops(),
+            data=splits.data,
+            eval_data=splits.eval_data,
+            isolate=isolate,
+            lr=lr,
+            weight_decay=weight_decay,
+            schedule=schedule,
+        )
 
     def flops(self) -> Callable[[Any, Batch], float] | None:
         """None but for a dense decoder, in which each token meets every weight and attends in every layer."""
@@ -53,34 +87,43 @@ class Pretrained:
         if not isinstance(limit, int) or limit < 1:
             return asked or _DEFAULT_SEQ_LEN
         if asked and asked > limit:
-            raise ConfigError(f"--seq-len is {asked}, but {self.name} has only {limit} positions; lower it")
+            raise ConfigError(f"--seq-len is {asked}, but the model has only {limit} positions; lower it")
         return asked or min(_DEFAULT_SEQ_LEN, limit)
 
 
-def open_model(name: str) -> Pretrained:
+def open_model(name: str, *, from_scratch: bool, flex_attention: bool) -> Blueprint:
     if "://" in name:
         raise ConfigError(
             f"--model is {redact(name)}, but must be a folder or a name on the Hub; name the model there, and "
             "give the URL of its weights as --init-from"
         )
-    if os.path.isdir(os.path.expanduser(name)):
+    is_file = name.endswith(".json") and os.path.isfile(os.path.expanduser(name))
+    if is_file:
+        name = anchor(name)
+        if not from_scratch:
+            raise ConfigError(f"--model {name} has no weights; add --from-scratch, or give the model's folder")
+    elif os.path.isdir(os.path.expanduser(name)):
         name = anchor(name)
         if not os.path.isfile(os.path.join(name, "config.json")):
             raise RecipeError(f"--model {name} has no config.json; give a folder that save_pretrained wrote")
-    elif name.startswith(("/", ".", "~")) or os.path.exists(name):
-        raise RecipeError(f"--model {name} is not a folder; give one that save_pretrained wrote, or a Hub name")
-    config = _load(transformers.AutoConfig, name, "configuration")
+    elif name.startswith(("/", ".", "~")) or name.endswith(".json") or os.path.exists(name):
+        raise RecipeError(
+            f"--model {name} is not a folder, nor a .json file; give a folder that save_pretrained wrote, or a Hub name"
+        )
+    config = load(transformers.AutoConfig, name, "configuration")
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or _sees_ahead(config):
         raise RecipeError(
             f"--model {name} is a {config.model_type}, which is not a causal language model; write a recipe for it"
         )
     if getattr(config, "quantization_config", None):
         raise RecipeError(f"--model {name} is quantized, and cannot be trained; give the unquantized model")
+    if is_file:
+        config.name_or_path = os.path.dirname(name) or "."  # Where its tokenizer may be.
     try:
-        generation_config = transformers.GenerationConfig.from_pretrained(name)
+        generation_config = None if is_file else transformers.GenerationConfig.from_pretrained(name)
     except OSError:
         generation_config = None
-    return Pretrained(name, config, generation_config)
+    return Blueprint(config, generation_config, None if from_scratch else name, flex_attention)
 
 
 def _sees_ahead(config: Any) -> bool:
@@ -89,53 +132,8 @@ def _sees_ahead(config: Any) -> bool:
     return masked or bool(getattr(config, "is_encoder_decoder", False))
 
 
-def _load(loader: Any, name: str, what: str) -> Any:
-    try:
-        return loader.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError, ImportError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise RecipeError(
-            f"the {what} of --model {name} cannot be loaded; check the name, the network, and HF_TOKEN for a "
-            f"private model. transformers says: {reason}"
-        ) from None
-
-
-class Tokenizer:
-    """The model's own tokenizer as an encoder. It loads on first use, since token ids need none."""
-
-    def __init__(self, model: Pretrained) -> None:
-        self.size: int = model.config.get_text_config().vocab_size
-        self.end: int | None = None
-        self._name = model.name
-        self._tokenizer: Any = None
-
-    def __call__(self, texts: list[str], *, documents: bool) -> Sequence[np.ndarray]:
-        tokenizer = self._open() if self._tokenizer is None else self._tokenizer
-        encoded = tokenizer(texts, add_special_tokens=documents, return_attention_mask=False, verbose=False)
-        rows = [np.array(ids, np.int32) for ids in encoded["input_ids"]]
-        highest = max(row.max(initial=0) for row in rows)
-        if highest >= self.size:
-            raise RecipeError(
-                f"the tokenizer of {self._name} gives the id {highest}, but the model has only {self.size} "
-                "embeddings; call resize_token_embeddings and save the model again"
-            )
-        return rows
-
-    def _open(self) -> Any:
-        tokenizer = _load(transformers.AutoTokenizer, self._name, "tokenizer")
-        # Without its files, transformers builds a tokenizer that knows only special tokens.
-        if len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise RecipeError(f"--model {self._name} has no tokenizer; save one there, or give token ids as data")
-        self._tokenizer = tokenizer
-        self.end = tokenizer.eos_token_id
-        return tokenizer
-
-
 def loss(model: Any, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
-    # transformers would wait for the GPU, to see whether the positions that it has just made start again anywhere.
-    unpacked = patch("transformers.masking_utils.find_packed_sequence_indices", lambda _: None)
-    with unpacked if batch["input_ids"].is_cuda else nullcontext():
-        return token_loss(model(input_ids=batch["input_ids"], use_cache=False).logits, batch["targets"])
+    return token_loss(hf_documents.forward(model, batch["input_ids"], batch.get("position_ids")), batch["targets"])
 
 
 loss.calls_model_once = True  # type: ignore[attr-defined]

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,14 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import Subset
 
-from elastic_fsdp.data.tokens import Encoder, Head, open_tokens
 from elastic_fsdp.errors import ConfigError
 from elastic_fsdp.recipe import Recipe
 
 _PADDING = -100  # The target that cross_entropy ignores.
 _LOGITS_AT_ONCE = 2**26
+_log = logging.getLogger("elastic_fsdp")
 Batch = dict[str, torch.Tensor]
 
 
@@ -26,27 +26,40 @@ Batch = dict[str, torch.Tensor]
 class Schedule:
     """The factor on the learning rate. It does not know the run's length, so a run can be extended."""
 
+    # Checkpoints hold these attributes, and a resume compares them: a third would differ from every older run's.
     warmup_steps: int
-    decay_steps: int | None
+    decay_steps: int | tuple[int, int] | None  # Where a cosine ends, or where a straight line starts and ends.
 
-    def __post_init__(self) -> None:
-        if self.decay_steps is not None and self.decay_steps <= self.warmup_steps:
+    @classmethod
+    def of(cls, warmup_steps: int, decay_from: int | None, decay_steps: int | None) -> "Schedule":
+        if decay_from is None:
+            if decay_steps is not None and decay_steps <= warmup_steps:
+                raise ConfigError(
+                    f"--decay-steps {decay_steps} is within --warmup-steps {warmup_steps}; "
+                    "raise the first or lower the second"
+                )
+            return cls(warmup_steps, decay_steps)
+        if decay_from < warmup_steps:
             raise ConfigError(
-                f"--decay-steps {self.decay_steps} is within --warmup-steps {self.warmup_steps}; "
+                f"--decay-from {decay_from} is within --warmup-steps {warmup_steps}; "
                 "raise the first or lower the second"
             )
+        if decay_steps is None or decay_steps <= decay_from:
+            raise ConfigError(f"--decay-from {decay_from} needs --decay-steps, the later step at which the decay ends")
+        return cls(warmup_steps, (decay_from, decay_steps))
 
     def __call__(self, step: int) -> float:
         if step < self.warmup_steps:
             return (step + 1) / self.warmup_steps
         if self.decay_steps is None:
             return 1.0
-        done = min(1.0, (step - self.warmup_steps) / (self.decay_steps - self.warmup_steps))
-        return 0.1 + 0.45 * (1 + math.cos(math.pi * done))
-
-
-def reader(encoder: Encoder, *, seq_len: int, column: str | None, pack: bool) -> Callable[[str], Any]:
-    return functools.partial(open_tokens, encoder=encoder, seq_len=seq_len, column=column, pack=pack)
+        if isinstance(self.decay_steps, int):
+            done = min(1.0, (step - self.warmup_steps) / (self.decay_steps - self.warmup_steps))
+            return 0.1 + 0.45 * (1 + math.cos(math.pi * done))
+        start, end = self.decay_steps
+        if step == end + 1:
+            _log.warning("the learning rate is 0 after step %d, where its decay ended, so nothing is learned", end)
+        return min(1.0, max(0.0, (end - step) / (end - start)))
 
 
 def language_recipe(
@@ -54,27 +67,21 @@ def language_recipe(
     model: Callable[[], nn.Module],
     loss: Callable[[Any, Batch], Any],
     flops: Callable[[Any, Batch], float] | None,
-    train: Any,
-    evaluation: Any,
-    holdout: int,
+    data: Callable[[], Any],
+    eval_data: Callable[[], Any] | None,
+    isolate: bool,
     lr: float,
     weight_decay: float,
     schedule: Schedule,
 ) -> Recipe:
-    """Assemble the recipe. The datasets are built once, on the driver, and reach the workers as their indexes."""
-    held = min(holdout, len(train) // 20)
-    if evaluation is None and held:
-        kept = len(train) - held
-        evaluation = Subset(train, range(kept, len(train)))
-        train = Head(train, kept)
     return Recipe(
         model=model,
         optimizer=functools.partial(adamw, lr=lr, weight_decay=weight_decay),
         # Loading a scheduler's state changes its function's attributes, so each gets a copy.
         scheduler=lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, copy.copy(schedule)),
-        data=lambda: train,
-        eval_data=None if evaluation is None else lambda: evaluation,
-        collate=collate,
+        data=data,
+        eval_data=eval_data,
+        collate=functools.partial(collate, isolate=isolate),
         loss=loss,
         flops=flops,
     )
@@ -91,12 +98,22 @@ def adamw(model: nn.Module, *, lr: float, weight_decay: float) -> torch.optim.Ad
     return torch.optim.AdamW([each for each in groups if each["params"]], lr=lr, betas=(0.9, 0.95), fused=fused or None)
 
 
-def collate(sequences: list[torch.Tensor]) -> Batch:
-    """Return inputs and the tokens that follow them. Padding is on the right, so attention needs no mask."""
+def collate(samples: list[Any], *, isolate: bool) -> Batch:
+    """Return inputs and the tokens that follow them. Padding is on the right, so attention needs no mask for it.
+
+    There are `position_ids` only if documents are to be isolated and a sequence holds several.
+    """
+    sequences = [torch.cat([s["input_ids"], s["targets"][-1:]]) if isinstance(s, dict) else s for s in samples]
     tokens = torch.full((len(sequences), max(2, *map(len, sequences))), _PADDING)
     for row, sequence in zip(tokens, sequences, strict=True):
         row[: len(sequence)] = sequence
-    return {"input_ids": tokens[:, :-1].clamp(min=0), "targets": tokens[:, 1:].contiguous()}
+    batch = {"input_ids": tokens[:, :-1].clamp(min=0), "targets": tokens[:, 1:].contiguous()}
+    positions = torch.arange(tokens.size(1) - 1).repeat(len(samples), 1)
+    for row, sample in zip(positions, samples if isolate else (), strict=False):
+        own = sample.get("position_ids") if isinstance(sample, dict) else getattr(sample, "position_ids", None)
+        if own is not None:
+            row[: len(own)] = own
+    return batch if positions[:, 1:].all() else batch | {"position_ids": positions}
 
 
 def token_loss(logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

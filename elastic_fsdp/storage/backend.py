@@ -51,8 +51,8 @@ class Backend(Protocol):
     def create(self, path: str, data: bytes) -> bool:
         """Write the object unless it exists, atomically. Returns whether it was written."""
 
-    def copy(self, source: str, path: str, tag: str) -> str | None:
-        """Copy inside the store, if `source` still has the `tag`. Returns the copy's tag, or None for no copy."""
+    def copy(self, source: str, path: str, tag: str | None) -> str | None:
+        """Copy inside the store, if `source` still has any `tag`. Returns the copy's tag, or None for no copy."""
         return None
 
     def read_into(self, path: str, start: int, out: memoryview, tag: str) -> None:

@@ -138,10 +138,11 @@ class S3Backend(Backend):
             raise
         return True
 
-    def copy(self, source: str, path: str, tag: str) -> str | None:
+    def copy(self, source: str, path: str, tag: str | None) -> str | None:
+        condition = {"CopySourceIfMatch": tag} if tag else {}
         bucket, _, key = source.partition("/")
         try:
-            reply = self._call("copy_object", path, CopySource={"Bucket": bucket, "Key": key}, CopySourceIfMatch=tag)
+            reply = self._call("copy_object", path, CopySource={"Bucket": bucket, "Key": key}, **condition)
         except ClientError as error:
             if s3_code(error) in CONDITION_FAILED:
                 raise ObjectMissing(f"s3://{source}: has been overwritten") from None

@@ -92,7 +92,7 @@ class Storage:
             return True
         return tries > 1 and self._retry_on(name, lambda backend, path: backend.get(path, len(data) + 1)) == data
 
-    def copy(self, source: "Storage", source_name: str, name: str, tag: str) -> str | None:
+    def copy(self, source: "Storage", source_name: str, name: str, tag: str | None) -> str | None:
         """Copy an object of `source` inside the store. One that no longer has the `tag` counts as missing."""
         origin = f"{source._open()[1]}/{_checked(source_name)}"
         what = f"copying {source.uri}/{source_name} to {self.uri}/{name}"

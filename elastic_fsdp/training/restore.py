@@ -69,7 +69,7 @@ def restore(
     """Load all of a rank's state. Returns the step, and the `exact.conditions` of the save. It is collective."""
     stored = Stored.of(checkpoint)
     allow_model = "model" in config.allow_changes
-    allow_hyperparameters = "hyperparameters" in config.allow_changes
+    allow_hyperparameters = "hyperparameters" in config.allow_changes or config.branch_from is not None
     # Reading may fail on one rank alone, so it makes no collective.
     with raise_on_all_ranks():
         if ("engine",) not in stored.entries:

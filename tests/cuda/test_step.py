@@ -19,12 +19,13 @@ from elastic_fsdp.cluster.worker import nccl
 from elastic_fsdp.cluster.worker.reuse.preparation import Preparation
 from elastic_fsdp.cluster.worker.reuse.process_group import Membership, ProcessGroups, open_store
 from elastic_fsdp.config import Config
-from elastic_fsdp.recipes import gpt
+from elastic_fsdp.recipes import gpt, llama
 from elastic_fsdp.storage import Storage
 from elastic_fsdp.training.batches import Uploader
 from elastic_fsdp.training.reports import GpuWork
 from tests.support.cuda_stub import DEVICE, counted, on_stub, started, step, variable
 from tests.support.engines import recipe, save
+from tests.support.token_files import random_documents, write_megatron
 
 
 def second_step(recipe, **settings):
@@ -49,6 +50,13 @@ def test_a_transformers_model_adds_no_wait():
         return counted(train)["waits"]
 
     assert on_stub(waits, world=2) == 1
+
+
+def test_packed_documents_add_no_wait(tmp_path):
+    write_megatron(tmp_path / "a", random_documents(100))
+    sizes = {"data": tmp_path, "layers": 1, "width": 128, "heads": 2, "seq_len": 64}
+    for packed in (gpt(**sizes), llama(vocab_size=100, **sizes)):
+        assert on_stub(lambda each=packed: second_step(each, precision="bf16"), world=2)["waits"] == 1
 
 
 def test_the_benchmarks_for_a_real_gpu_run():

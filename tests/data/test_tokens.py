@@ -2,6 +2,7 @@ import gzip
 import json
 import tempfile
 from pathlib import Path
+from threading import current_thread
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -9,8 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from elastic_fsdp.data import tokens
+from elastic_fsdp import Config
+from elastic_fsdp.data import JsonLinesDataset, tokens
 from elastic_fsdp.data.groups import groups_of
+from elastic_fsdp.data.loader import Loader
 from elastic_fsdp.data.tokens import Head, open_tokens
 from elastic_fsdp.errors import DataError
 from elastic_fsdp.recipes.gpt_model import Bytes
@@ -103,3 +106,43 @@ def test_a_folder_of_several_formats_is_refused(tmp_path):
         write(tmp_path / name, [{"text": "a"}])
     with pytest.raises(DataError, match=r"JSON Lines \(a.jsonl\) and Parquet \(a.parquet\); choose one"):
         read(tmp_path)
+
+
+@pytest.mark.parametrize("pack", [False, True])
+@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl"])
+def test_a_row_without_text_is_named(tmp_path, name, pack):
+    with pytest.raises(DataError, match=rf"{name}, (row|line) 2: column 'text' has no value"):
+        read(write(tmp_path / name, [{"text": "a"}, {"text": None}]), pack=pack)
+
+
+def test_packed_data_knows_the_samples_of_each_file(tmp_path):
+    for name, rows in (("a", 9), ("b", 1), ("c", 30)):
+        write(tmp_path / f"{name}.jsonl", [{"text": name * 3 if rows > 1 else ""}] * rows)
+    dataset = read(tmp_path, pack=True, memory=4096)
+    assert [file[:2] for file in groups_of(dataset).files] == [("a.jsonl", 9), ("b.jsonl", 0), ("c.jsonl", 30)]
+    head = Head(dataset, 12)
+    assert ([file.samples for file in groups_of(head).files], head.seq_len) == ([9, 0, 3], 4)
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_packed_rows_are_read_ahead_and_once_an_epoch(tmp_path, monkeypatch, caplog, shuffle):
+    path = write(tmp_path / "a.jsonl", [{"text": f"{number:04}" * (1 + number % 9)} for number in range(3000)])
+    dataset = read(path, seq_len=32, pack=True, memory=64 << 10)
+    expected = sorted(texts(dataset))
+    groups_of(dataset).cache.close()
+    read_group, reads = JsonLinesDataset.read_group, []
+    monkeypatch.setattr(
+        JsonLinesDataset, "read_group", lambda *args: reads.append(current_thread()) or read_group(*args)
+    )
+    config = Config(run="unused", steps=1, global_batch=8, micro_batch=2, loaders=0, shuffle=shuffle)
+    loader = Loader(dataset, texts, config, rank=0, world=1)
+    seen = [text for _ in range(len(dataset) // 8 + 1) for micro in loader.next_step() for text in micro.batch]
+    loader.close()
+    assert sorted(seen[: len(dataset)]) == expected and not caplog.text
+    assert len(reads) < 1.5 * len(groups_of(dataset).sizes) and reads.count(current_thread()) < 0.1 * len(reads)
+
+
+def test_packing_a_large_corpus_points_to_prepare(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(tokens, "_LARGE", 100)
+    read(write(tmp_path / "a.jsonl", [{"text": "abc"}] * 10), pack=True)
+    assert "python -m elastic_fsdp.prepare" in caplog.text

@@ -214,6 +214,18 @@ FILES = {
         ("--recipe elastic_fsdp.recipes:gpt --seq-len 0", 2, "--seq-len is '0', but should be greater"),
         ("--recipe elastic_fsdp.recipes:gpt --heads 5", 2, "not a multiple of --heads 5"),
         ("--recipe elastic_fsdp.recipes:gpt --decay-steps 5", 2, "within --warmup-steps"),
+        ("--recipe gpt --decay-from 5 --decay-steps 50", 2, "--decay-from 5 is within --warmup-steps"),
+        ("--recipe gpt --decay-from 50", 2, "needs --decay-steps"),
+        ("--recipe gpt --data a.txt b.txt", 2, "--data has several paths; quote a glob, or name each source"),
+        ("--recipe gpt --data a=x a=y", 2, "--data has one name twice"),
+        ("--recipe gpt --data a=x b=y", 2, "give their shares, as in --weights a=1 b=1"),
+        ("--recipe gpt --data x --weights a=1", 2, "need named sources"),
+        ("--recipe gpt --data a=x b=y --weights a=1 b=-1", 2, "--weights is"),
+        ("--recipe gpt --data recipes.py --token-dtype uint16", 2, "--token-dtype has no effect"),
+        ("--recipe llama --data x --width 12 --heads 4", 2, "not an even multiple of --heads 4"),
+        ("--epochs 2", 2, "--steps and --epochs each give the run's length"),
+        ("--branch-step 2", 2, "branch_step has no effect without branch_from"),
+        ("--branch-from s3://bucket/a/", 2, "branch_from is the run itself"),
     ],
 )
 def test_bad_input_gives_one_line(capsys, flags, status, message):

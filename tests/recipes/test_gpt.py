@@ -82,3 +82,9 @@ def test_the_holdout_is_never_trained_on(tmp_path, monkeypatch):
 def test_the_rate_warms_up_and_decays_only_on_request():
     assert [Schedule(2, None)(step) for step in (0, 1, 2, 10**6)] == [0.5, 1, 1, 1]
     assert [Schedule(0, 100)(step) for step in (0, 50, 100, 10**6)] == pytest.approx([1, 0.55, 0.1, 0.1])
+
+
+def test_the_rate_can_stay_at_its_peak_and_then_fall_to_nothing(caplog):
+    schedule = Schedule.of(2, 4, 8)
+    assert [schedule(step) for step in range(9)] == [0.5, 1, 1, 1, 1, 0.75, 0.5, 0.25, 0]
+    assert not caplog.text and schedule(9) == 0 and "nothing is learned" in caplog.text

@@ -111,6 +111,7 @@ def test_what_cannot_be_trained_is_refused_by_name(llama, data, tmp_path):
     assert "--init-from" in refusal("s3://bucket/model")
     shutil.copy(f"{llama}/config.json", tmp_path)
     assert "tokenizer" in refusal(tmp_path)
+    assert "--from-scratch" in refusal(tmp_path / "config.json")
     transformers.BertConfig().save_pretrained(tmp_path)
     assert "bert, which is not a causal language model" in refusal(tmp_path)
 

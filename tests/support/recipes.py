@@ -42,6 +42,20 @@ def save_tiny_llama(folder):
     return str(folder)
 
 
+def save_tokens(folder, tokenizer, sentences=SENTENCES):
+    """The sentences as a prepared folder of token files. `tokenizer` is a folder."""
+    import transformers
+
+    from elastic_fsdp.data.token_files.description import Description, identify, write_description
+    from elastic_fsdp.storage import Storage
+    from tests.support.token_files import write_megatron
+
+    loaded = transformers.AutoTokenizer.from_pretrained(tokenizer)
+    write_megatron(folder / "0", [[[*loaded(text).input_ids, loaded.eos_token_id]] for text in sentences])
+    write_description(Storage(folder), Description(tokenizer=identify(loaded), dtype="uint16", finished=True))
+    return str(folder)
+
+
 def train_on_ranks(world, *runs):
     """For each `(recipe, config)`: the evaluations before and after, the losses, and the final weights."""
     return run_ranks(world, lambda: [_train(*run) for run in runs])[0]

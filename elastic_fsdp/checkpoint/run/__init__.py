@@ -1,5 +1,5 @@
 """A run's directory. `log` says which checkpoints are committed, and `retention` which of them to keep.
 
 `requests` is what a tool may ask of a running job. `verify`, `repair` and `gc` are the commands of those names.
-docs/run-directory.md describes the format.
+`branch` begins a run from another's checkpoint. docs/run-directory.md describes the format.
 """

@@ -30,7 +30,16 @@ from elastic_fsdp.training.restore import check_resume
 
 _SAMPLE_ORDER = ("seed", "shuffle")
 _START = {"init_from", "init_optimizer", "seed"}  # The settings that decide the state at step 0.
-_NOT_ANNOUNCED = ("run", "allow_changes", "init_from", "init_optimizer", "trust_pickles", *_SAMPLE_ORDER)
+_NOT_ANNOUNCED = (
+    "run",
+    "allow_changes",
+    "init_from",
+    "init_optimizer",
+    "trust_pickles",
+    "branch_from",
+    "branch_step",
+    *_SAMPLE_ORDER,
+)
 _Newest = tuple[Commit | None, Checkpoint | None, list[tuple[Commit, str]]]
 
 
@@ -60,11 +69,11 @@ def preflight(recipe: Recipe, config: Config, notify: Callable[[str], None]) -> 
     storage = Storage(config.run)
     storage.check()
     log = RunLog(storage)
-    newest = _newest_readable(log)
+    newest = newest_readable(log)
     predecessor = sight(log)
 
     terms = Terms(edition_of(newest[1].manifest.info["data"]) if newest[1] else LATEST_EDITION)
-    with _running_users_code(config, notify):
+    with running_users_code(config, notify):
         datasets = build_datasets(bind(recipe, terms), config.seed)
         if isinstance(datasets.train, Stream):
             vet(datasets.train, config.micro_batches, config.seed)
@@ -77,7 +86,7 @@ def replan(plan: Plan, recipe: Recipe, config: Config, notify: Callable[[str], N
     """The plan for the checkpoints that its log holds by now. The data is not read again."""
     if plan.log.commits == plan.commits:
         return plan
-    return _plan(recipe, config, plan.log, _newest_readable(plan.log), plan.terms, plan.data, plan.predecessor, notify)
+    return _plan(recipe, config, plan.log, newest_readable(plan.log), plan.terms, plan.data, plan.predecessor, notify)
 
 
 def _plan(
@@ -92,7 +101,7 @@ def _plan(
 ) -> Plan:
     start, checkpoint, damaged = newest
     info: dict[str, Any] = {"config": config.model_dump(mode="json"), "data": terms.fingerprint}
-    with _running_users_code(config, notify):
+    with running_users_code(config, notify):
         if checkpoint is not None:
             saved = checkpoint.manifest.info
             if edition_of(saved["data"]) != terms.edition:
@@ -164,7 +173,7 @@ def _refuse_or_allow(
             notify(f"resuming with changed {kind}, as allowed: {line}")
 
 
-def _newest_readable(log: RunLog) -> _Newest:
+def newest_readable(log: RunLog) -> _Newest:
     """The newest commit whose manifest and sizes are right, and the damaged ones after it. Workers check the bytes."""
     if log.resume_point() is None:
         return None, None, []
@@ -185,7 +194,7 @@ def _newest_readable(log: RunLog) -> _Newest:
 
 
 @contextmanager
-def _running_users_code(config: Config, notify: Callable[[str], None]) -> Iterator[None]:
+def running_users_code(config: Config, notify: Callable[[str], None]) -> Iterator[None]:
     with notices_to(notify), nullcontext() if config.in_process else _users_code():
         yield
 

@@ -27,7 +27,12 @@ def test_the_orders_that_stored_runs_depend_on_never_change():
     assert indices(groups, range(12, 24), edition=1, seed=7) == [6, 4, 5, 7, 10, 8, 9, 11, 3, 0, 2, 1]
     lanes = {"seed": 7, "global_batch": 5, "micro_batch": 3}
     assert indices(groups, range(12, 24), **lanes) == [5, 9, 3, 4, 6, 7, 0, 2, 10, 11, 8, 1]
-    assert indices(Laid(16, length=10**9), range(10**10, 10**10 + 4), **lanes) == [946125860, 796789983, 209629940, 944838718]
+    assert indices(Laid(16, length=10**9), range(10**10, 10**10 + 4), **lanes) == [
+        946125860,
+        796789983,
+        209629940,
+        944838718,
+    ]
 
 
 @given(st.integers(1, 3000), seeds)

@@ -82,9 +82,9 @@ def test_the_formula_for_a_decoder_gives_what_torch_counts(config):
     meter = FlopMeter(None, may_count=True)
     meter.end_step()
     counted = step(meter, lambda batch: hf_model.loss(model, batch)[0], batch)
-    assert hf_model.Pretrained("", config, None).flops()(model, batch) == pytest.approx(counted, rel=0.001)
+    assert hf_model.Blueprint(config).flops()(model, batch) == pytest.approx(counted, rel=0.001)
 
 
 @pytest.mark.parametrize("config", [transformers.MixtralConfig(), transformers.MambaConfig()], ids=["experts", "mamba"])
 def test_other_models_get_no_formula(config):
-    assert hf_model.Pretrained("", config, None).flops() is None
+    assert hf_model.Blueprint(config).flops() is None

@@ -1,0 +1,168 @@
+"""The data of the language-model recipes: their flags, as a training set and evaluation sets."""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torch.utils.data import Subset
+
+from elastic_fsdp.data import Mixture, TokenDataset, terms
+from elastic_fsdp.data.files.discover import DataFile, describe, list_files
+from elastic_fsdp.data.token_files.description import NAME, TokenizerIdentity, read_description
+from elastic_fsdp.data.tokens import Encoder, Head, Packed, open_tokens
+from elastic_fsdp.errors import ConfigError, DataError
+from elastic_fsdp.storage import Storage
+from elastic_fsdp.text import listing
+
+_log = logging.getLogger("elastic_fsdp")
+
+
+@dataclass(kw_only=True)
+class Corpus:
+    """The fields are the recipes' arguments of the same names."""
+
+    data: str | dict[str, str] | None
+    weights: dict[str, float] | None
+    stages: dict[int, dict[str, float]] | None
+    eval_data: str | dict[str, str] | None
+    column: str | None
+    pack: bool
+    token_dtype: str | None
+    holdout: int
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.data, dict):
+            if self.weights or self.stages:
+                raise ConfigError("--weights and --stages need named sources, as in --data web=PATH code=PATH")
+        elif not self.weights and 0 not in (self.stages or {}):
+            if len(self.data) > 1:
+                example = " ".join(f"{name}=1" for name in self.data)
+                raise ConfigError(f"--data has several sources; give their shares, as in --weights {example}")
+            self.weights = dict.fromkeys(self.data, 1.0)
+        elif self.weights and 0 in (self.stages or {}):
+            raise ConfigError("--weights and --stages both give the shares from sample 0 on; leave one out")
+        if self.token_dtype and not self.token_folders:
+            raise ConfigError("--token-dtype has no effect without .bin files as data; leave it out")
+
+    @property
+    def paths(self) -> list[str]:
+        given = [each for each in (self.data, self.eval_data) if each is not None]
+        return list(dict.fromkeys(p for each in given for p in (each.values() if isinstance(each, dict) else [each])))
+
+    @cached_property
+    def token_folders(self) -> dict[str, set[str]]:
+        """For each path that leads to token files, the folders that they are in."""
+        found = {path: _token_files(path, declared=bool(self.token_dtype)) for path in self.paths}
+        return {path: set(map(_folder, files)) for path, files in found.items() if files}
+
+    @cached_property
+    def tokenizer(self) -> TokenizerIdentity | None:
+        """The one that made the token files, where they say so."""
+        found = {
+            description.tokenizer.digest: (path, description.tokenizer)
+            for path, folders in self.token_folders.items()
+            for folder in sorted(folders)
+            if (description := read_description(Storage(folder)))
+        }
+        if len(found) > 1:
+            origins = listing((f"{describe(path)} by {identity}" for path, identity in found.values()), 3, "; ")
+            raise DataError(f"the data was tokenized in several ways: {origins}. Prepare all with one tokenizer")
+        return next((identity for _, identity in found.values()), None)
+
+
+def _token_files(path: str, *, declared: bool) -> list[DataFile]:
+    """Those that `path` leads to, unless they are strays beside text."""
+    try:
+        files = list_files(path, [""])
+    except DataError:
+        with suppress(DataError):  # Megatron names a pair without its extensions.
+            return list_files(f"{path}.idx", [".idx"])
+        raise
+    tokens = [file for file in files if file.extension in ("bin", "idx", "npy") or _is_description(file)]
+    sure = declared or any(file.extension in ("idx", "json") for file in tokens)
+    return tokens if sure or not any(file.format for file in files) else []
+
+
+def _is_description(file: DataFile) -> bool:
+    with suppress(DataError):  # JSON Lines may have that name too.
+        return file.name.rpartition("/")[2] == NAME and read_description(Storage(_folder(file))) is not None
+    return False
+
+
+def _folder(file: DataFile) -> str:
+    return f"{file.folder}/{file.name}".rpartition("/")[0] or "/"
+
+
+class Splits:
+    """The factories of a recipe's data. The files are opened once, on the driver, and reach the workers as indexes."""
+
+    def __init__(self, corpus: Corpus, encoder: Encoder, seq_len: int, default: Any = None) -> None:
+        """`default` is the training set of a corpus without `data`."""
+        self._corpus = corpus
+        self._encoder = encoder
+        self.seq_len = seq_len
+        self._default = default
+        self._edition = terms.edition()
+        self._opened = {path: self._open(path) for path in corpus.paths}
+        self._train, self._evaluation = self._split()
+
+    @property
+    def packs_documents(self) -> bool:
+        opened = self._opened.values()
+        return any(isinstance(each, TokenDataset) or (isinstance(each, Packed) and each.documents) for each in opened)
+
+    def data(self) -> Any:
+        self._follow_edition()
+        return self._train
+
+    @property
+    def eval_data(self) -> Callable[[], Any] | None:
+        return None if self._evaluation is None else self._eval_data
+
+    def _eval_data(self) -> Any:
+        self._follow_edition()
+        if self._evaluation is None:  # Only without its blank lines is the text too short for a holdout.
+            _log.warning("the data is too small for a holdout, so the evaluation is of the training data")
+            return self._train
+        return self._evaluation
+
+    def _follow_edition(self) -> None:
+        """The recipe is made before its run is known, and so for a new one."""
+        if self._edition == terms.edition():
+            return
+        for path, dataset in self._opened.items():
+            if isinstance(dataset, Packed):
+                self._opened[path] = dataset.in_this_edition() if dataset.documents else self._open(path)
+        self._train, self._evaluation = self._split()
+        self._edition = terms.edition()
+
+    def _open(self, path: str) -> Any:
+        corpus = self._corpus
+        if path not in corpus.token_folders:
+            return open_tokens(path, self._encoder, seq_len=self.seq_len, column=corpus.column, pack=corpus.pack)
+        dataset = TokenDataset(path, self.seq_len, corpus.token_dtype)
+        dataset.limit_ids(self._encoder.size)
+        return dataset
+
+    def _split(self) -> tuple[Any, Any]:
+        corpus = self._corpus
+        if isinstance(corpus.data, dict):
+            parts = {name: self._hold_out(self._opened[path]) for name, path in corpus.data.items()}
+            stages = sorted((({0: corpus.weights} if corpus.weights else {}) | (corpus.stages or {})).items())
+            train = Mixture({name: kept for name, (kept, _) in parts.items()}, stages)
+            evaluation = {name: held for name, (_, held) in parts.items() if held is not None} or None
+        else:
+            train, evaluation = self._hold_out(self._default if corpus.data is None else self._opened[corpus.data])
+        if isinstance(corpus.eval_data, dict):
+            return train, {name: self._opened[path] for name, path in corpus.eval_data.items()}
+        return train, evaluation if corpus.eval_data is None else self._opened[corpus.eval_data]
+
+    def _hold_out(self, dataset: Any) -> tuple[Any, Any]:
+        held = min(self._corpus.holdout, len(dataset) // 20)
+        if not held or self._corpus.eval_data is not None:
+            return dataset, None
+        kept = len(dataset) - held
+        return Head(dataset, kept), Subset(dataset, range(kept, len(dataset)))

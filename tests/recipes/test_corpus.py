@@ -1,0 +1,131 @@
+"""The flags that say what the built-in recipes train and evaluate on."""
+
+import json
+import shlex
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from elastic_fsdp.data import Mixture, terms
+from elastic_fsdp.errors import DataError
+from elastic_fsdp.flags import parse
+from elastic_fsdp.recipes import gpt, gpt_model
+from tests.support.in_process import fit, of_kind
+from tests.support.token_files import write_megatron
+
+TINY = "--layers 1 --width 8 --heads 2 --seq-len 4"
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    """Each sample begins with a token of its own: from 0 in web, and from 100 in code."""
+    monkeypatch.chdir(tmp_path)
+    write_megatron(tmp_path / "web" / "a", [[[n] * 4] for n in range(41)])
+    write_rows("code/a.jsonl", range(100, 160))
+
+
+def write_rows(name, numbers):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_text("".join(json.dumps({"input_ids": [n, 0]}) + "\n" for n in numbers))
+
+
+def parsed(flags):
+    return parse(shlex.split(f"--run run --steps 1 {TINY} {flags}"))[0]
+
+
+def firsts(dataset):
+    samples = (dataset[index] for index in range(len(dataset)))
+    return [int((sample["input_ids"] if isinstance(sample, dict) else sample)[0]) for sample in samples]
+
+
+def trained_on(recipe, **settings):
+    """The samples of a job's steps, and its events."""
+    seen = []
+
+    def loss(model, batch):
+        seen.extend(batch["input_ids"][:, 0].tolist() if model.training else ())
+        return recipe.loss(model, batch)
+
+    return seen, fit("run", replace(recipe, loss=loss), global_batch=4, micro_batch=4, loaders=0, **settings)
+
+
+def test_each_source_gives_a_holdout_and_goes_on_under_its_name():
+    recipe = parsed("--data web=web code=code --weights web=3 code=1")
+    assert {name: firsts(held) for name, held in recipe.eval_data().items()} == {
+        "web": [38, 39],
+        "code": [157, 158, 159],
+    }
+    before, events = trained_on(recipe, steps=6)
+    assert Counter(number >= 100 for number in before) == {False: 18, True: 6}
+    assert of_kind(events, "evaluation", "metrics")[-1].keys() == {"eval/code/loss", "eval/web/loss"}
+    after, _ = trained_on(parsed("--data web=web"), steps=11, allow_changes=("data",))
+    assert sorted(number for number in before + after if number < 100) == list(range(38))
+
+
+def test_stages_and_evaluation_sets_come_from_flags_or_a_file():
+    Path("run.yaml").write_text(
+        "data:\n  web: web\n  code: code\nweights: {web: 1}\nstages:\n  2k: {web: 1, code: 3}\n"
+        "eval_data: {a: web, b: code}\n"
+    )
+    stages = json.dumps({0: {"web": 1}, "2e3": {"web": 1, "code": 3}})
+    flags = f"--data web=web code=code --stages '{stages}' --eval-data a=web b=code"
+    for recipe in (parsed("--config run.yaml"), parsed(flags)):
+        data = recipe.data()
+        assert data.stages == Mixture(data.sources, [(0, {"web": 1}), (2000, {"web": 1, "code": 3})]).stages
+        for sets in (data.sources, recipe.eval_data()):
+            assert sorted(map(len, sets.values())) == [40, 60]
+
+
+@pytest.mark.parametrize("path", ["lang=en", "lang=en/*.jsonl", "lang=*/a.jsonl", "./lang=en/a.jsonl"])
+def test_a_path_may_hold_an_equals_sign(path):
+    write_rows("lang=en/a.jsonl", [7])
+    for recipe in (gpt(data=path, eval_data=Path(path)), parsed(f"--data code --data {path} --eval-data={path}")):
+        assert firsts(recipe.data()) == firsts(recipe.eval_data()) == [7]
+    assert firsts(parsed(f"--data en={path}").data().sources["en"]) == [7]
+
+
+def test_token_files_are_known_by_any_of_their_names_and_strays_are_not():
+    np.arange(9, dtype="uint16").tofile("bare.bin")
+    np.save("array.npy", np.arange(9))
+    assert [len(parsed(f"--data {path}").data()) for path in ("web", "web/a", "web/a.bin", "'web/*'")] == [38] * 4
+    assert (
+        firsts(parsed("--data bare.bin --token-dtype uint16").data())
+        == firsts(gpt(data="array.npy", seq_len=4).data())
+        == [0, 4]
+    )
+    Path("bare.bin").rename("code/stray.bin")
+    Path("code/a.jsonl").rename("code/tokens.json")
+    assert len(gpt(data="code").data()) == 57
+
+
+def test_an_id_beyond_the_vocabulary_is_named_when_the_recipe_is_made():
+    write_megatron(Path("wide/a"), [[[1, 2, 300, 4, 5]]])
+    with pytest.raises(DataError, match=r"a\.bin.* 300"):
+        parsed("--data wide")
+
+
+def test_a_new_run_keeps_blank_lines_and_encodes_its_text_once(monkeypatch):
+    Path("a.txt").write_text("one\n\n \ntwo\n")
+    encode, calls = gpt_model.Bytes.__call__, []
+    monkeypatch.setattr(
+        gpt_model.Bytes, "__call__", lambda *args, **options: calls.append(1) or encode(*args, **options)
+    )
+    recipe = gpt(data="a.txt", eval_data="a.txt")
+    with terms.under(terms.Terms()):
+        data, evaluation = recipe.data(), recipe.eval_data()
+    assert len(calls) == 1
+    assert bytes(data[0].tolist()) == bytes(evaluation[0].tolist()) == b"one\n\n \ntwo\n"
+    with terms.under(terms.Terms(terms.FIRST_EDITION)):
+        assert bytes(recipe.data()[0].tolist()) == bytes(recipe.eval_data()[0].tolist()) == b"one\ntwo\n"
+
+
+@pytest.mark.parametrize(("data", "start"), [("code", 100), ("web", 0)])
+def test_when_the_data_grows_the_holdout_moves_to_its_end_and_nothing_is_repeated(data, start):
+    before, _ = trained_on(parsed(f"--data {data} --holdout 2"), steps=5)
+    write_rows("code/b.jsonl", range(160, 166))
+    write_megatron(Path("web/b"), [[[n] * 4] for n in range(40, 67)])
+    after, _ = trained_on(parsed(f"--data {data} --holdout 2"), steps=16, allow_changes=("data",))
+    assert sorted(before + after) == list(range(start, start + 64))
