@@ -8,15 +8,17 @@ import ctypes
 import functools
 import gc
 import io
-import logging.handlers
+import logging
 import multiprocessing
 import os
 import pickle
 import signal
+import socket
 import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import cycle, pairwise
 from multiprocessing.pool import AsyncResult, ThreadPool
 from multiprocessing.util import Finalize
@@ -30,6 +32,7 @@ from elastic_fsdp.errors import DataError, ElasticError, RecipeError
 
 _PREFETCH_FACTOR = 4  # Results in flight for each process.
 _POLL_SECONDS = 0.1  # How soon a dead process is noticed.
+_MAX_RECORD = 2048  # Bytes. Every system takes a datagram of this size.
 _PR_SET_PDEATHSIG = 1  # From linux/prctl.h.
 _log = logging.getLogger("elastic_fsdp")
 
@@ -46,6 +49,9 @@ class Prefetcher:
     def __init__(self, function: Callable[[Any], Any], processes: int) -> None:
         # One more than are in flight, since a DataLoader starts the next task before it returns a result.
         self._files = [_nameless_file() for _ in range(_PREFETCH_FACTOR * processes + 1)]
+        self._log_in, self._log_out = socket.socketpair(type=socket.SOCK_DGRAM)
+        self._log_in.setblocking(False)
+        self._log_out.setblocking(True)  # Whatever default timeout the user has set.
         self._items = _Items()
         self._loader = DataLoader(
             self._items,
@@ -56,7 +62,7 @@ class Prefetcher:
             prefetch_factor=_PREFETCH_FACTOR,
             persistent_workers=True,
             multiprocessing_context="fork",  # Starts in milliseconds, and the dataset need not be picklable.
-            worker_init_fn=functools.partial(_prepare_process, os.getpid()),
+            worker_init_fn=functools.partial(_prepare_process, os.getpid(), self._log_out),
             generator=torch.Generator(),  # Or it would draw a seed from the global one, which training uses.
         )
         if sys.platform == "linux":
@@ -88,10 +94,8 @@ class Prefetcher:
 
     def _results(self, pending: AsyncResult) -> Iterator[Any]:
         while True:
-            messages, errors, value = self._wait(pending)
+            errors, value = self._wait(pending)
             pending = self._thread.apply_async(self._read_next)
-            for level, text in messages:
-                _log.log(level, "%s", text)
             for error, cause in pairwise(errors):
                 # The driver retries by the causes, which pickling drops. The error's note already shows them.
                 error.__context__, error.__suppress_context__ = cause, True
@@ -102,12 +106,19 @@ class Prefetcher:
     def _wait(self, pending: AsyncResult) -> Any:
         while True:
             pending.wait(_POLL_SECONDS)
+            ready = pending.ready()
+            self._log_records()  # Also while a task is slow, since it may be saying why.
             for process in self._processes:
                 # Where SIGCHLD is ignored, a process vanishes without an exit code.
                 if process.exitcode is not None or not psutil.pid_exists(process.pid):
                     raise _died(_describe_exit(process.exitcode))
-            if pending.ready():
+            if ready:
                 return pending.get()
+
+    def _log_records(self) -> None:
+        with suppress(OSError):  # None is left, or the socket is closed.
+            while record := self._log_in.recv(_MAX_RECORD):
+                _log.log(record[0], "%s", record[1:].decode(errors="replace"))
 
     def _read_first(self, tasks: Iterable[Any]) -> Any:
         self._items.items = _in_turn(tasks, len(self._processes), len(self._files))
@@ -125,6 +136,8 @@ class Prefetcher:
         # lock that a killed process may have held.
         for file in self._files:
             file.close()
+        self._log_in.close()
+        self._log_out.close()
         del self._loader, self._iterator
 
 
@@ -154,15 +167,10 @@ def _run_task(function: Callable[[Any], Any], files: list[IO[bytes]], item: tupl
     if item is None:
         return None
     number, task = item
-    # The worker logs the records, since its handlers may need threads and sockets that a fork lacks.
-    handler = logging.handlers.BufferingHandler(capacity=sys.maxsize)
-    _log.handlers = [handler]
-    _log.propagate = False
 
     def reply(errors: list[BaseException], value: Any) -> None:
-        messages = [(record.levelno, record.getMessage()) for record in handler.buffer]
         with _reopen(files[number], "wb") as file:
-            _dump((messages, errors, value), file)
+            _dump((errors, value), file)
 
     try:
         reply([], function(task))
@@ -171,7 +179,20 @@ def _run_task(function: Callable[[Any], Any], files: list[IO[bytes]], item: tupl
     return number
 
 
-def _prepare_process(parent: int, _: int) -> None:
+class _ToWorker(logging.Handler):
+    """The worker logs a fork's records, since its handlers may need threads and sockets that a fork lacks."""
+
+    def __init__(self, records: socket.socket) -> None:
+        super().__init__()
+        self._records = records
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._records.send((bytes([record.levelno]) + record.getMessage().encode(errors="replace"))[:_MAX_RECORD])
+
+
+def _prepare_process(parent: int, records: socket.socket, _: int) -> None:
+    _log.handlers = [_ToWorker(records)]
+    _log.propagate = False
     gc.freeze()  # Collecting the parent's objects would copy their pages and run their finalizers.
     # A fork holds copies of the worker's sockets, so one that lived on would hide the worker's death.
     if sys.platform == "linux":

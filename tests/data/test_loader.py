@@ -233,7 +233,27 @@ def test_warnings_of_a_prefetch_process_reach_the_worker(make, caplog):
             shuffle=False,
         )
     )
-    assert caplog.messages == [f"at {index}" for index in range(10)]
+    assert all(f"at {index}" in caplog.messages for index in range(10))
+
+
+def test_a_warning_arrives_while_its_prefetch_process_is_still_at_work(make, tmp_path):
+    log, heard = logging.getLogger("elastic_fsdp"), tmp_path / "heard"
+
+    def waits_to_be_heard(index):
+        log.warning("this will take a while")
+        deadline = time.monotonic() + 20
+        while not heard.exists():
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        return index
+
+    handler = logging.Handler()
+    handler.emit = lambda record: heard.touch()
+    log.addHandler(handler)
+    try:
+        step_of(make(Samples(waits_to_be_heard)))
+    finally:
+        log.removeHandler(handler)
 
 
 def test_a_dead_prefetch_process_is_an_error(make):

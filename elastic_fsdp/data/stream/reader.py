@@ -22,7 +22,7 @@ from elastic_fsdp.errors import DataError
 
 ANCHOR_EVERY = 32  # A resume reads between one and two times as many samples again.
 _SUMMARY_EVERY = 31  # Summaries are slow. A prime, so that sources that take turns all get one.
-_PROGRESS_SECONDS = 30
+_PROGRESS_SECONDS = 30  # Before a replay first tells how far it is, and then each time twice as long.
 _log = logging.getLogger("elastic_fsdp")
 
 END: Any = object()
@@ -103,7 +103,7 @@ class Reader:
             if (self._skip() if 0 < self.read < bookmark.anchor - 1 else self.next()) is END:
                 return f"it ends after {self.read:,} samples, and had at least {bookmark.read:,}"
             if (now := time.monotonic()) > report_at:
-                report_at = now + _PROGRESS_SECONDS
+                report_at = began + 2 * (now - began)
                 left = (now - began) * (bookmark.read - self.read) / (self.read - first)
                 message = f"{self.read:,} of {bookmark.read:,} samples, about {left:,.0f} s to go"
                 _log.warning("The stream's %s is being read again: %s", self.source, message)
@@ -168,9 +168,8 @@ def resume(source: LaneEpoch, bookmark: Bookmark, allow_changes: bool) -> Reader
     reader = Reader(source)
     if bookmark.anchor or (bookmark.read and reader.why_replay):
         why = loaded or reader.why_replay or "its state_dict could not be stored"
-        _log.warning(
-            "The stream's %s replays %s samples to find its place, since %s", source, f"{bookmark.read:,}", why
-        )
+        # It names no lane, so that the driver shows it once for all.
+        _log.warning(f"A lane of the stream replays {bookmark.read:,} samples to find its place, since {why}")
     if difference := reader.read_to(bookmark):
         changed = f"the stream has changed since its place was saved: in epoch {source.epoch} of {source}, {difference}"
         if not allow_changes:

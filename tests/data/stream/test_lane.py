@@ -132,7 +132,7 @@ def test_a_state_that_cannot_be_trusted_is_replayed_with_a_notice(kind, reason, 
 def test_a_long_replay_tells_how_far_it_is(monkeypatch, caplog):
     monkeypatch.setattr(reader, "_PROGRESS_SECONDS", 0)
     resumed(numbers(list, 200), 100).take(1)
-    assert "50 of 100 samples" in caplog.text
+    assert "1 of 100 samples" in caplog.text
 
 
 def test_another_machines_rounding_needs_no_replay(caplog):

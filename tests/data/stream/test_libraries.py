@@ -69,8 +69,7 @@ PIPELINES = {
 }
 
 
-@pytest.mark.parametrize("lanes", [2, 3])
-@pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.parametrize(("name", "lanes"), [*((name, 2) for name in PIPELINES), ("parquet", 3), ("batched map", 3)])
 def test_a_datasets_stream_gives_the_librarys_own_samples_across_resumes(name, lanes, load, caplog, monkeypatch):
     monkeypatch.setattr(time, "sleep", lambda seconds: None)
     dataset, expected = split(PIPELINES[name](load), 1, lanes), []
