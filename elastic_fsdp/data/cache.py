@@ -182,11 +182,15 @@ class GroupCache:
         self._entries.pop(group).dropped.set()
 
     def _make_room(self, nbytes: int, *, spare_ahead: bool = False) -> int:
-        """Drop groups that nothing is drawing from, until `nbytes` are free. Returns how many are."""
+        """Drop groups until `nbytes` are free, and return how many are. One within its share of a plan stays."""
         free = self.memory - self._used()
         unplanned = [group for group in self._entries if group not in self._needs]
-        ahead = [group for group, (first, *_) in self._needs.items() if first.ahead and group in self._entries]
-        for group in unplanned[: max(0, len(unplanned) + 1 - self.window)] + ([] if spare_ahead else ahead[::-1]):
+        victims = unplanned[: max(0, len(unplanned) + 1 - self.window)]
+        if not spare_ahead:
+            planned = [(group, need.ahead) for group, (need, *_) in self._needs.items() if group in self._entries]
+            victims += [group for group, ahead in reversed(planned) if ahead]
+            victims += [g for g, ahead in planned if not ahead and self._entries[g].nbytes > self._share(g)]
+        for group in victims:
             if free >= nbytes:
                 break
             free += self._entries[group].nbytes
@@ -204,11 +208,13 @@ class GroupCache:
 
     def _read_planned(self, group: range, index: int) -> _Held:
         share = self._share(group)
-        entry = _Entry(max(share, self._make_room(share)))
+        free = self._make_room(share)
+        all_fit = self._row_bytes * self._drawn_rows <= self.memory
+        entry = _Entry(max(share, free) if all_fit else share)
         self._fill(entry, group, self._upcoming(group, index))
         held = entry.held.result()
         self._entries[group] = entry
-        if (needed := int(self._row_bytes * self._drawn_rows)) > self.memory:
+        if (needed := int(self._row_bytes * self._drawn_rows)) > 1.2 * self.memory:
             self._tell(
                 "lanes",
                 f"{self._name} is read about {needed / self.memory:.1f} times over, since a process draws from "

@@ -68,7 +68,9 @@ def test_steps_are_the_same_with_any_ranks_and_processes_and_after_a_seek(folder
         ("mixture", 3, {}),
     ],
 )
-def test_an_epoch_has_each_sample_once_and_fetches_each_byte_about_once(folder, tmp_path, monkeypatch, kind, world, settings):
+def test_an_epoch_has_each_sample_once_and_fetches_each_byte_about_once(
+    folder, tmp_path, monkeypatch, kind, world, settings
+):
     datasets, read_into = [opened(folder, kind) for _ in range(world)], DataFile.read_into
     counter = os.open(tmp_path / "fetched", os.O_CREAT | os.O_WRONLY | os.O_APPEND)  # Forks write to it too.
 
@@ -88,7 +90,9 @@ def test_an_epoch_has_each_sample_once_and_fetches_each_byte_about_once(folder, 
 def test_an_evaluation_reads_files_in_order(folder):
     config = Config(run="unused", steps=1, micro_batch=32, loaders=0)
     for kind, first in (("tokens", 0), ("rows", COUNT)):
-        ranks = [Loader([0], ids_of, config, rank=rank, world=5).eval_batches(opened(folder, kind)) for rank in range(5)]
+        ranks = [
+            Loader([0], ids_of, config, rank=rank, world=5).eval_batches(opened(folder, kind)) for rank in range(5)
+        ]
         dealt = [micro for row in zip(*ranks, strict=True) for micro in row if micro.index is not None]
         assert [number for micro in dealt for number in micro.batch] == list(range(first, first + COUNT))
 

@@ -1,0 +1,1 @@
+"""What feeding a job costs: `python -m benchmarks.data`."""
