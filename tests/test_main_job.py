@@ -1,6 +1,5 @@
 """The main job as users run it: `ray start --head`, `ray job submit`, and a bucket."""
 
-import os
 import re
 import subprocess
 import sys
@@ -8,7 +7,6 @@ import textwrap
 import time
 from pydoc_data.topics import topics
 
-import psutil
 import pytest
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
@@ -16,9 +14,8 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from elastic_fsdp import load_full
 from elastic_fsdp.checkpoint.run.log import RunLog
 from elastic_fsdp.storage import Storage
-from tests.support.cluster import RAY, kill_all, offline_ray
+from tests.support.cluster import RAY, ray_head
 from tests.support.jobs import wait_for
-from tests.support.s3 import SECRET_KEY, free_port
 
 pytestmark = pytest.mark.ray
 TRAIN = ["python", "-m", "elastic_fsdp.train"]
@@ -27,26 +24,14 @@ TRAIN = ["python", "-m", "elastic_fsdp.train"]
 @pytest.fixture(scope="module")
 def head(s3_server):
     """Yields a function that runs `ray job ...`. The node has the credentials, as a submitted driver needs."""
-    with offline_ray() as home:
-        port = free_port()
-        ports = [f"--port={free_port()}", f"--dashboard-port={port}", f"--dashboard-agent-listen-port={free_port()}"]
-        command = [RAY, "start", "--head", "--block", "--num-cpus=3", "--disable-usage-stats", *ports]
-        with (home / "start.txt").open("w") as log:
-            node = subprocess.Popen(command, env=os.environ | s3_server.environment, stdout=log, stderr=log, cwd=home)
+    with ray_head(s3_server.environment) as dashboard:
 
         def job(action, *arguments):
-            address = f"--address=http://127.0.0.1:{port}"
-            done = subprocess.run([RAY, "job", action, address, *arguments], capture_output=True, text=True)
+            command = [RAY, "job", action, f"--address={dashboard}", *arguments]
+            done = subprocess.run(command, capture_output=True, text=True)
             return done.returncode, done.stdout + done.stderr
 
-        try:
-            wait_for(lambda: "Ray runtime started" in (home / "start.txt").read_text(), "Ray to start")
-            yield job
-            logs = (path for path in (home / "ray" / "session_latest" / "logs").rglob("*") if path.is_file())
-            assert [path for path in logs if SECRET_KEY.encode() in path.read_bytes()] == []
-        finally:
-            kill_all([*psutil.Process(node.pid).children(recursive=True), node])
-            node.wait()
+        yield job
 
 
 @pytest.mark.long

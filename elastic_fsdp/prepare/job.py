@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 
 from elastic_fsdp.data.files.data_file import PARQUET, TEXT, DataFile
 from elastic_fsdp.data.files.discover import describe, find_files
-from elastic_fsdp.data.files.line_file import format_by_content, json_columns
+from elastic_fsdp.data.files.line_file import format_by_content, parse_line, read_lines
 from elastic_fsdp.data.files.parquet_file import parquet_columns
 from elastic_fsdp.data.token_files.megatron import smallest_dtype
 from elastic_fsdp.errors import ConfigError, DataError
@@ -20,6 +21,7 @@ from elastic_fsdp.storage import Storage, redact
 from elastic_fsdp.text import count, size
 
 _PROBED_FILES = 64
+_SURVEYED_ROWS = 100
 
 Runner = Callable[[Job, Sequence[Task]], None]
 
@@ -111,11 +113,17 @@ def _reading(data: str, files: list[DataFile], column: str | None, skip_missing:
         if column not in (None, "text"):
             raise DataError(f"{describe(data)} is plain text, which has no column {column!r}; leave --column out")
     else:
-        columns = (parquet_columns if kind == PARQUET else json_columns)(files)
+        columns = parquet_columns(files) if kind == PARQUET else _json_keys(files)
         column = columns[0] if column is None and len(columns) == 1 else column
-        if (column or "text") not in columns and not skip_missing:
+        if columns and (column or "text") not in columns and not skip_missing:
             raise no_column(describe(data), column or "text", columns)
     return Reading(kind, column or "text", skip_missing, piece_bytes)
+
+
+def _json_keys(files: list[DataFile]) -> list[str]:
+    """Of all the first rows, since the very first may lack its text, and have only an id."""
+    rows = (parse_line(file, line) for file in files for line in read_lines(file))
+    return list(dict.fromkeys(key for row in islice(rows, _SURVEYED_ROWS) for key in row))
 
 
 def _probe(tasks: Sequence[Task], reading: Reading) -> None:

@@ -279,3 +279,11 @@ def test_after_a_stop_at_a_null_skip_missing_goes_on_and_counts_what_it_leaves_o
     assert before and before.items() < written(tmp_path / "out").items()
     assert stored_documents(tmp_path / "out") == own_ids(models["llama"], TEXTS)
     assert str(summary).endswith("left out 2 empty and 2 missing rows")
+
+
+def test_the_only_column_is_the_text_but_not_that_of_a_first_row_without_text(model, tmp_path):
+    prepare(write_jsonl(tmp_path / "a.jsonl", [{"body": "one"}]), model, tmp_path / "a")
+    assert stored_documents(tmp_path / "a") == own_ids(model, ["one"])
+    path = write_jsonl(tmp_path / "b.jsonl", [{"id": "a"}, {"id": "b", "text": "two"}])
+    prepare(path, model, tmp_path / "b", skip_missing=True)
+    assert stored_documents(tmp_path / "b") == own_ids(model, ["two"])

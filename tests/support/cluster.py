@@ -6,11 +6,14 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
 import psutil
+
+from tests.support.s3 import SECRET_KEY, free_port
 
 ROOT = Path(__file__).parents[2]
 RAY = str(Path(sys.executable).with_name("ray"))
@@ -115,6 +118,28 @@ def cluster(**head):
             yield started
         finally:
             started.shutdown()
+
+
+@contextmanager
+def ray_head(environment):
+    """`ray start --head`, which takes submitted jobs. Yields its dashboard's URL, and checks its logs for keys."""
+    with offline_ray() as home:
+        port = free_port()
+        ports = [f"--port={free_port()}", f"--dashboard-port={port}", f"--dashboard-agent-listen-port={free_port()}"]
+        command = [RAY, "start", "--head", "--block", "--num-cpus=3", "--disable-usage-stats", *ports]
+        with (home / "start.txt").open("w") as log:
+            node = subprocess.Popen(command, env=os.environ | environment, stdout=log, stderr=log, cwd=home)
+        try:
+            while "Ray runtime started" not in (output := (home / "start.txt").read_text()):
+                assert node.poll() is None, output
+                time.sleep(0.1)
+            yield f"http://127.0.0.1:{port}"
+            logs = (path for path in (home / "ray" / "session_latest" / "logs").rglob("*") if path.is_file())
+            assert [path for path in logs if SECRET_KEY.encode() in path.read_bytes()] == []
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                kill_all([*psutil.Process(node.pid).children(recursive=True), node])
+            node.wait()
 
 
 def kill_all(processes):
