@@ -50,9 +50,10 @@ def write_corpus(path, texts, nbytes):
     with path.open("wb") as file:
         for text, line in cycle([(text, json.dumps({"text": text}).encode() + b"\n") for text in texts]):
             if characters and file.tell() + len(line) > nbytes:
-                return characters
+                break
             file.write(line)
             characters += len(text)
+    return characters
 
 
 def bare(backend, texts, rounds):

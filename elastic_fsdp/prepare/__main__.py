@@ -56,7 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         print(prepare(**settings, run=run_on_ray))
     except ElasticError as error:
-        print(error_text(redact(str(error))), file=sys.stderr)
+        print(error_text(redact(f"{error}{'; the same command goes on' * error.retryable}")), file=sys.stderr)
         return error.exit_status
     except KeyboardInterrupt:
         print("interrupted; the same command goes on", file=sys.stderr)

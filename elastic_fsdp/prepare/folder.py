@@ -73,7 +73,8 @@ class Folder:
         if self._description is None:
             self._describe(files=None)
         # In this order, a kill at any moment leaves no receipt beside files or a plan that are not its own.
-        stale = [name for name in self._sizes if self._is_stale(name)]
+        assert self._description
+        stale = [name for name in self._sizes.keys() - (self._description.files or {}) if self._is_stale(name)]
         self._storage.delete(name for name in stale if name.startswith(STATE))
         self._storage.delete(name for name in stale if not name.startswith(STATE))
         self._write_plan()

@@ -52,7 +52,7 @@ class Display:
         ]
         done = len(finished) == len(self._sizes)
         if not self._progress:
-            parts.append("waiting for free CPUs")
+            parts.append("waiting for workers")
         elif not done:
             parts += self._pace(now, nbytes)
         status = " | ".join(parts)

@@ -169,7 +169,8 @@ class _Source:
     def blame(self, error: DataError) -> BadFile:
         file, span = self._current
         if str(error) == str(file.changed()):  # Its advice is for training.
-            return BadFile(f"{file} changed while it was read, or differs between the nodes", file.name)
+            message = f"{file} changed while it was read, or differs between the nodes; keep it the same on all"
+            return BadFile(message, file.name)
         return BadFile(str(with_line_number(error, file, span, self._reading)), file.name)
 
     def _count(self, nbytes: int) -> None:

@@ -287,3 +287,12 @@ def test_the_only_column_is_the_text_but_not_that_of_a_first_row_without_text(mo
     path = write_jsonl(tmp_path / "b.jsonl", [{"id": "a"}, {"id": "b", "text": "two"}])
     prepare(path, model, tmp_path / "b", skip_missing=True)
     assert stored_documents(tmp_path / "b") == own_ids(model, ["two"])
+
+
+def test_a_lost_receipt_takes_no_finished_file_from_readers(data, model, tmp_path):
+    prepare(data, model, tmp_path / "out")
+    whole = contents(tmp_path / "out")
+    (tmp_path / "out/_prepare/000001.json").unlink()
+    with pytest.raises(Killed):
+        prepare(data, model, tmp_path / "out", run=first_pieces(0))
+    assert contents(tmp_path / "out") == whole
