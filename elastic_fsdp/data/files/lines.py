@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import torch
 import xxhash
@@ -70,14 +71,14 @@ class _LineDataset(GroupedDataset):
         weight = 0
         for line in self._lines(file, block):
             if weight >= _CHUNK:
-                yield pa.array(texts, pa.string())
+                yield _array(texts)
                 texts, weight = [], 0
             texts.append(line.text.encode())
             digest.update(texts[-1] + b"\n")
             weight += len(texts[-1]) + _LINE_OVERHEAD
         if digest.intdigest() != block.hash:
             raise file.changed()
-        yield pa.array(texts, pa.string())
+        yield _array(texts)
 
     def _scan(
         self, files: Sequence[DataFile], memory: int, check: Callable[[DataFile, Line], str] | None
@@ -243,6 +244,12 @@ class _Survey:
             f"{self._counts[column, usual]:,} of the first {self._rows:,} rows, such as {other} in {other_place}. "
             "Give it one type, or leave the column out"
         )
+
+
+def _array(texts: list[bytes]) -> pa.Array:
+    """Not `pa.array`, which grows its buffer by doubling."""
+    offsets = np.cumsum([0, *map(len, texts)], dtype=np.int32)
+    return pa.StringArray.from_buffers(len(texts), pa.py_buffer(offsets), pa.py_buffer(b"".join(texts)))
 
 
 def _leaf_types(value: Any) -> set[type]:

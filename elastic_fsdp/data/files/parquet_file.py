@@ -284,8 +284,9 @@ class _Columns(SeekableFile):
                 break
             if not span.first <= position < span.first + len(span.data):
                 span.first = position - (position - span.start) % span.request
-                span.data = memoryview(b"")  # So that two parts are never held at once.
-                span.data = memoryview(self._file.read(span.first, min(span.request, span.stop - span.first)))
+                length = min(span.request, span.stop - span.first)
+                span.data = span.data[:length] if length <= len(span.data) else memoryview(bytearray(length))
+                self._file.read_into(span.first, span.data)
             part = span.data[position - span.first :][: len(rest)]
             rest[: len(part)] = part
             rest, position = rest[len(part) :], position + len(part)

@@ -9,6 +9,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import pyarrow as pa
 import xxhash
 
 from elastic_fsdp.data import terms
@@ -18,7 +19,7 @@ from elastic_fsdp.data.groups import Groups
 from elastic_fsdp.errors import DataError
 
 MEMORY = 256 << 20  # Bytes of rows that each process keeps, by default.
-_THREADS = 4
+_SMALL_GROUP = 8 << 20
 Transform = Callable[[dict[str, Any]], Any]
 T = TypeVar("T")
 
@@ -58,7 +59,9 @@ class GroupedDataset(ABC):
         fits = sum(index.weight for index in indexes) <= memory
         self._window = len(sizes) if fits else max(2, memory // max(index.max_weight for index in indexes))
         nbytes = sum(index.nbytes for index in indexes)
-        self._cache = GroupCache(name, self, memory=memory, row_bytes=nbytes / len(self), threads=_THREADS)
+        # Small groups wait for requests, while each reader of a large one takes tens of MiB beside the rows.
+        threads = 4 if nbytes <= _SMALL_GROUP * len(sizes) else 2
+        self._cache = GroupCache(name, self, memory=memory, row_bytes=nbytes / len(self), threads=threads)
         parts = file_parts(((file, sum(index.rows)) for file, index in self._files), [i.version for i in indexes])
         self.sample_groups = Groups(
             length=len(self), sizes=sizes, window=self._window, nbytes=nbytes, files=parts, cache=self._cache
@@ -85,6 +88,8 @@ class GroupedDataset(ABC):
             if missing > 0:
                 yield chunk if len(chunk) <= missing else chunk.take(np.arange(missing))
             missing -= len(chunk)
+            # Arrow's allocator keeps what each thread has freed, which would double the memory.
+            pa.default_memory_pool().release_unused()
         if missing > 0:
             raise file.changed()
 
