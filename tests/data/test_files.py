@@ -1,12 +1,10 @@
 import bz2
 import gzip
-import json
 import pickle
 import random
 import shutil
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -18,6 +16,7 @@ from elastic_fsdp.data.fingerprint import differences, fingerprint
 from elastic_fsdp.data.loader import Loader
 from elastic_fsdp.errors import DataError, StorageError
 from elastic_fsdp.storage import Storage
+from tests.support.files import column, json_lines, parquet, put
 
 TEXTS = [f"  zeile {number} é\u2028😀" for number in range(40)]
 SPELLINGS = {
@@ -34,26 +33,6 @@ SPELLINGS = {
     "bz2": lambda text: bz2.compress(text.encode("utf-8-sig")),
     "zstd": lambda text: pa.compress(text.encode(), "zstd", asbytes=True),
 }
-
-
-def parquet(columns, **options):
-    sink = pa.BufferOutputStream()
-    pq.write_table(pa.table(columns), sink, **options)
-    return sink.getvalue().to_pybytes()
-
-
-def json_lines(rows):
-    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-
-
-def put(location, files):
-    for name, content in files.items():
-        Storage(location).put(name, [content.encode() if isinstance(content, str) else content])
-    return str(location)
-
-
-def column(dataset, name="text"):
-    return [dataset[index][name] for index in range(len(dataset))]
 
 
 def epoch(dataset, *, rank=0, world=1, processes=0):
@@ -172,16 +151,6 @@ def test_a_bad_line_is_named_before_training(tmp_path, content, message):
 def test_a_bad_parquet_file_is_named_before_training(tmp_path, content, message):
     with pytest.raises(DataError, match=f"b.parquet.* {message}"):
         ParquetDataset(put(tmp_path, {"a.parquet": GOOD_PARQUET, "b.parquet": content}))
-
-
-def test_a_file_that_goes_or_changes_during_the_run_is_named(tmp_path):
-    dataset = TextDataset(put(tmp_path, {"a.txt": "one\ntwo\n", "b.txt": "three\n"}))
-    put(tmp_path, {"a.txt": "1\n2\n3\n4\n"})
-    (tmp_path / "b.txt").unlink()
-    with pytest.raises(DataError, match="txt has changed"):
-        dataset[0]
-    with pytest.raises(DataError, match=r"b.txt is missing.*every node"):
-        dataset[2]
 
 
 def large(location, **options):

@@ -265,6 +265,8 @@ class _Columns(SeekableFile):
         total = max(1, sum(length for _, length in ranges))
         small = False
         for start, length in sorted(ranges):
+            if not 0 <= start <= start + length <= file.size:
+                raise OSError("its footer places a column outside the file")
             request = max(_MIN_REQUEST, _BUFFER * length // total)
             after_small, small = small, length <= request
             if small and after_small and start - self._spans[-1].stop <= _MAX_GAP:
