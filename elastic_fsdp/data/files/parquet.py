@@ -134,10 +134,10 @@ def _index(name: str, files: Sequence[DataFile], named: list[str] | None) -> tup
         raise DataError(f"{name} has no columns")
     with ThreadPoolExecutor(16) as pool:
         footers = dict(zip(files, pool.map(lambda file: _read_footer(file, columns), files), strict=True))
-    present = list(dict.fromkeys(column for footer in footers.values() for column in footer.kinds))
+    present = dict.fromkeys(column for footer in footers.values() for column in footer.kinds)
     for column in columns if present else ():
         if column not in present:
-            raise missing_column(name, column, present)
+            raise missing_column(name, column, list(present))
         _check_kinds(column, {file: footer.kinds[column] for file, footer in footers.items() if column in footer.kinds})
     if not named and (others := [repr(column) for column in present if column not in columns]):
         _log.warning("%s: left out %s, which the first file lacks; name the columns to read", name, listing(others, 3))
@@ -166,11 +166,12 @@ def _read_footer(file: DataFile, columns: list[str]) -> _Footer:
                 numbers.append(number)
                 rows.append(group.num_rows)
                 weights.append(sum(max(c.total_uncompressed_size, 4 * c.num_values) for c in chunks.values()))
-        names = [*data_columns(schema), *(column for column in columns if column in schema.names)] if rows else []
+        wanted = set(columns)
+        names = [*data_columns(schema), *(name for name in schema.names if name in wanted)] if rows else []
     for column in columns if rows else ():
         if len(schema.get_all_field_indices(column)) > 1:
             raise DataError(f"{file} has several columns named {column!r}; rename all but one")
-    kinds = {name: arrays.kind_of(schema.field(name).type) if name in columns else "" for name in names}
+    kinds = {name: arrays.kind_of(schema.field(name).type) if name in wanted else "" for name in names}
     places = _Places(footer.serialized_size, numbers)
     return _Footer(FileIndex(rows, places, sum(weights), max(weights, default=0), nbytes, file.version), kinds, opaque)
 

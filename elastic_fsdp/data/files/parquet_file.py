@@ -1,13 +1,8 @@
 """Reads one row group of a Parquet file in small batches, with few requests, and within stated limits."""
 
-import os
 import re
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
@@ -16,27 +11,20 @@ import pyarrow.parquet as pq
 from elastic_fsdp.data.files.arrays import compact, decoded_bytes, has_extension
 from elastic_fsdp.data.files.data_file import DataFile
 from elastic_fsdp.data.files.discover import describe
+from elastic_fsdp.data.files.parquet_fetch import TAIL, Columns, cached_footer, read_footer
 from elastic_fsdp.errors import DataError
 from elastic_fsdp.storage.seekable import SeekableFile
 from elastic_fsdp.text import size
 
-MAX_FOOTER = 256 << 20
 MAX_GROUP = 8 << 30  # Bytes of the chosen columns of a row group, with every value written out.
 # A row group is refused once it takes more memory than this, and than so many times what its footer tells.
 MAX_EXPANDED = 1 << 30
 MAX_EXPANSION = 64
 
-_TAIL = 16 << 10  # Bytes in which a footer is first looked for.
-_FOOTERS = 32 << 20  # Bytes of footers that a process keeps.
-_BUFFER = 8 << 20  # Bytes of a row group that are fetched ahead, shared among its columns.
-_MIN_REQUEST = 256 << 10
-_MAX_GAP = 8 << 10  # Unwanted bytes between two columns that are fetched to save a request.
 _BATCH = 2 << 20
 _WORST_BATCH = 256 << 20  # If every row held the largest value that it could.
+_PAGE_HEADERS = 256 << 10
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 4}  # The others' are 8.
-
-_footers: dict[DataFile, Future[bytes]] = {}  # The one that was fetched last is last.
-os.register_at_fork(after_in_child=_footers.clear)  # The threads that were fetching stay behind.
 
 
 @contextmanager
@@ -46,7 +34,7 @@ def opened(file: DataFile) -> Iterator[pq.ParquetFile]:
     Only the footer is fetched. `read_batches` is the way to read rows in bounded memory.
     """
     with _translated(file):
-        yield _reader(file.open(), _parse(_fetch_footer(file, _TAIL)))
+        yield _reader(file.open(), read_footer(file))
 
 
 def parquet_columns(files: Sequence[DataFile]) -> list[str]:
@@ -88,7 +76,7 @@ def shares_prefixes(chunk: pq.ColumnChunkMetaData) -> bool:
 
 
 def read_batches(
-    file: DataFile, number: int, columns: Sequence[str], footer_size: int = _TAIL
+    file: DataFile, number: int, columns: Sequence[str], footer_size: int = TAIL
 ) -> Iterator[pa.RecordBatch]:
     """Yield the rows of one row group, in batches of a few MiB. Several threads may do so at once.
 
@@ -96,7 +84,7 @@ def read_batches(
     dictionary. A damaged or changed file, and one past a limit, raise `DataError`.
     """
     with _translated(file):
-        footer = _parse(_cached_footer(file, footer_size))
+        footer = cached_footer(file, footer_size)
         rows = footer.row_group(number).num_rows
         pending: list[pa.RecordBatch] = []
         done = nbytes = 0
@@ -116,9 +104,10 @@ def _decode(file: DataFile, footer: pq.FileMetaData, number: int, columns: Seque
     leaves = leaves_of(footer, columns)
     chunks = {leaf: group.column(leaf) for leaf in leaves}
     expected = group_bytes(file, footer, number, chunks)
-    source = _Columns(file, [(_start(chunk), chunk.total_compressed_size) for chunk in chunks.values()])
+    source = Columns(file, [(_start(chunk), chunk.total_compressed_size) for chunk in chunks.values()])
     schema = _reader(source, footer).schema_arrow
-    present = [column for column in columns if column in schema.names]
+    names = set(schema.names)
+    present = [column for column in columns if column in names]
     if not present:
         yield pa.record_batch([pa.nulls(group.num_rows)], columns[:1])
         return
@@ -131,8 +120,8 @@ def _decode(file: DataFile, footer: pq.FileMetaData, number: int, columns: Seque
         if chunk.physical_type == "BYTE_ARRAY" and (nbytes := _dictionary_bytes(source, chunk)):
             # Writers give up on a dictionary that grows. Arrow would put all later values in it, and copy it for
             # each batch.
-            only_indices = chunk.total_uncompressed_size - nbytes <= 4 * chunk.num_values + _MIN_REQUEST
-            plain = leaves[leaf] in present and not has_extension(schema.field(leaves[leaf]).type)
+            only_indices = chunk.total_uncompressed_size - nbytes <= 4 * chunk.num_values + _PAGE_HEADERS
+            plain = leaves[leaf] in names and not has_extension(schema.field(leaves[leaf]).type)
             if only_indices and plain and not any(encoding.startswith("DELTA") for encoding in chunk.encodings):
                 kept[leaf] = nbytes
             else:
@@ -160,8 +149,10 @@ def _decode(file: DataFile, footer: pq.FileMetaData, number: int, columns: Seque
 
 
 def _join(batches: list[pa.RecordBatch], columns: Sequence[str]) -> pa.RecordBatch:
+    names = set(batches[0].schema.names)
+
     def joined(column: str) -> pa.Array:
-        if column not in batches[0].schema.names:
+        if column not in names:
             return pa.nulls(sum(map(len, batches)))
         return pa.concat_arrays([batch[column] for batch in batches]) if batches[1:] else batches[0][column]
 
@@ -180,7 +171,7 @@ def _start(chunk: pq.ColumnChunkMetaData) -> int:
     return min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
 
 
-def _dictionary_bytes(source: "_Columns", chunk: pq.ColumnChunkMetaData) -> int:
+def _dictionary_bytes(source: Columns, chunk: pq.ColumnChunkMetaData) -> int:
     """The size of a column's dictionary, or 0. Only its page's header has it, which pyarrow does not show."""
     if not any("DICTIONARY" in encoding for encoding in chunk.encodings):
         return 0
@@ -193,40 +184,6 @@ def _dictionary_bytes(source: "_Columns", chunk: pq.ColumnChunkMetaData) -> int:
 def _reader(source: SeekableFile, footer: pq.FileMetaData, **options: Any) -> pq.ParquetFile:
     # Without pre_buffer no Arrow thread calls back into Python, which could hang at exit or after a fork.
     return pq.ParquetFile(source, metadata=footer, pre_buffer=False, page_checksum_verification=True, **options)
-
-
-def _fetch_footer(file: DataFile, guess: int) -> bytes:
-    """Return the footer with the eight bytes that end the file, in one request if `guess` bytes hold it."""
-    tail = bytes(file.read(max(0, file.size - guess - 8)))
-    if not tail.endswith(b"PAR1"):
-        raise OSError("it is encrypted" if tail.endswith(b"PARE") else "it is cut short, or is of another format")
-    length = int.from_bytes(tail[-8:-4], "little") + 8
-    if length > file.size:
-        raise OSError("its footer is damaged")
-    if length > MAX_FOOTER:
-        raise OSError(f"its footer is larger than the limit of {size(MAX_FOOTER)}")
-    return tail[-length:] if length <= len(tail) else bytes(file.read(file.size - length, length - len(tail))) + tail
-
-
-def _cached_footer(file: DataFile, guess: int) -> bytes:
-    mine: Future[bytes] = Future()
-    if (found := _footers.setdefault(file, mine)) is mine:
-        try:
-            mine.set_result(_fetch_footer(file, guess))
-        except BaseException as error:
-            mine.set_exception(error)
-            _footers.pop(file, None)
-        total = 0
-        for older, footer in reversed(list(_footers.items())):
-            total += len(footer.result()) + (32 << 10) if footer.done() and not footer.exception() else 0
-            if total > _FOOTERS and older != file:
-                _footers.pop(older, None)
-    return found.result()
-
-
-@lru_cache(maxsize=2)  # Parsed, a footer takes ten times the memory.
-def _parse(footer: bytes) -> pq.FileMetaData:
-    return pq.read_metadata(pa.BufferReader(footer))
 
 
 @contextmanager
@@ -242,54 +199,3 @@ def _translated(file: DataFile) -> Iterator[None]:
 
 def _too_large(file: DataFile, number: int, problem: str) -> DataError:
     return DataError(f"{file}, row group {number + 1} {problem}; write smaller row groups, or read fewer columns")
-
-
-@dataclass
-class _Span:
-    """One large column, which is fetched a part at a time, or small ones side by side, which are fetched at once."""
-
-    start: int
-    stop: int
-    request: int
-    first: int = 0  # Where `data` begins in the file.
-    data: memoryview = field(default_factory=lambda: memoryview(b""))
-
-
-class _Columns(SeekableFile):
-    """A file for reading the columns of one row group side by side, each from its start to its end."""
-
-    def __init__(self, file: DataFile, ranges: list[tuple[int, int]]) -> None:
-        super().__init__(file.size)
-        self._file = file
-        self._spans: list[_Span] = []
-        total = max(1, sum(length for _, length in ranges))
-        small = False
-        for start, length in sorted(ranges):
-            if not 0 <= start <= start + length <= file.size:
-                raise OSError("its footer places a column outside the file")
-            request = max(_MIN_REQUEST, _BUFFER * length // total)
-            after_small, small = small, length <= request
-            if small and after_small and start - self._spans[-1].stop <= _MAX_GAP:
-                last = self._spans.pop()
-                start, length = last.start, max(last.stop, start + length) - last.start
-            self._spans.append(_Span(start, start + length, length if small else request, first=start))
-
-    def readinto(self, buffer: Any) -> int:
-        out = memoryview(buffer).cast("B")[: max(0, self._size - self._position)]
-        position, self._position = self._position, self._position + len(out)
-        rest = out
-        while rest:
-            place = bisect_right(self._spans, position, key=lambda span: span.start) - 1
-            span = self._spans[place] if place >= 0 and position < self._spans[place].stop else None
-            if span is None:  # Arrow reads a little past the columns of some early writers.
-                self._file.read_into(position, rest)
-                break
-            if not span.first <= position < span.first + len(span.data):
-                span.first = position - (position - span.start) % span.request
-                length = min(span.request, span.stop - span.first)
-                span.data = span.data[:length] if length <= len(span.data) else memoryview(bytearray(length))
-                self._file.read_into(span.first, span.data)
-            part = span.data[position - span.first :][: len(rest)]
-            rest[: len(part)] = part
-            rest, position = rest[len(part) :], position + len(part)
-        return len(out)

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from elastic_fsdp.data import JsonLinesDataset, ParquetDataset
-from elastic_fsdp.data.files import parquet_file
+from elastic_fsdp.data.files import parquet_fetch
 from elastic_fsdp.storage import Storage
 from tests.support.files import column, json_lines, parquet, put
 
@@ -76,7 +76,7 @@ def test_a_groups_first_rows_can_be_read_alone(tmp_path):
 
 
 def test_each_byte_of_parquet_is_fetched_once_in_few_requests(tmp_path, requests, monkeypatch):
-    monkeypatch.setattr(parquet_file, "_BUFFER", 1 << 20)
+    monkeypatch.setattr(parquet_fetch, "_BUFFER", 1 << 20)
     rng = random.Random(0)
     columns = {f"small {number}": range(2000) for number in range(50)}
     columns |= {name: [rng.randbytes(2000) for _ in range(2000)] for name in ("a", "b")}
