@@ -106,6 +106,7 @@ class GroupCache:
         self._drawn: list[range] = []  # The planned groups that are not only ahead, sorted.
         self._drawn_rows = 0
         self._misses = 0  # Evictions without a plan, less the hits since.
+        self._free = 0  # At least so many bytes are, which spares most misses a pass over all entries.
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_pid": None, "_pool": None, "_entries": {}, "_needs": {}, "_drawn": []}
@@ -131,7 +132,7 @@ class GroupCache:
     def plan(self, needs: Sequence[Need], *, keep_others: bool) -> None:
         """Start on the groups of `needs`, the most urgent first. They replace those of the last call."""
         self._own()
-        self._needs = {}
+        self._needs, self._free = {}, 0
         for need in needs:
             self._needs.setdefault(need.group, []).append(need)
         self._drawn = sorted({need.group for need in needs if not need.ahead}, key=lambda group: group.start)
@@ -197,6 +198,10 @@ class GroupCache:
             self._drop(group)
         return free
 
+    def _keep_free(self, nbytes: int) -> None:
+        if self._needs or self._free < nbytes:
+            self._free = self._make_room(nbytes)
+
     def _upcoming(self, group: range, *also: int) -> Callable[[int], np.ndarray]:
         needs = self._needs[group]
 
@@ -224,15 +229,17 @@ class GroupCache:
         return held
 
     def _read_whole(self, group: range) -> _Held:
-        singles = [other for other in self._entries if len(other) == 1 and other not in self._needs]
+        others = self._entries if len(group) == 1 else ()
+        singles = [other for other in others if len(other) == 1 and other not in self._needs]
         for other in singles[: -max(_SINGLE_ROWS, self.window)]:
             self._drop(other)
         count = len(self._entries)
-        self._make_room(int(self._row_bytes * len(group)))
+        self._keep_free(int(self._row_bytes * len(group)))
         entry = _Entry(0)
         self._fill(entry, group, None)
         held = entry.held.result()
-        self._make_room(held.nbytes)
+        self._keep_free(held.nbytes)
+        self._free -= held.nbytes
         self._misses += count > len(self._entries) and len(group) > 1
         self._entries[group] = entry
         if self._misses > 2 * len(self._entries) + 50:
@@ -241,7 +248,7 @@ class GroupCache:
                 f"{self._name} is read a whole group of rows for almost every sample. Give the recipe the dataset "
                 "itself, with transform= in place of a wrapper or a Subset, or raise its memory=",
             )
-        if self.window > 1 and (used := self._used()) > self.memory:
+        if self.window > 1 and self._free < 0 and (used := self._used()) > self.memory:
             self._tell(
                 "window",
                 f"{self._name} takes {size(used)} or more in each process, above its memory of {size(self.memory)}: "

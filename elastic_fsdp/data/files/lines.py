@@ -237,7 +237,7 @@ class _Survey:
 
     def _mixed_types(self, column: str) -> DataError:
         seen = [kind for name, kind in self._firsts if name == column]
-        rare, usual = sorted(seen[::-1], key=lambda kind: self._counts[column, kind])  # In a tie, the later is odd.
+        usual, rare = sorted(seen, key=lambda kind: -self._counts[column, kind])
         (place, value), (other_place, other) = self._firsts[column, rare], self._firsts[column, usual]
         return DataError(
             f"{place}: column {column!r} holds {value}, and so has both text and numbers: {usual} in "
