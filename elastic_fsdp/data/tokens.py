@@ -3,7 +3,6 @@
 import copy
 import functools
 import logging
-import re
 from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -17,8 +16,9 @@ from torch.utils.data import Subset
 
 from elastic_fsdp.data import terms
 from elastic_fsdp.data.cache import Need
-from elastic_fsdp.data.files.discover import JSON_LINES, PARQUET, TEXT, DataFile, describe, find_files
-from elastic_fsdp.data.files.lines import JsonLinesDataset, TextDataset, json_columns, read_lines
+from elastic_fsdp.data.files.discover import PARQUET, TEXT, describe, find_files
+from elastic_fsdp.data.files.line_file import format_by_content, json_columns
+from elastic_fsdp.data.files.lines import JsonLinesDataset, TextDataset
 from elastic_fsdp.data.files.parquet import ParquetDataset, parquet_columns
 from elastic_fsdp.data.files.row_groups import MEMORY
 from elastic_fsdp.errors import DataError
@@ -51,7 +51,7 @@ def open_tokens(
 ) -> "Truncated | Packed":
     """Open a dataset of sequences of up to `seq_len + 1` tokens. Plain text is always packed."""
     files = find_files(path)
-    kind = files[0].format or _format_by_content(files[0])
+    kind = files[0].format or format_by_content(files[0])
     rows: Rows
     if kind == TEXT:
         if column not in (None, "text"):
@@ -63,13 +63,6 @@ def open_tokens(
         rows = JsonLinesDataset(files, column or _default_column(path, json_columns(files)), memory=memory)
     dataset_class = Packed if pack or kind == TEXT else Truncated
     return dataset_class(describe(path), rows, encoder, seq_len)
-
-
-def _format_by_content(file: DataFile) -> str:
-    if file.open().read(4) == b"PAR1":
-        return PARQUET
-    first = next(read_lines(file), None)
-    return JSON_LINES if first and re.match(r'\s*\{\s*"', first.text) else TEXT
 
 
 def _default_column(path: str, columns: list[str]) -> str:

@@ -13,7 +13,7 @@ import torch
 import xxhash
 
 from elastic_fsdp.data.files.discover import JSON_LINES, TEXT, DataFile, Paths, describe, find_files
-from elastic_fsdp.data.files.line_file import Line, coding_of, json_columns, parse_line, read_lines
+from elastic_fsdp.data.files.line_file import Line, coding_of, parse_line, read_lines
 from elastic_fsdp.data.files.row_groups import (
     MEMORY,
     FileIndex,
@@ -24,8 +24,6 @@ from elastic_fsdp.data.files.row_groups import (
     missing_column,
 )
 from elastic_fsdp.errors import DataError
-
-__all__ = ["JsonLinesDataset", "TextDataset", "json_columns", "read_lines"]
 
 MAX_COLUMNS = 10_000
 

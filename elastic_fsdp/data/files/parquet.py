@@ -35,8 +35,6 @@ from elastic_fsdp.data.files.row_groups import (
 from elastic_fsdp.errors import DataError
 from elastic_fsdp.text import listing
 
-__all__ = ["ParquetDataset", "parquet_columns"]
-
 _PROBES = 8  # Files of which some rows are decoded, where footers do not tell their size.
 _log = logging.getLogger("elastic_fsdp")
 
