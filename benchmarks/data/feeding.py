@@ -30,6 +30,7 @@ SETS = {
     "tokens": (8, 8192, {"seq_len": SEQ_LEN}, lambda url: TokenDataset(url, SEQ_LEN)),
     "short documents": (2, 4096, {"seq_len": SEQ_LEN, "document": 50}, lambda url: TokenDataset(url, SEQ_LEN)),
     "parquet": (8, 16384, {"row_bytes": 2 * SEQ_LEN, "group_rows": 2048}, ParquetDataset),
+    "parquet in 10 row groups": (2, 40960, {"row_bytes": 2 * SEQ_LEN, "group_rows": 8192}, ParquetDataset),
     "parquet within memory": (4, 8192, {"row_bytes": 2 * SEQ_LEN, "group_rows": 1024}, ParquetDataset),
 }
 
@@ -52,6 +53,8 @@ class Corpora:
         self.proxy.requests.clear()
         with patch.dict(os.environ, AWS_ENDPOINT_URL=self.proxy.endpoint):
             terms.fingerprint = describe(build_datasets(bind(recipe, terms), 0).train, config, terms.edition)
+            self.at_start = self.proxy.downloaded
+            self.proxy.requests.clear()
             return run_ranks(world, function, bind(recipe, terms), config, *arguments, timeout=900)
 
     def _write(self, name):
@@ -68,7 +71,10 @@ def fetched(corpora):
         once = sorted(number for ids, *_ in ranks for number in ids) == list(range(files * each))
         size = sum(Storage(corpora.url(name)).list().values())
         ratio, requests = corpora.proxy.downloaded / size, len(corpora.proxy.requests)
-        print(f"{name}, {size / 2**20:.0f} MiB: fetched {ratio:.2f} times in {requests:,} requests; each once: {once}")
+        print(
+            f"{name}, {size / 2**20:.0f} MiB: an epoch fetches {ratio:.2f} times that in {requests:,} requests, and "
+            f"the driver's fingerprint {corpora.at_start / size:.2f}; each sample once: {once}"
+        )
         yield once and ratio <= (1.3 if "seq_len" in shape else 2)
 
 
@@ -94,7 +100,7 @@ def waiting(corpora):
 
 def _load(recipe, config, steps, pause):
     """Sleeps for each micro-batch, as while a GPU computes. Returns the ids, and the first step's and later seconds."""
-    data = build_datasets(recipe, config.seed)
+    data, config = build_datasets(recipe, config.seed), config.model_copy(update={"steps": steps})
     place = {"rank": dist.get_rank(), "world": dist.get_world_size()}
     ids, waits, ends = [], [], []
     with closing(Loader(data.train, recipe.collate, config, **place, terms=data.terms)) as loader:

@@ -61,8 +61,8 @@ def indexed(
     steps = (picked for picked in map(pick, share.steps(step, start)) if picked[1])
     later = deque(islice(steps, STEPS_AHEAD if planned else 0))
     try:
-        for picked in steps:
-            later.append(picked)
+        while True:
+            later.extend(islice(steps, 1))
             now, picks, order = later.popleft()
             read_ahead.update(chain(*picks), chain(*(own for _, lists, _ in later for own in lists)))
             for task, own in zip(now.tasks, picks, strict=True):

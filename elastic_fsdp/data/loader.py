@@ -95,7 +95,7 @@ class Loader:
     def next_step(self) -> StepBatches:
         stream = self._stream or self._start_stream()
         # The stream is put back only once the step has been read to its end, so a step that was dropped
-        # half-way cannot shift the next.
+        # half-way cannot shift the next. It ends with the run's last step.
         self._stream = None
         self._step += 1
         offsets, self.position = self.position.take(self._config.global_batch)
@@ -108,7 +108,7 @@ class Loader:
                 self._terms.verified = True
                 lanes.update([fetched.lane] if fetched.lane else [])
                 if number == rounds and self.position is position and self._stream is None:
-                    self._stream = stream
+                    self._stream = None if self._step == self._config.steps else stream
                     self.position = replace(position, order=fetched.order or position.order, lanes=lanes)
                 yield fetched.micro
 

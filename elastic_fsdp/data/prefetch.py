@@ -80,9 +80,9 @@ class Prefetcher:
         self._kill = Finalize(None, _kill, [self._processes], exitpriority=0)
 
     def map(self, tasks: Iterable[tuple[int, Any]]) -> Iterator[Any]:
-        """Start on `tasks` now: endless pairs of a process's number and an argument.
+        """Start on `tasks` now: pairs of a process's number and an argument.
 
-        The iterator of an earlier call must not be read again.
+        The result must not be read beyond the last task, nor that of an earlier call again.
         """
         return self._results(self._thread.apply_async(self._read_first, [tasks]))
 

@@ -52,7 +52,8 @@ class Share:
         return max(1, self.config.loaders)
 
     def steps(self, first: int, position: Position) -> Iterator[Step]:
-        for number in count(first):
+        """Nothing is fetched ahead for steps after the run's last."""
+        for number in range(first, self.config.steps) or count(first):
             offsets, position = position.take(self.config.global_batch)
             yield Step(number, self.tasks(number - first, offsets), position.offset)
 

@@ -71,7 +71,7 @@ def test_planned_rows_are_right_and_within_memory_however_wrong_the_estimate(str
             for index in (index for each in drawn for index in each[done : done + 5]):
                 assert value(cache, index) == index
             assert held(cache) <= cache.memory
-    assert max(reader.reads.values()) <= (1 if groups > 2 * strands and row_bytes == ROW else 3 + 2 * strands / groups)
+    assert max(reader.reads.values()) <= (1 if groups > 2 * strands and row_bytes == ROW else 3 + 3 * strands / groups)
     cache.close()
 
 

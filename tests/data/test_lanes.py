@@ -35,7 +35,9 @@ def opened(folder, kind):
 
 def walk(datasets, steps, *, start=0, collate=ids_of, **settings):
     """Each step's real micro-batches, with one rank for each dataset."""
-    config = Config(run="unused", steps=1, **{"global_batch": 70, "micro_batch": 8, "loaders": 0} | settings)
+    config = Config(
+        run="unused", steps=start + steps, **{"global_batch": 70, "micro_batch": 8, "loaders": 0} | settings
+    )
     with ExitStack() as stack:
         loaders = [Loader(data, collate, config, rank=rank, world=len(datasets)) for rank, data in enumerate(datasets)]
         for loader in loaders:
@@ -84,7 +86,11 @@ def test_an_epoch_has_each_sample_once_and_fetches_each_byte_about_once(
     expected = {"tokens": range(COUNT), "rows": range(COUNT, 2 * COUNT), "mixture": range(2 * COUNT)}[kind]
     assert sorted(number for step in steps for batch in step for number in batch) == list(expected)
     size = sum(file.stat().st_size for file in folder.glob("*/*" if kind == "mixture" else f"{kind}/*"))
-    assert 0.9 < sum(map(int, (tmp_path / "fetched").read_text().split())) / size < (1.3 if kind == "tokens" else 1.6)
+    assert (
+        0.9
+        < sum(map(int, (tmp_path / "fetched").read_text().split())) / size
+        < (1.3 if kind == "tokens" or world in (2, 4) else 1.6)
+    )
 
 
 def test_an_evaluation_reads_files_in_order(folder):

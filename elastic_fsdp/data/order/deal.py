@@ -3,11 +3,13 @@
 Lane `i` is micro-batch `i` of every step, which one process fetches. Each lane gets a stretch of the line, and so
 groups of its own. It cuts that into strands, and draws from them in turn. When the lanes or the data change within an
 epoch, what is left is dealt again, together with any new samples. So nothing is repeated or skipped.
+
+Where two strands meet, they share a group. It is still read only once if one process has both: every other strand runs
+backwards, so they are in it together, and lanes that share a rank among 2, 4, 8... workers lie side by side.
 """
 
 import base64
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -61,7 +63,7 @@ class Dealt:
     def __init__(self, deals: Sequence[Deal], groups: Groups | None, key: Key) -> None:
         self.strands = deals[-1].strands
         self._quotas = deals[-1].quotas.tolist()
-        self._starts = [0, *accumulate(self._quotas)]
+        self._stretches = _stretches(self._quotas)
         self._levels = []
         for number, deal in enumerate(deals):
             own_key = (*key, "deal", number) if number else key
@@ -70,22 +72,22 @@ class Dealt:
             line = make_line(deal.style, fresh, groups, own_key) if len(fresh) else None
             total = len(left) + len(fresh)
             shuffle = Permutation(total, "samples", *own_key) if deal.style.kind == "samples" and total else None
-            self._levels.append((shuffle, left, line))
+            self._levels.append((shuffle, left, fresh, line))
 
     def run(self, lane: int, draw: int) -> Run | None:
         """The sample of a lane's draw, with those that follow in its strand. None beyond the lane's quota."""
         if draw >= self._quotas[lane]:
             return None
         done, strand = divmod(draw, self.strands)
-        start, stop = _strand(self._starts[lane], self._quotas[lane], self.strands, strand)
-        place, longest = start + done, stop - start - done
-        for shuffle, left, line in reversed(self._levels):
+        places = _strand(*self._stretches[lane], self.strands, strand)[done:]
+        for shuffle, left, fresh, line in reversed(self._levels):
             if shuffle:
-                place, longest = shuffle(place), 1
-            if line and place >= len(left):
-                return line(place - len(left), longest)
-            rest = left.rest(place)
-            place, longest = rest.start, min(longest, len(rest))
+                place = shuffle(places[0])
+                places = range(place, place + 1)
+            if line and places[0] >= len(left):
+                return line(_shifted(places, -len(left), range(len(fresh))))
+            within, shift = left.around(places[0], 0, len(left))
+            places = _shifted(places, shift, within)
         raise AssertionError("an epoch's first deal has all its places in its own line")
 
 
@@ -98,19 +100,30 @@ def _unpacked(text: str) -> np.ndarray:
     return np.frombuffer(base64.b64decode(text), "<i8").astype(np.int64)
 
 
-def _strand(first: int, count: int, strands: int, strand: int) -> tuple[int, int]:
-    """Its part of `count` places from `first` on. The earlier strands are the longer."""
-    each, more = divmod(count, strands)
-    start = first + strand * each + min(strand, more)
-    return start, start + each + (strand < more)
+def _stretches(quotas: Sequence[int]) -> dict[int, tuple[int, range]]:
+    """For each lane, from the line's start to its end: how many lie before it, and its places."""
+    stretches, start = {}, 0
+    for before, lane in enumerate(sorted(range(len(quotas)), key=lambda lane: f"{lane:032b}"[::-1])):
+        stretches[lane] = (before, range(start, start + quotas[lane]))
+        start += quotas[lane]
+    return stretches
+
+
+def _strand(lanes_before: int, stretch: range, strands: int, strand: int) -> range:
+    """Its places, in the order in which they are drawn. The earlier strands of a lane are the longer."""
+    each, more = divmod(len(stretch), strands)
+    places = stretch[strand * each + min(strand, more) :][: each + (strand < more)]
+    return places[::-1] if (lanes_before * strands + strand) % 2 else places
+
+
+def _shifted(places: range, shift: int, within: range) -> range:
+    """`places` moved by `shift`, until they leave `within`."""
+    end = within.stop if places.step > 0 else within.start - 1
+    return range(places.start + shift, end, places.step)[: len(places)]
 
 
 def _left_over(deal: Deal) -> Iterator[tuple[int, int]]:
-    first = 0
-    for quota, drawn in zip(deal.quotas.tolist(), deal.drawn.tolist(), strict=True):
+    for lane, stretch in _stretches(deal.quotas.tolist()).items():
         for strand in range(deal.strands):
-            start, stop = _strand(first, quota, deal.strands, strand)
-            start += len(range(strand, drawn, deal.strands))
-            if start < stop:
-                yield start, stop
-        first += quota
+            if rest := _strand(*stretch, deal.strands, strand)[len(range(strand, deal.drawn[lane], deal.strands)) :]:
+                yield min(rest[0], rest[-1]), max(rest[0], rest[-1]) + 1

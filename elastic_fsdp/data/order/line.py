@@ -43,8 +43,7 @@ class Style(NamedTuple):
         else:
             count, block = len(groups.sizes), 0
         if groups.nbytes > memory:
-            # Half of the memory is for reading ahead. The group in which a strand ends is read again for the next.
-            count = min(count * memory // (2 * groups.nbytes), count // 4)
+            count = count * memory // (2 * groups.nbytes)  # The other half is for reading ahead.
         return cls("lanes", max(1, min(count, _MAX_MIXED)), block)
 
 
@@ -87,16 +86,16 @@ class Span:
         return [high - low for each in cuts for low, high in pairwise(each) if high > low]
 
 
-def make_line(style: Style, span: Span, groups: Groups | None, key: Key) -> Callable[[int, int], Run]:
-    """Return a function from a place in the line, and the most samples that its run may have, to that run."""
+def make_line(style: Style, span: Span, groups: Groups | None, key: Key) -> Callable[[range], Run]:
+    """Return a function from consecutive places in the line, rising or falling, to the run that they begin with."""
     sizes = groups.sizes if groups and isinstance(groups.sizes, tuple) else None
     if style.kind == "lanes" and (style.block or sizes):
         return _ShuffledGroups(span, style.block or sizes or (), key)
     if style.kind == "windows" and sizes:
         # Empty groups count in this shuffle.
         windows = _Windows(sizes if len(span) == sum(sizes) else span.cut(sizes), style.mixed, key)
-        return lambda place, _: Run(span.rest(windows(place)).start)
-    return lambda place, _: Run(span.rest(place).start)
+        return lambda places: Run(span.rest(windows(places[0])).start)
+    return lambda places: Run(span.rest(places[0]).start)
 
 
 class _Windows:
@@ -138,15 +137,15 @@ class _ShuffledGroups:
         self._firsts = (own.cumsum() - own)[order].tolist()
         self._starts = [0, *own[order].cumsum().tolist()]
 
-    def __call__(self, place: int, longest: int) -> Run:
-        first, count, within = self._group_at(place)
+    def __call__(self, places: range) -> Run:
+        first, count, within = self._group_at(places[0])
         rows = self._rows(first, count)
         number = first + rows(within)
         part, shift = self._span.around(number, first, first + count)
-        length = min(longest, count - within)
+        length = min(len(places), count - within if places.step > 0 else within + 1)
 
         def upcoming(most: int) -> np.ndarray:
-            indices = first + shift + rows.many(np.arange(within, within + min(most, length)))
+            indices = first + shift + rows.many(within + places.step * np.arange(min(most, length)))
             return indices[(indices >= part.start) & (indices < part.stop)]
 
         if self._block:
