@@ -57,7 +57,7 @@ class Schedule:
             done = min(1.0, (step - self.warmup_steps) / (self.decay_steps - self.warmup_steps))
             return 0.1 + 0.45 * (1 + math.cos(math.pi * done))
         start, end = self.decay_steps
-        if step == end + 1:
+        if step > end:
             _log.warning("the learning rate is 0 after step %d, where its decay ended, so nothing is learned", end)
         return min(1.0, max(0.0, (end - step) / (end - start)))
 

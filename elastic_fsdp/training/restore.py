@@ -1,5 +1,6 @@
 """Resuming from a checkpoint or a snapshot, and the check that the driver makes before any worker starts."""
 
+import json
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -50,9 +51,20 @@ def check_resume(recipe: Recipe, config: Config, checkpoint: Checkpoint) -> list
             stored = Stored.of(checkpoint)
             buffer_diff.resize(model, read_record(stored).get("resized", ()), stored, torch.device("meta"))
             state = model_state(model)
+            heads = _other_heads(model, stored)
     except (Exception, factory.NeedsCuda, factory.TooLarge):
         return []
-    return differences(state, stored)
+    return differences(state, stored) or heads
+
+
+def _other_heads(model: Any, stored: Stored) -> list[str]:
+    """Another number of attention heads changes a transformers model, but often none of its shapes."""
+    if ("export", "hf") not in stored.entries or not hasattr(getattr(model, "config", None), "attribute_map"):
+        return []
+    name = model.config.attribute_map.get("num_attention_heads", "num_attention_heads")
+    before = json.loads(stored.read([("export", "hf")])["export", "hf"]["config"]).get(name)
+    now = getattr(model.config, name, before)
+    return [] if before in (None, now) else [f"{name} is {before} in the checkpoint and {now} in the model"]
 
 
 def restore(

@@ -9,7 +9,7 @@ import torch
 
 from elastic_fsdp import Config, load_full
 from elastic_fsdp.cli import main
-from elastic_fsdp.errors import ConfigError, DataError
+from elastic_fsdp.errors import ConfigError, DataError, ResumeMismatch
 from elastic_fsdp.flags import parse
 from elastic_fsdp.recipes import gpt, huggingface, llama
 from tests.support.in_process import fit, of_kind
@@ -56,6 +56,12 @@ def test_a_llama_learns_from_a_token_folder_and_is_exported_with_its_tokenizer(t
     assert of_kind(events, "step", "metrics")[0]["loss"] == pytest.approx(math.log(len(tokenizer)), abs=0.1)
     ids = tokenizer(SENTENCES[0], return_tensors="pt").input_ids
     assert exported(ids, labels=ids).loss < 0.7 * math.log(len(tokenizer))
+
+
+def test_a_resume_with_other_heads_is_refused_although_every_shape_fits(tokens, tmp_path):
+    fit(str(tmp_path), llama(data=tokens, **SIZES), steps=1, global_batch=2, loaders=0)
+    with pytest.raises(ResumeMismatch, match="num_attention_heads is 2 in the checkpoint and 4"):
+        fit(str(tmp_path), llama(data=tokens, **(SIZES | {"heads": 4})), steps=2, global_batch=2, loaders=0)
 
 
 @pytest.fixture

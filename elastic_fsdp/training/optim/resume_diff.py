@@ -184,8 +184,18 @@ def _scheduler_differences(before: Mapping[str, Any], now: Mapping[str, Any]) ->
         if key == "_schedulers":
             for old, new in zip(before[key], now[key], strict=True):
                 yield from _scheduler_differences(old, new)
+        elif key == "lr_lambdas" and _one_object(before[key], now[key]):
+            yield from _scheduler_differences(before[key][0], now[key][0])
         elif not _same(before[key], now[key]):
             yield _sentence(f"the scheduler's {key.lstrip('_')}", before[key], now[key])
+
+
+def _one_object(before: Any, now: Any) -> bool:
+    """Whether on each side all groups have one callable object, with attributes of the same names."""
+    alike = all(
+        side and all(isinstance(each, dict) and _same(each, side[0]) for each in side) for side in (before, now)
+    )
+    return alike and len(before) == len(now) and KIND not in now[0] and before[0].keys() == now[0].keys()
 
 
 def _sentence(label: str, before: Any, now: Any) -> str:

@@ -43,6 +43,7 @@ def test_a_branch_equals_a_run_that_had_its_schedule_from_the_start_and_needs_no
     origin = {"branch_from": parent, "branch_step": 2}
     first = decay(tmp_path / "branch", on_event=kill_at("step", step=3), **origin)
     assert of_kind(first, "step") == [3] and contents(parent) == before
+    assert any("decay_steps is None in the checkpoint and [3, 6] in the recipe" in event.message for event in first)
     shutil.rmtree(parent)
     decay(tmp_path / "branch", steps=4, **origin)
     last = decay(tmp_path / "branch")
@@ -77,6 +78,11 @@ def test_within_one_store_nothing_is_uploaded(runs, bucket, monkeypatch):
     decay(f"{bucket}/b", branch_from=f"{bucket}/a")
     assert {step for step in (3, 6) if any(f"step-{step:08}" in name for name in names)} == {6}
     torch.testing.assert_close(state(f"{bucket}/b"), state(runs / "whole"), rtol=0, atol=0)
+
+
+def test_steps_after_the_decay_are_said_once_to_be_useless(runs, tmp_path):
+    events = decay(tmp_path, steps=9, branch_from=runs / "whole")
+    assert sum("nothing is learned" in event.message for event in events) == 1
 
 
 def test_a_damaged_checkpoint_is_not_branched_off(runs, tmp_path):
