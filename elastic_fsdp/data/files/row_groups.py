@@ -71,7 +71,13 @@ class GroupedDataset(ABC):
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Any:
-        sample = self._row(*self._cache.get(self._checked(index)))
+        chunk, row = self._cache.get(self._checked(index))
+        try:
+            sample = self._row(chunk, row)
+        except (ValueError, OverflowError) as error:  # Text that is not UTF-8, say, or a date after the year 9999.
+            raise DataError(
+                f"{self.origin(index)} has a value that cannot be read ({error}); mend it, or leave its column out"
+            ) from None
         return self._transform(sample) if self._transform else sample
 
     def __repr__(self) -> str:

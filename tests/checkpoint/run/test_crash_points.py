@@ -30,7 +30,7 @@ class Interruption:
         self.arm(None, None)
         # No machine loses power here, and syncing would take most of the time.
         monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-        for name in ("put", "create", "get", "size", "scan", "uploads"):
+        for name in ("put", "create", "get", "stat", "scan", "uploads"):
             monkeypatch.setattr(LocalBackend, name, self._wrapped(getattr(LocalBackend, name)))
         delete = self._wrapped(LocalBackend.delete)
         monkeypatch.setattr(LocalBackend, "delete", lambda me, root, names: [delete(me, root, [n]) for n in names])

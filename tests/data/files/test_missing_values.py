@@ -74,6 +74,15 @@ def test_the_odd_one_is_blamed(tmp_path):
         ParquetDataset(tmp_path / "*.parquet")
 
 
+def test_a_value_that_python_cannot_hold_is_named_with_its_row(tmp_path):
+    texts, days = pa.array([b"a", b"\xff", b"c"]).view(pa.string()), pa.array([0, 0, 10**8], pa.date32())
+    dataset = ParquetDataset(put(tmp_path, {"a": parquet({"text": texts, "day": days}, row_group_size=2)}))
+    assert dataset[0]["text"] == "a"
+    for index in (1, 2):
+        with pytest.raises(DataError, match=f"a, row {index + 1} has a value that cannot be read"):
+            dataset[index]
+
+
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_blank_lines_are_kept_if_asked(tmp_path, end):
     lines = ["", "one", "", " \t", "two", ""]
