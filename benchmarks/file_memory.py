@@ -59,9 +59,9 @@ def by_index(dataset):
 
 
 def by_loader(dataset):
-    config = Config(run="unused", steps=1, global_batch=256, micro_batch=64, loaders=0)
+    config = Config(run="unused", steps=len(dataset) // 256, global_batch=256, micro_batch=64, loaders=0)
     loader = Loader(dataset, len, config, rank=0, world=1)
-    for _ in range(len(dataset) // config.global_batch):
+    for _ in range(config.steps):
         list(loader.next_step())
     loader.close()
 

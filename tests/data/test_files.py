@@ -36,10 +36,10 @@ SPELLINGS = {
 
 
 def epoch(dataset, *, rank=0, world=1, processes=0):
-    config = Config(run="unused", steps=1, seed=1, global_batch=20, micro_batch=5, loaders=processes)
+    config = Config(run="unused", steps=len(dataset) // 20, seed=1, global_batch=20, micro_batch=5, loaders=processes)
     loader = Loader(dataset, list, config, rank=rank, world=world)
     try:
-        steps = [list(loader.next_step()) for _ in range(len(dataset) // 20)]
+        steps = [list(loader.next_step()) for _ in range(config.steps)]
     finally:
         loader.close()
     return [int(row["id"]) for step in steps for part in step if part.index is not None for row in part.batch]
