@@ -11,11 +11,11 @@ from elastic_fsdp.checkpoint.run.log import RunLog
 from elastic_fsdp.cluster.driver.preflight import newest_readable, running_users_code
 from elastic_fsdp.cluster.driver.takeover import SILENCE_SECONDS, sight
 from elastic_fsdp.config import Config
-from elastic_fsdp.data import terms
 from elastic_fsdp.data.build import build_training
-from elastic_fsdp.data.fingerprint import edition_of
+from elastic_fsdp.data.fingerprint import terms_after
 from elastic_fsdp.data.mixture import Mixture, sources_of
 from elastic_fsdp.data.order.position import Position
+from elastic_fsdp.data.terms import Terms, under
 from elastic_fsdp.errors import ConfigError
 from elastic_fsdp.recipe import Recipe
 
@@ -34,8 +34,8 @@ def config_for(recipe: Recipe, *, epochs: float | None = None, tokens: float | N
     if len(amounts) != 1 or "steps" in settings or not 0 < amounts[0] < math.inf:
         raise ConfigError("give the length as one of epochs and tokens, above 0, and without steps")
     config = Config(steps=1, **settings)
-    step, position, edition = _progress(config)
-    with terms.under(terms.Terms(edition)), running_users_code(config, lambda _: None):  # The job repeats the notices.
+    step, position, terms = _progress(config)
+    with under(terms), running_users_code(config, lambda _: None):  # The job repeats the notices.
         data = build_training(recipe.data, config.seed)
     amount = Fraction(str(amounts[0]))  # As written: 0.1 epochs of 1,000 samples are not 101.
     samples = amount * _samples_in_epoch(data) if tokens is None else amount / _tokens_in_sample(data)
@@ -44,21 +44,21 @@ def config_for(recipe: Recipe, *, epochs: float | None = None, tokens: float | N
     return config.model_copy(update={"steps": step + max(0, math.ceil((samples - trained) / config.global_batch))})
 
 
-def _progress(config: Config) -> tuple[int, Position, int]:
-    """The step, the position and the edition from which the job will go on."""
+def _progress(config: Config) -> tuple[int, Position, Terms]:
+    """The step, the position and the terms from which the job will go on."""
     log = RunLog(open_storage(config.run))
     _refuse_to_overtake(log, config)
     if config.branch_from and not log.state.ever_committed:
         with open_checkpoint(config.branch_from, config.branch_step) as checkpoint:
             return _read(checkpoint)
     _, newest, _ = newest_readable(log)
-    return _read(newest) if newest else (0, Position(), terms.LATEST_EDITION)
+    return _read(newest) if newest else (0, Position(), Terms())
 
 
-def _read(checkpoint: Checkpoint) -> tuple[int, Position, int]:
+def _read(checkpoint: Checkpoint) -> tuple[int, Position, Terms]:
     info = checkpoint.manifest.info
     position = Position.from_state(checkpoint.read([("engine",)])["engine",]["position"])
-    return info["step"], position, edition_of(info["data"])
+    return info["step"], position, terms_after(info["data"])
 
 
 def _refuse_to_overtake(log: RunLog, config: Config) -> None:

@@ -223,8 +223,8 @@ class GroupCache:
             self._tell(
                 "lanes",
                 f"{self._name} is read about {needed / self.memory:.1f} times over, since a process draws from "
-                f"{size(needed)} of its groups at once, and its memory is {size(self.memory)}. Raise memory=, use "
-                "more workers or loaders, or write smaller row groups",
+                f"{size(needed)} of its groups at once, and its memory is {size(self.memory)}. Use more workers or "
+                "loaders; for Parquet, raise memory= or write smaller row groups",
             )
         return held
 

@@ -13,7 +13,7 @@ from elastic_fsdp.data.order.line import Style
 from elastic_fsdp.data.stream import checks as stream_checks
 from elastic_fsdp.data.stream.stream import Stream
 from elastic_fsdp.data.summaries import MAX_FIELDS, Summary, alike, short_hash, summarize
-from elastic_fsdp.data.terms import FIRST_EDITION, LATEST_EDITION
+from elastic_fsdp.data.terms import FIRST_EDITION, LATEST_EDITION, Terms
 from elastic_fsdp.distributed.seeding import seeded
 from elastic_fsdp.errors import DataError
 from elastic_fsdp.text import listing
@@ -50,6 +50,11 @@ def describe(data: Any, config: Config, edition: int) -> dict[str, Any]:
 
 def edition_of(described: Print) -> int:
     return described.get("edition", FIRST_EDITION)
+
+
+def terms_after(saved: Print | None) -> Terms:
+    """What a job begins with, given the fingerprint of the checkpoint that it resumes."""
+    return Terms(edition_of(saved), kept=dict(saved.get("kept", {}))) if saved else Terms()
 
 
 def by_source(described: Print) -> Mapping[str, Print]:

@@ -1,7 +1,7 @@
 """One rank's micro-batches, step by step, and its place in the stream."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -61,6 +61,7 @@ class Loader:
         self._prefetcher = self._fork() if config.loaders else None
         self._forks_have_fetched = False
         self._step = 0
+        self.left_out: Sequence[tuple[int, int]] = ()  # Ranges of offsets that each later `seek` adds to those skipped.
         self.position = self._completed(Position())  # After the step that `next_step` last returned.
         self._stream: Iterator[Fetched] | None = None
 
@@ -89,6 +90,8 @@ class Loader:
     def seek(self, step: int, position: Position) -> None:
         """Go on from a position in this job's stream, with `step` steps completed."""
         self._step = step
+        for start, stop in self.left_out:
+            position = position.skip(start, stop)
         self.position = self._completed(position)
         self._stream = self._start_stream()
 

@@ -17,6 +17,7 @@ FIRST_EDITION, LATEST_EDITION = 1, 2
 class Terms:
     edition: int = LATEST_EDITION
     settled: dict[Hashable, Any] = field(default_factory=dict)  # The driver fills it, and the workers get a copy.
+    kept: dict[str, Any] = field(default_factory=dict)  # JSON, which each checkpoint passes on to later jobs.
     fingerprint: Mapping[str, Any] | None = None  # Of the training data that the driver built.
     verified: bool = False  # Whether the data that this process has built has been compared with that.
 
@@ -36,6 +37,11 @@ def under(terms: Terms) -> Iterator[None]:
 def edition() -> int:
     """That of the run whose data is being built. Outside a factory no run is known, and it is the latest."""
     return (_current.get() or Terms()).edition
+
+
+def kept(key: str, value: T) -> T:
+    """The value that the run has first given for `key`, in this job or an earlier one."""
+    return (_current.get() or Terms()).kept.setdefault(key, value)
 
 
 def once(key: Hashable, find: Callable[[], T]) -> T:

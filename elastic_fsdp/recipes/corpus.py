@@ -1,22 +1,26 @@
 """The data of the language-model recipes: their flags, as a training set and evaluation sets."""
 
 import logging
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 
 from torch.utils.data import Subset
 
 from elastic_fsdp.data import Mixture, TokenDataset, terms
-from elastic_fsdp.data.files.discover import DataFile, describe, list_files
+from elastic_fsdp.data.files.discover import TEXT, DataFile, describe, list_files
+from elastic_fsdp.data.files.line_file import format_by_content, read_lines
 from elastic_fsdp.data.token_files.description import NAME, TokenizerIdentity, read_description
 from elastic_fsdp.data.tokens import Encoder, Head, Packed, open_tokens
 from elastic_fsdp.errors import ConfigError, DataError
 from elastic_fsdp.storage import Storage
 from elastic_fsdp.text import listing
 
+_CONTROL = re.compile("[\0-\10]")
 _log = logging.getLogger("elastic_fsdp")
 
 
@@ -83,7 +87,16 @@ def _token_files(path: str, *, declared: bool) -> list[DataFile]:
         raise
     tokens = [file for file in files if file.extension in ("bin", "idx", "npy") or _is_description(file)]
     sure = declared or any(file.extension in ("idx", "json") for file in tokens)
-    return tokens if sure or not any(file.format for file in files) else []
+    return tokens if sure or (tokens and not any(file.format for file in files) and not _is_text(tokens[0])) else []
+
+
+def _is_text(file: DataFile) -> bool:
+    """Text, JSON Lines and Parquet may have any name, such as enwik8.bin."""
+    with suppress(DataError):
+        if file.extension == "bin" and format_by_content(file) == TEXT:
+            return not any(_CONTROL.search(line.text) for line in islice(read_lines(file), 100))
+        return file.extension == "bin"
+    return False
 
 
 def _is_description(file: DataFile) -> bool:
@@ -107,7 +120,7 @@ class Splits:
         self._default = default
         self._edition = terms.edition()
         self._opened = {path: self._open(path) for path in corpus.paths}
-        self._train, self._evaluation = self._split()
+        self._evaluates = self._split()[1] is not None
 
     @property
     def packs_documents(self) -> bool:
@@ -115,28 +128,28 @@ class Splits:
         return any(isinstance(each, TokenDataset) or (isinstance(each, Packed) and each.documents) for each in opened)
 
     def data(self) -> Any:
-        self._follow_edition()
-        return self._train
+        return self._split()[0]
 
     @property
     def eval_data(self) -> Callable[[], Any] | None:
-        return None if self._evaluation is None else self._eval_data
+        return self._eval_data if self._evaluates else None
 
     def _eval_data(self) -> Any:
-        self._follow_edition()
-        if self._evaluation is None:  # Only without its blank lines is the text too short for a holdout.
+        train, evaluation = self._split()
+        if evaluation is None:  # Only without its blank lines is the text too short for a holdout.
             _log.warning("the data is too small for a holdout, so the evaluation is of the training data")
-            return self._train
-        return self._evaluation
+            return train
+        return evaluation
 
     def _follow_edition(self) -> None:
         """The recipe is made before its run is known, and so for a new one."""
         if self._edition == terms.edition():
             return
         for path, dataset in self._opened.items():
-            if isinstance(dataset, Packed):
-                self._opened[path] = dataset.in_this_edition() if dataset.documents else self._open(path)
-        self._train, self._evaluation = self._split()
+            if isinstance(dataset, Packed) and dataset.documents:
+                self._opened[path] = dataset.in_this_edition()
+            elif isinstance(dataset, Packed):
+                self._opened[path] = terms.once(("packed text", path, self.seq_len), partial(self._open, path))
         self._edition = terms.edition()
 
     def _open(self, path: str) -> Any:
@@ -148,21 +161,24 @@ class Splits:
         return dataset
 
     def _split(self) -> tuple[Any, Any]:
+        self._follow_edition()
         corpus = self._corpus
         if isinstance(corpus.data, dict):
-            parts = {name: self._hold_out(self._opened[path]) for name, path in corpus.data.items()}
+            parts = {name: self._hold_out(name, self._opened[path]) for name, path in corpus.data.items()}
             stages = sorted((({0: corpus.weights} if corpus.weights else {}) | (corpus.stages or {})).items())
             train = Mixture({name: kept for name, (kept, _) in parts.items()}, stages)
             evaluation = {name: held for name, (_, held) in parts.items() if held is not None} or None
         else:
-            train, evaluation = self._hold_out(self._default if corpus.data is None else self._opened[corpus.data])
+            train, evaluation = self._hold_out("", self._opened[corpus.data] if corpus.data else self._default)
         if isinstance(corpus.eval_data, dict):
             return train, {name: self._opened[path] for name, path in corpus.eval_data.items()}
         return train, evaluation if corpus.eval_data is None else self._opened[corpus.eval_data]
 
-    def _hold_out(self, dataset: Any) -> tuple[Any, Any]:
+    def _hold_out(self, name: str, dataset: Any) -> tuple[Any, Any]:
         held = min(self._corpus.holdout, len(dataset) // 20)
         if not held or self._corpus.eval_data is not None:
             return dataset, None
+        # If it grew with the data, it would take samples that have been trained on.
+        held = min(held, terms.kept(f"holdout {self._corpus.holdout} of {name}", held))
         kept = len(dataset) - held
         return Head(dataset, kept), Subset(dataset, range(kept, len(dataset)))

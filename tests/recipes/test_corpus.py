@@ -129,3 +129,18 @@ def test_when_the_data_grows_the_holdout_moves_to_its_end_and_nothing_is_repeate
     write_megatron(Path("web/b"), [[[n] * 4] for n in range(40, 67)])
     after, _ = trained_on(parsed(f"--data {data} --holdout 2"), steps=16, allow_changes=("data",))
     assert sorted(before + after) == list(range(start, start + 64))
+
+
+def test_files_that_are_added_before_the_holdout_leave_it_as_it_is():
+    before, _ = trained_on(parsed("--data code"), steps=5)
+    write_rows("code/0.jsonl", range(43))
+    after, _ = trained_on(parsed("--data code"), steps=25, allow_changes=["data"])
+    assert sorted(before + after) == [*range(43), *range(100, 157)]
+
+
+def test_a_bin_file_of_text_is_read_as_text_and_one_of_ids_asks_for_its_type():
+    Path("text.bin").write_text("abcdefghi\n")
+    np.arange(300, 900, dtype=np.uint16).tofile("ids.bin")
+    assert firsts(gpt(data="text.bin", seq_len=4).data()) == list(b"aei")
+    with pytest.raises(DataError, match="dtype"):
+        gpt(data="ids.bin", seq_len=4)

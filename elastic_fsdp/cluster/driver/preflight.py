@@ -15,11 +15,11 @@ from elastic_fsdp.cluster.driver.takeover import Sighting, sight
 from elastic_fsdp.config import Change, Config
 from elastic_fsdp.data.build import bind, build_datasets
 from elastic_fsdp.data.changes import changed_files, consequences
-from elastic_fsdp.data.fingerprint import by_source, describe, differences, edition_of, fingerprint
+from elastic_fsdp.data.fingerprint import by_source, describe, differences, edition_of, fingerprint, terms_after
 from elastic_fsdp.data.loader import refuse_other_lanes
 from elastic_fsdp.data.stream.checks import vet
 from elastic_fsdp.data.stream.stream import Stream
-from elastic_fsdp.data.terms import LATEST_EDITION, Terms
+from elastic_fsdp.data.terms import Terms
 from elastic_fsdp.errors import CheckpointDamaged, ConfigError, DataError, ElasticError, RecipeError, ResumeMismatch
 from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.storage import Storage
@@ -72,12 +72,12 @@ def preflight(recipe: Recipe, config: Config, notify: Callable[[str], None]) -> 
     newest = newest_readable(log)
     predecessor = sight(log)
 
-    terms = Terms(edition_of(newest[1].manifest.info["data"]) if newest[1] else LATEST_EDITION)
+    terms = terms_after(newest[1].manifest.info["data"] if newest[1] else None)
     with running_users_code(config, notify):
         datasets = build_datasets(bind(recipe, terms), config.seed)
         if isinstance(datasets.train, Stream):
             vet(datasets.train, config.micro_batches, config.seed)
-        terms.fingerprint = describe(datasets.train, config, terms.edition)
+        terms.fingerprint = describe(datasets.train, config, terms.edition) | {"kept": terms.kept}
         _check_evaluation(datasets.evaluation, config)
     return _plan(recipe, config, log, newest, terms, datasets.train, predecessor, notify)
 

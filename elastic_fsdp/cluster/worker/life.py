@@ -27,16 +27,12 @@ def serve(
 ) -> None:
     """Return once the rank has halted."""
     control.enter("restore")
+    engine.loader.left_out = join.skip
     source = join.source
     if isinstance(source, Commit):
         history = _restore(engine, Checkpoint.open(Storage(config.run).child(source.directory), source.checksum))
     else:
         history = _restore(engine, open_snapshot(source) if source else None)
-    position = engine.loader.position
-    for start, stop in join.skip:
-        position = position.skip(start, stop)
-    if position != engine.loader.position:
-        engine.loader.seek(engine.step, position)
     if join.rank == 0:
         control.send(messages.Restored(engine.step, history))
     paced = config.snapshot_every is None
