@@ -37,6 +37,7 @@ def busy_workers():
 
 
 @pytest.mark.ray
+@pytest.mark.long
 def test_three_nodes_give_the_bytes_of_one_process_though_a_driver_a_worker_and_a_node_die(model, s3_server, tmp_path):
     raw = write_jsonl(tmp_path / "a.jsonl", texts(2000) * 12)
     expected = prepare(raw, model, tmp_path / "alone", piece_bytes=PIECE_BYTES)
@@ -74,16 +75,18 @@ def test_three_nodes_give_the_bytes_of_one_process_though_a_driver_a_worker_and_
 
 
 @pytest.mark.ray
-def test_on_a_local_ray_a_bad_line_is_named_without_a_traceback(model, tmp_path):
+def test_on_a_local_ray_a_bad_line_is_named_without_a_traceback_and_the_rerun_finishes(model, tmp_path):
     raw = write_jsonl(tmp_path / "a.jsonl", [*texts(100), None])
     with offline_ray():
         done = subprocess.run(command(raw, model, tmp_path / "out"), capture_output=True, text=True)
+        again = subprocess.run(command(raw, model, tmp_path / "out", "--skip-missing"), capture_output=True, text=True)
     assert done.returncode == 1
     assert done.stderr.splitlines() == [
         f"error: {raw}, line 101 has a null in column 'text'; mend it, or leave such rows out with --skip-missing",
         "The same command then goes on, and keeps the pieces before that file.",
     ]
-    prepare(raw, model, tmp_path / "out", skip_missing=True)
+    assert (again.returncode, again.stderr) == (0, "")
+    assert again.stdout.endswith("left out 0 empty and 1 missing rows\n")
     prepare(raw, model, tmp_path / "alone", skip_missing=True)
     assert contents(tmp_path / "out") == contents(tmp_path / "alone")
 
