@@ -11,6 +11,7 @@ from elastic_fsdp.data.groups import groups_of
 from elastic_fsdp.data.mixture import ALONE, WHOLE, Mixture, sources_of
 from elastic_fsdp.data.order.line import Style
 from elastic_fsdp.data.stream import checks as stream_checks
+from elastic_fsdp.data.stream.isolation import alone
 from elastic_fsdp.data.stream.stream import Stream
 from elastic_fsdp.data.summaries import MAX_FIELDS, Summary, alike, short_hash, summarize
 from elastic_fsdp.data.terms import FIRST_EDITION, LATEST_EDITION, Terms
@@ -93,9 +94,8 @@ def verify(data: Any, epochs: Mapping[str, Epochs], config: Config, expected: Pr
         found = differences(expected, describe(data, config, edition_of(expected)))
     else:
         known = by_source(expected)
-        prints = {
-            name: _reprint(each, epochs[name], known.get(name), expected) for name, each in sources_of(data).items()
-        }
+        with alone():  # With no process group, as on the driver.
+            prints = {n: _reprint(each, epochs[n], known.get(n), expected) for n, each in sources_of(data).items()}
         found = differences(expected, {**expected, "sources": prints})
     if found:
         raise DataError(
