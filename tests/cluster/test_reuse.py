@@ -15,11 +15,13 @@ from torch import nn
 
 from elastic_fsdp import Config
 from elastic_fsdp.cluster.worker.reuse.preparation import Preparation, Spent
+from elastic_fsdp.cluster.worker.reuse.rankless import watch_questions
 from elastic_fsdp.training.model import factory
 from elastic_fsdp.training.optim import probe
 from elastic_fsdp.training.passes.compiler import compiled_graphs
 from tests.support import workload
 from tests.support.generations import Served, form, members, on_all
+from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="gloo's sockets are found through /proc")
 
@@ -163,6 +165,19 @@ def test_a_module_that_reads_its_rank_on_import_gets_it_and_serves_once(tmp_path
         member.call(load)
         assert generation([member], None, 1)[1] == ["helper.py:3 reads the rank on import"]
         assert member.call(lambda _: sys.modules["helper"].RANK) == 0
+
+
+def test_a_line_that_torch_logs_with_the_rank_during_an_import_is_no_question(tmp_path):
+    (tmp_path / "chatty.py").write_text("import logging\n\nlogging.getLogger('torch.utils').warning('deprecated')\n")
+
+    def questions():
+        asked = []
+        sys.path.append(str(tmp_path))
+        with watch_questions(asked.append):
+            import chatty  # noqa: F401
+        return asked
+
+    assert run_ranks(1, questions) == [[]]
 
 
 def test_a_captured_model_serves_one_generation_and_never_starts_a_run_blank(tmp_path):

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from types import FrameType
 from typing import Any
 from unittest.mock import patch
@@ -97,12 +98,16 @@ class _NoGpuTensors(TorchFunctionMode):
 
 def _question(innermost: FrameType, outside: set[FrameType]) -> Question | None:
     frames = [frame for frame, _ in traceback.walk_stack(innermost) if frame not in outside]
+    if any(_within(frame, ("torch._logging",)) for frame in frames):  # It puts the rank before a line, and keeps none.
+        return None
     if not any(frame.f_code.co_name in _NEED_A_GROUP for frame in frames):
         asker = next((frame for frame in frames if _imports(frame) or not _within(frame, _PASS_ON)), None)
         if asker is None or _within(asker, _ONLY_LOOK):
             return None
     own = next((frame for frame in frames if not _within(frame, (*_PASS_ON, *_ONLY_LOOK))), frames[-1])
-    return Question(f"{os.path.basename(own.f_code.co_filename)}:{own.f_lineno}", any(map(_imports, frames)))
+    file = Path(own.f_code.co_filename)
+    name = f"{file.parent.name}/{file.name}" if file.stem == "__init__" else file.name
+    return Question(f"{name}:{own.f_lineno}", any(map(_imports, frames)))
 
 
 def _imports(frame: FrameType) -> bool:
