@@ -7,7 +7,6 @@ import secrets
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from io import BufferedReader
 
 from elastic_fsdp.errors import ObjectMissing, StorageError, StorageUnavailable
 from elastic_fsdp.storage.backend import Backend, Parts, Stat, Upload
@@ -38,16 +37,21 @@ class LocalBackend(Backend):
         return True
 
     def read_into(self, path: str, start: int, out: memoryview, tag: str) -> None:
-        with _open(path) as file:
-            file.seek(start)
-            count = file.readinto(out)
-            if tag and tag != stat_of(os.fstat(file.fileno())).tag:  # Afterwards, which also shows a write meanwhile.
+        # A file object would make twice the system calls, at each of which threads hand over the GIL.
+        descriptor = _open(path)
+        try:
+            count = 0
+            while count < len(out) and (more := os.preadv(descriptor, [out[count:]], start + count)):
+                count += more
+            if tag and tag != stat_of(os.fstat(descriptor)).tag:  # Afterwards, which also shows a write meanwhile.
                 raise ObjectChanged(f"{path}: has been written again")
-            if count < len(out):
-                raise ObjectMissing(f"{path}: ends before byte {start + len(out)}")
+        finally:
+            os.close(descriptor)
+        if count < len(out):
+            raise ObjectMissing(f"{path}: ends before byte {start + len(out)}")
 
     def get(self, path: str, limit: int | None) -> bytes:
-        with _open(path) as file:
+        with open(_open(path), "rb") as file:
             return file.read(-1 if limit is None else min(limit, os.fstat(file.fileno()).st_size))
 
     def stat(self, path: str) -> Stat:
@@ -109,13 +113,13 @@ def stat_of(status: os.stat_result) -> Stat:
     return Stat(status.st_size, f"{status.st_mtime_ns:x}.{status.st_ctime_ns:x}.{status.st_ino:x}.{status.st_size:x}")
 
 
-def _open(path: str) -> BufferedReader:
+def _open(path: str) -> int:
     # O_NONBLOCK, so that a pipe planted in a checkpoint cannot hang the reader.
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)
         raise ObjectMissing(f"{path}: is not a file")
-    return open(descriptor, "rb")
+    return descriptor
 
 
 def _temporary_name(path: str, nonce: str) -> str:
