@@ -137,6 +137,8 @@ class Truncated(_Tokens):
     def __init__(self, name: str, rows: Rows, encoder: Encoder, seq_len: int) -> None:
         super().__init__(rows, encoder, seq_len)
         self.sample_groups = rows.sample_groups
+        for index in rows.rows_with_null():  # Now, rather than hours into the run.
+            self._value(index)
         lengths: list[int] = []
         total = 0
         while len(lengths) < min(len(rows), _SURVEY_ROWS) and total < _SURVEY_TOKENS:

@@ -12,15 +12,17 @@ from typing import Any
 from torch.utils.data import Subset
 
 from elastic_fsdp.data import Mixture, TokenDataset, terms
-from elastic_fsdp.data.files.discover import TEXT, DataFile, describe, list_files
+from elastic_fsdp.data.files.discover import TEXT, DataFile, describe
 from elastic_fsdp.data.files.line_file import format_by_content, read_lines
-from elastic_fsdp.data.token_files.description import NAME, TokenizerIdentity, read_description
+from elastic_fsdp.data.token_files.description import NAME, TokenizerIdentity
+from elastic_fsdp.data.token_files.find import descriptions, list_or_pair
+from elastic_fsdp.data.token_files.formats import UnknownDtype
 from elastic_fsdp.data.tokens import Encoder, Head, Packed, open_tokens
 from elastic_fsdp.errors import ConfigError, DataError
-from elastic_fsdp.storage import Storage
 from elastic_fsdp.text import listing
 
 _CONTROL = re.compile("[\0-\10]")
+_NOTES = 0.1  # Text beside pairs that is less than this part of their size is about them, and not their source.
 _log = logging.getLogger("elastic_fsdp")
 
 
@@ -48,7 +50,7 @@ class Corpus:
             self.weights = dict.fromkeys(self.data, 1.0)
         elif self.weights and 0 in (self.stages or {}):
             raise ConfigError("--weights and --stages both give the shares from sample 0 on; leave one out")
-        if self.token_dtype and not self.token_folders:
+        if self.token_dtype and not self.token_files:
             raise ConfigError("--token-dtype has no effect without .bin files as data; leave it out")
 
     @property
@@ -57,19 +59,18 @@ class Corpus:
         return list(dict.fromkeys(p for each in given for p in (each.values() if isinstance(each, dict) else [each])))
 
     @cached_property
-    def token_folders(self) -> dict[str, set[str]]:
-        """For each path that leads to token files, the folders that they are in."""
+    def token_files(self) -> dict[str, list[DataFile]]:
+        """By path, for those that lead to any."""
         found = {path: _token_files(path, declared=bool(self.token_dtype)) for path in self.paths}
-        return {path: set(map(_folder, files)) for path, files in found.items() if files}
+        return {path: files for path, files in found.items() if files}
 
     @cached_property
     def tokenizer(self) -> TokenizerIdentity | None:
         """The one that made the token files, where they say so."""
         found = {
             description.tokenizer.digest: (path, description.tokenizer)
-            for path, folders in self.token_folders.items()
-            for folder in sorted(folders)
-            if (description := read_description(Storage(folder)))
+            for path, files in self.token_files.items()
+            for description in descriptions(files).values()
         }
         if len(found) > 1:
             origins = listing((f"{describe(path)} by {identity}" for path, identity in found.values()), 3, "; ")
@@ -78,16 +79,17 @@ class Corpus:
 
 
 def _token_files(path: str, *, declared: bool) -> list[DataFile]:
-    """Those that `path` leads to, unless they are strays beside text."""
-    try:
-        files = list_files(path, [""])
-    except DataError:
-        with suppress(DataError):  # Megatron names a pair without its extensions.
-            return list_files(f"{path}.idx", [".idx"])
-        raise
-    tokens = [file for file in files if file.extension in ("bin", "idx", "npy") or _is_description(file)]
-    sure = declared or any(file.extension in ("idx", "json") for file in tokens)
-    return tokens if sure or (tokens and not any(file.format for file in files) and not _is_text(tokens[0])) else []
+    """Those that `path` leads to, unless they lie beside text that is meant."""
+    files = list_or_pair(path, [""])
+    tokens = [file for file in files if file.extension in ("bin", "idx", "npy")]
+    description = next(filter(_is_description, files), None)
+    if description or declared or not tokens:
+        return [*tokens, description] if description else tokens
+    indexed = any(file.extension == "idx" for file in tokens)
+    if text := [file.size for file in files if file.format]:
+        ids = sum(file.size for file in tokens if file.extension == "bin")
+        return tokens if indexed and sum(text) < _NOTES * ids else []
+    return tokens if indexed or not _is_text(tokens[0]) else []
 
 
 def _is_text(file: DataFile) -> bool:
@@ -101,12 +103,8 @@ def _is_text(file: DataFile) -> bool:
 
 def _is_description(file: DataFile) -> bool:
     with suppress(DataError):  # JSON Lines may have that name too.
-        return file.name.rpartition("/")[2] == NAME and read_description(Storage(_folder(file))) is not None
+        return file.name.rpartition("/")[2] == NAME and bool(descriptions([file]))
     return False
-
-
-def _folder(file: DataFile) -> str:
-    return f"{file.folder}/{file.name}".rpartition("/")[0] or "/"
 
 
 class Splits:
@@ -154,9 +152,14 @@ class Splits:
 
     def _open(self, path: str) -> Any:
         corpus = self._corpus
-        if path not in corpus.token_folders:
+        if path not in corpus.token_files:
             return open_tokens(path, self._encoder, seq_len=self.seq_len, column=corpus.column, pack=corpus.pack)
-        dataset = TokenDataset(path, self.seq_len, corpus.token_dtype)
+        try:
+            dataset = TokenDataset(path, self.seq_len)  # Its files may tell another type than that of the bare ones.
+        except UnknownDtype as error:
+            if not corpus.token_dtype:
+                raise DataError(f"{error}, with --token-dtype") from None
+            dataset = TokenDataset(path, self.seq_len, corpus.token_dtype)
         dataset.limit_ids(self._encoder.size)
         return dataset
 

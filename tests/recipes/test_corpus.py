@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from elastic_fsdp.data import Mixture, terms
+from elastic_fsdp.data import Mixture, terms, tokens
 from elastic_fsdp.errors import DataError
 from elastic_fsdp.flags import parse
 from elastic_fsdp.recipes import gpt, gpt_model
+from tests.support.files import json_lines, parquet, put
 from tests.support.in_process import fit, of_kind
 from tests.support.token_files import write_megatron
 
@@ -142,5 +143,42 @@ def test_a_bin_file_of_text_is_read_as_text_and_one_of_ids_asks_for_its_type():
     Path("text.bin").write_text("abcdefghi\n")
     np.arange(300, 900, dtype=np.uint16).tofile("ids.bin")
     assert firsts(gpt(data="text.bin", seq_len=4).data()) == list(b"aei")
-    with pytest.raises(DataError, match="dtype"):
+    with pytest.raises(DataError, match="--token-dtype"):
         gpt(data="ids.bin", seq_len=4)
+
+
+def test_text_is_still_the_data_of_a_folder_that_also_holds_its_tokens_or_an_index(caplog):
+    Path("code/a.jsonl.idx").write_bytes(bytes(80_000))
+    assert firsts(parsed("--data code").data())[0] == 100
+    write_megatron(Path("code/a_text_document"), [[[n] * 4] for n in range(200)])
+    assert firsts(parsed("--data code").data())[0] == 100
+    assert "a_text_document.bin" in caplog.text
+    assert firsts(parsed("--data 'code/*.bin'").data())[0] == 0
+
+
+def test_notes_and_megatrons_cache_beside_a_pair_are_not_the_data():
+    put("web", {"a/cache/GPTDataset_indices/0f-description.txt": "{}", "stats.json": "{}"})
+    np.save("web/a/cache/GPTDataset_indices/0f-shuffle_index.npy", np.arange(50))
+    assert firsts(parsed("--data web").data()) == firsts(parsed("--data web/a").data()) == list(range(38))
+
+
+def test_the_type_of_bare_files_is_not_forced_on_other_sources():
+    np.arange(9, dtype="uint8").tofile("bare.bin")
+    data = parsed("--data web=web/*.bin bare=bare.bin --weights web=1 bare=1 --token-dtype uint8").data()
+    assert {name: firsts(source)[:2] for name, source in data.sources.items()} == {"web": [0, 1], "bare": [0, 4]}
+
+
+@pytest.mark.parametrize(
+    ("files", "place"),
+    [
+        ({"b.jsonl": json_lines([{"text": "x"}] * 700 + [{"title": "y"}])}, r"b\.jsonl, line 701"),
+        ({"b.jsonl": json_lines([{"text": "x"}] * 700 + [{"text": None}])}, r"b\.jsonl, line 701"),
+        ({"b.parquet": parquet({"text": ["x"] * 700 + [None]}, row_group_size=100)}, r"b\.parquet, row 701"),
+        ({"a.parquet": parquet({"text": ["x"] * 700}), "b.parquet": parquet({"y": [1]})}, r"b\.parquet, row 1"),
+    ],
+    ids=["no key", "null", "null in Parquet", "no column"],
+)
+def test_a_row_without_its_text_is_named_before_training(files, place, monkeypatch):
+    monkeypatch.setattr(tokens, "_SURVEY_ROWS", 10)
+    with pytest.raises(DataError, match=f"{place}: column 'text' has no value"):
+        gpt(data=put("rows", files))

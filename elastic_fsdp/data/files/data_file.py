@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import psutil
@@ -63,8 +63,12 @@ class DataFile:
 
     @property
     def version(self) -> str:
-        """A few characters for stored runs. A local file's times are not in it, since a copy has others."""
-        return _short_hash(f"{self.size}/{self.sample_hash or self.tag}")
+        """A few characters for stored runs, which change whenever the file is written with other content."""
+        if not self.volume:
+            return _short_hash(f"{self.size}/{self.tag}")
+        if not os.path.isabs(self.folder):  # In a job's working directory, which Ray unpacks anew for each job.
+            return _short_hash(f"{self.size}/{self.whole_hash or self.sample_hash}")
+        return _short_hash(f"{self.size}/{self.sample_hash}/{modified(self.tag) if self.size > 3 * _SAMPLE else ''}")
 
     def open(self) -> SeekableFile:
         """A file object that reads just the ranges asked for, and holds nothing open."""
@@ -162,14 +166,15 @@ def file_parts(files: Iterable[tuple[DataFile, int]], versions: Sequence[str] = 
     parts = []
     first_folder = None
     seen: Counter[str] = Counter()
+    shown = cache(redact)
     for number, (file, samples) in enumerate(files):
         first_folder = first_folder or file.folder
-        name = file.name if file.folder == first_folder else f"{os.path.basename(redact(file.folder))}/{file.name}"
+        folder, name = shown(file.folder).rstrip("/"), shown(file.name) if "?" in file.name else file.name
+        place = _short_hash(f"{folder}/{name}")
+        name = name if file.folder == first_folder else f"{os.path.basename(folder)}/{name}"
         seen[name] += 1
         name = name if seen[name] == 1 else f"{name} ({seen[name]})"
-        parts.append(
-            FilePart(name, samples, f"{_short_hash(str(file))}:{versions[number] if versions else file.version}")
-        )
+        parts.append(FilePart(name, samples, f"{place}:{versions[number] if versions else file.version}"))
     return tuple(parts)
 
 

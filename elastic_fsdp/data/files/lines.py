@@ -160,13 +160,17 @@ class JsonLinesDataset(_LineDataset):
         files = find_files(path, JSON_LINES)
         named = column_list(columns)
 
-        def scan() -> tuple[list[FileIndex], str, dict[str, torch.dtype | None]]:
+        def scan() -> tuple[list[FileIndex], str, dict[str, torch.dtype | None], range]:
             survey = _Survey(named)
-            return *self._scan(files, memory, survey.add), survey.dtypes(describe(path))
+            return *self._scan(files, memory, survey.add), survey.dtypes(describe(path)), survey.first_null
 
-        indexes, self._digest, self._dtypes = index_once(files, (JSON_LINES, memory, tuple(named or ())), scan)
+        how = (JSON_LINES, memory, tuple(named or ()))
+        indexes, self._digest, self._dtypes, self._first_null = index_once(files, how, scan)
         self.columns = list(self._dtypes)
         super().__init__(describe(path), files, indexes, memory, transform)
+
+    def rows_with_null(self) -> range:
+        return self._first_null
 
     def _row(self, chunk: pa.Array, row: int) -> dict[str, Any]:
         record = json.loads(chunk[row].as_py())
@@ -185,6 +189,7 @@ class _Survey:
         self._firsts: dict[tuple[str, str], tuple[str, str]] = {}  # The place and the value of the first of those.
         self._mixed: str | None = None
         self._rows = self._rows_since_mixed = 0
+        self.first_null = range(0)  # The first row in which the first named column is absent, or holds a null.
 
     def add(self, file: DataFile, line: Line) -> str:
         record = parse_line(file, line)
@@ -199,6 +204,10 @@ class _Survey:
                 self._count(column, "text", file, line, value)
             if int in types or float in types:
                 self._count(column, "numbers", file, line, value)
+        if self._named and not self.first_null:
+            first = self._named[0]
+            if first not in present or type(None) in self._types[first]:
+                self.first_null = range(self._rows - 1, self._rows)
         if len(self._types) > MAX_COLUMNS and not self._named:
             raise DataError(
                 f"{file}, line {line.number} brings the objects' keys past the limit of {MAX_COLUMNS:,}; name the "

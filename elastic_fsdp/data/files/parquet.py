@@ -42,6 +42,7 @@ _log = logging.getLogger("elastic_fsdp")
 class _Places(NamedTuple):
     footer_size: int
     numbers: Sequence[int]  # Of the row groups that have rows.
+    first_null: int | None  # The first of those whose statistics count a null in the first column, or that lacks it.
 
 
 class _Footer(NamedTuple):
@@ -79,6 +80,12 @@ class ParquetDataset(GroupedDataset):
     def origin(self, index: int) -> str:
         file, file_index, group, row = self._locate(index)
         return f"{file}, row {sum(file_index.rows[:group]) + row + 1}"
+
+    def rows_with_null(self) -> range:
+        for first, (_, index) in zip(self._first_groups, self._files, strict=False):
+            if index.places.first_null is not None:
+                return self.group_of(self._starts[first + index.places.first_null])
+        return range(0)
 
     def content_digest(self) -> str:
         """Return a hash of every row where they fit in memory, else of the first, the middle and the last row group."""
@@ -154,13 +161,15 @@ def _read_footer(file: DataFile, columns: list[str]) -> _Footer:
         schema, footer = reader.schema_arrow, reader.metadata
         leaves = leaves_of(footer, columns)
         numbers, rows, weights = array("q"), array("q"), []
-        nbytes, opaque = 0, False
+        nbytes, opaque, first_null = 0, False, None
         for number in range(footer.num_row_groups if footer.num_rows else 0):
             group = footer.row_group(number)
             if group.num_rows > 0:
                 chunks = {leaf: group.column(leaf) for leaf in leaves}
                 nbytes += group_bytes(file, footer, number, chunks)
                 opaque = opaque or any(map(shares_prefixes, chunks.values()))
+                if first_null is None and _has_null([c for leaf, c in chunks.items() if leaves[leaf] == columns[0]]):
+                    first_null = len(numbers)
                 numbers.append(number)
                 rows.append(group.num_rows)
                 weights.append(sum(max(c.total_uncompressed_size, 4 * c.num_values) for c in chunks.values()))
@@ -170,8 +179,13 @@ def _read_footer(file: DataFile, columns: list[str]) -> _Footer:
         if len(schema.get_all_field_indices(column)) > 1:
             raise DataError(f"{file} has several columns named {column!r}; rename all but one")
     kinds = {name: arrays.kind_of(schema.field(name).type) if name in wanted else "" for name in names}
-    places = _Places(footer.serialized_size, numbers)
+    places = _Places(footer.serialized_size, numbers, first_null)
     return _Footer(FileIndex(rows, places, sum(weights), max(weights, default=0), nbytes, file.version), kinds, opaque)
+
+
+def _has_null(chunks: list[Any]) -> bool:
+    """By the footer, which may have no statistics, and which counts empty lists too."""
+    return not chunks or any(chunk.is_stats_set and chunk.statistics.null_count for chunk in chunks)
 
 
 def _check_kinds(column: str, kinds: dict[DataFile, str]) -> None:

@@ -99,6 +99,10 @@ class GroupedDataset(ABC):
         if missing > 0:
             raise file.changed()
 
+    def rows_with_null(self) -> range:
+        """Return the first rows in which the index suggests that the first column lacks a value. It reads nothing."""
+        return range(0)
+
     @abstractmethod
     def content_digest(self) -> str:
         """Return a hash of the rows that does not depend on where the files are, nor on their compression."""

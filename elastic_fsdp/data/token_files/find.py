@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
@@ -32,9 +32,7 @@ def find_token_files(
     """Open the files, sorted by name within each path, and return them with their tokenizer if that is known."""
     with ThreadPoolExecutor(_THREADS) as pool:
         listed = list(pool.map(_list, paths))
-        folders = list(dict.fromkeys(_folder(file) for files in listed for file in files))
-        read = pool.map(lambda folder: read_description(Storage(folder)), folders)
-        described = {folder: found for folder, found in zip(folders, read, strict=True) if found}
+        described = descriptions(file for files in listed for file in files)
         tokenizer = _one_tokenizer(described)
         listed = [_finished(files, described) for files in listed]
         for path, files in zip(paths, listed, strict=True):
@@ -43,7 +41,7 @@ def find_token_files(
                     f"{describe([path])} holds no token files (.bin or .npy); `python -m elastic_fsdp.prepare` makes "
                     "them from text, JSON Lines or Parquet"
                 )
-        listed = _with_partners(listed)
+        listed = list(map(_without_arrays, _with_partners(listed)))
         indexed = {_folder(file) for files in listed for file in files if _is(file, ".idx")} | described.keys()
         pairs = [pair for files in listed for pair in _pairs(files, indexed)]
         used = list({file for pair in pairs for file in pair if file})
@@ -61,6 +59,14 @@ def find_token_files(
             return file
 
         return list(pool.map(lambda pair: open_file(*pair), pairs)), tokenizer
+
+
+def descriptions(files: Iterable[DataFile]) -> dict[str, Description]:
+    """Those of the files' folders that have one."""
+    folders = list(dict.fromkeys(map(_folder, files)))
+    with ThreadPoolExecutor(_THREADS) as pool:
+        read = pool.map(lambda folder: read_description(Storage(folder)), folders)
+        return {folder: found for folder, found in zip(folders, read, strict=True) if found}
 
 
 def _keeps_indexes(files: list[DataFile]) -> bool:
@@ -81,15 +87,41 @@ def _open_pair(data: DataFile, index: DataFile, description: Description | None,
     return TokenFile(data, known.dtype, known.tokens, index=known)
 
 
-def _list(path: str | DataFile) -> list[DataFile]:
+def list_or_pair(path: str | DataFile, extensions: Sequence[str]) -> list[DataFile]:
+    """Like `list_files`, but `path` may be what the two names of a pair share, as Megatron takes it."""
     try:
-        found = list_files(path, (".bin", ".idx", ".npy", NAME))
+        found = list_files(path, extensions)
     except DataError:
-        for extension in _PARTNERS:  # Megatron names a pair by what its two names share.
-            with suppress(DataError):
-                return list_files(f"{path}{extension}", (extension,))
+        if pair := _pair_at(path):
+            return pair
         raise
+    # Megatron keeps its shuffles in a folder of that very name.
+    return (all(file.name.startswith("cache/") for file in found) and _pair_at(path)) or found
+
+
+def _pair_at(path: str | DataFile) -> list[DataFile]:
+    for extension in _PARTNERS:
+        with suppress(DataError):
+            return list_files(f"{path}{extension}", (extension,))
+    return []
+
+
+def _list(path: str | DataFile) -> list[DataFile]:
+    found = list_or_pair(path, (".bin", ".idx", ".npy", NAME))
     return [file for file in found if _base(file) == NAME or not file.name.endswith(NAME)]
+
+
+def _without_arrays(files: list[DataFile]) -> list[DataFile]:
+    """Trainers keep their shuffles in or below the folder of the pairs, as arrays that would pass for tokens."""
+    folders = tuple({f"{_folder(file)}/" for file in files if _is(file, ".idx")})
+    arrays = {file for file in files if _is(file, ".npy") and f"{_folder(file)}/".startswith(folders)}
+    if arrays:
+        _log.warning(
+            "%s: left out arrays beside the .bin and .idx pairs: %s. If they hold tokens, give them a folder of "
+            "their own",
+            *(redact(files[0].folder), listing(sorted(file.name for file in arrays), 3)),
+        )
+    return [file for file in files if file not in arrays]
 
 
 def _folder(file: DataFile) -> str:

@@ -27,6 +27,10 @@ _OTHER_FORMATS = {
 }
 
 
+class UnknownDtype(DataError):
+    """A file does not say the type of its ids, and none was given."""
+
+
 @dataclass(frozen=True, slots=True)
 class TokenFile:
     data: DataFile
@@ -87,7 +91,7 @@ def open_alone(data: DataFile, dtype: np.dtype | None) -> TokenFile:
         raise DataError(f"{data} is {data.format}, not token ids; tokenize it with `python -m elastic_fsdp.prepare`")
     if dtype is None:
         lacks = "no header of NumPy's" if data.extension == "npy" else "no .idx beside it"
-        raise DataError(
+        raise UnknownDtype(
             f'{data} has {lacks}; restore that, or if the file is bare token ids, give their dtype, such as "uint16"'
         )
     if data.size % dtype.itemsize:

@@ -129,7 +129,6 @@ def test_a_nodes_own_copy_is_read_until_it_is_written(tmp_path, large):
     as_on_another_node(folder)
     same, other = on_a_worker([same, other])
     assert same.read() == CONTENT
-    assert find_files(folder)[0].version == same.version
     with pytest.raises(DataError, match="/b has changed"):
         other.read(0, 1)
     (folder / "a").write_bytes(EDITED)
@@ -161,3 +160,30 @@ def test_files_keep_their_names_when_the_data_moves_and_grows(location, kind):
     assert (rewritten.name, kept.name) == ("part-0", "y/part-0")
     assert rewritten.version.startswith(place) and rewritten.version != before[0].version
     assert kept.version == before[1].version
+
+
+def test_the_next_job_can_tell_a_local_file_that_was_edited_between_its_samples(tmp_path, large):
+    def version():
+        return find_files(tmp_path)[0].version
+
+    put(tmp_path, {"a": CONTENT})
+    before = version()
+    (tmp_path / "a").chmod(0o600)
+    assert version() == before
+    put(tmp_path, {"a": EDITED})
+    later(tmp_path / "a")
+    assert version() != before
+
+
+def test_a_jobs_working_directory_is_the_same_when_it_is_unpacked_again(tmp_path, monkeypatch):
+    versions = []
+    for number, content in enumerate([CONTENT, CONTENT, EDITED]):
+        monkeypatch.chdir(put(tmp_path / f"runtime_resources/working_dir_files/{number}", {"data/a": content}))
+        os.utime("data/a", (number, number))
+        versions += [file.version for file in find_files("data")]
+    assert versions[0] == versions[1] != versions[2]
+
+
+def test_a_signature_is_not_part_of_a_files_name():
+    file = data_file.DataFile("https://host/data", "a.parquet?X-Amz-Signature=0123abcd", 1)
+    assert data_file.file_parts([(file, 1)])[0].name == "a.parquet?X-Amz-Signature=***"

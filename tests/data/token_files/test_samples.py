@@ -167,3 +167,17 @@ def test_what_is_left_out_is_said(tmp_path, caplog):
     caplog.clear()
     TokenDataset(tmp_path / "long", 149)
     assert not caplog.text
+
+
+def test_the_shuffles_that_megatron_leaves_are_not_taken_for_tokens(tmp_path, caplog):
+    write_megatron(tmp_path / "web/a", DOCUMENTS)
+    (tmp_path / "web/a/cache/GPTDataset_indices").mkdir(parents=True)
+    np.save(tmp_path / "web/a/cache/GPTDataset_indices/0f-GPTDataset-train-shuffle_index.npy", np.arange(50))
+    np.save(tmp_path / "web/a_train_indexmap_50ns_16sl_1234s_doc_idx.npy", np.arange(50))
+    expected = expected_samples(DOCUMENTS, 16)
+    assert all_samples(TokenDataset(tmp_path / "web/a", 16)) == expected
+    assert "left out" not in caplog.text
+    assert all_samples(TokenDataset(tmp_path / "web", 16)) == expected
+    assert "left out arrays beside the .bin and .idx pairs: a/cache/" in caplog.text
+    np.save(tmp_path / "more.npy", np.arange(50))
+    assert len(TokenDataset(tmp_path, 16)) == len(expected) + 3
