@@ -70,10 +70,7 @@ class _Entry:
     reserved: int  # Bytes, for as long as it is being read.
     held: Future[_Held] = field(default_factory=Future)
     dropped: threading.Event = field(default_factory=threading.Event)
-
-    @property
-    def nbytes(self) -> int:
-        return self.held.result().nbytes if self.held.done() and not self.held.exception() else self.reserved
+    nbytes: int = 0  # What the cache counts for it.
 
 
 class GroupCache:
@@ -106,22 +103,26 @@ class GroupCache:
         self._drawn: list[range] = []  # The planned groups that are not only ahead, sorted.
         self._drawn_rows = 0
         self._misses = 0  # Evictions without a plan, less the hits since.
-        self._free = 0  # At least so many bytes are, which spares most misses a pass over all entries.
+        self._nbytes = 0  # Of all entries.
+        self._reading: dict[range, _Entry] = {}  # Those that are still counted by what is reserved.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_pid": None, "_pool": None, "_entries": {}, "_needs": {}, "_drawn": []}
+        return {**self.__dict__, "_pid": None, "_pool": None, "_entries": {}, "_reading": {}, "_needs": {}}
 
     def get(self, index: int) -> tuple[Any, int]:
         """Return the chunk that holds a row, and the row's number in it."""
         self._own()
         group = self._planned_group(index) or self._reader.group_of(index)
-        if entry := self._entries.pop(group, None):
-            held = entry.held.result()  # A read that has failed is forgotten, and so tried again.
-            if found := held.find(index):
-                self._entries[group] = entry
+        if entry := self._entries.get(group):
+            error = entry.held.exception()
+            if not error and (found := entry.held.result().find(index)):
+                self._entries[group] = self._entries.pop(group)
                 self._misses = max(0, self._misses - 1)
                 return found
-            del entry, held
+            self._drop(group)  # A read that has failed is forgotten, and so tried again.
+            if error:
+                raise error
+            del entry
         found = (self._read_planned(group, index) if group in self._needs else self._read_whole(group)).find(index)
         assert found
         return found
@@ -132,7 +133,7 @@ class GroupCache:
     def plan(self, needs: Sequence[Need], *, keep_others: bool) -> None:
         """Start on the groups of `needs`, the most urgent first. They replace those of the last call."""
         self._own()
-        self._needs, self._free = {}, 0
+        self._needs = {}
         for need in needs:
             self._needs.setdefault(need.group, []).append(need)
         self._drawn = sorted({need.group for need in needs if not need.ahead}, key=lambda group: group.start)
@@ -151,7 +152,8 @@ class GroupCache:
                 free = self._make_room(needed, spare_ahead=first.ahead)
             if first.ahead and free < needed:
                 break
-            self._entries[group] = entry = _Entry(max(needed, min(limit, free)))
+            entry = _Entry(max(needed, min(limit, free)))
+            self._add(group, entry)
             free -= entry.reserved
             self._pool = self._pool or ThreadPoolExecutor(self._threads, "read ahead")
             self._pool.submit(self._fill, entry, group, self._upcoming(group))
@@ -177,14 +179,29 @@ class GroupCache:
         return self.memory * len(group) // max(self._drawn_rows, len(group))
 
     def _used(self) -> int:
-        return sum(entry.nbytes for entry in self._entries.values())
+        for group, entry in list(self._reading.items()):
+            if entry.held.done() and not entry.held.exception():
+                del self._reading[group]
+                self._nbytes += entry.held.result().nbytes - entry.nbytes
+                entry.nbytes = entry.held.result().nbytes
+        return self._nbytes
+
+    def _add(self, group: range, entry: _Entry) -> None:
+        self._entries[group] = self._reading[group] = entry
+        entry.nbytes = entry.reserved
+        self._nbytes += entry.nbytes
 
     def _drop(self, group: range) -> None:
-        self._entries.pop(group).dropped.set()
+        entry = self._entries.pop(group)
+        self._reading.pop(group, None)
+        self._nbytes -= entry.nbytes
+        entry.dropped.set()
 
     def _make_room(self, nbytes: int, *, spare_ahead: bool = False) -> int:
         """Drop groups until `nbytes` are free, and return how many are. One within its share of a plan stays."""
         free = self.memory - self._used()
+        if free >= nbytes:
+            return free
         unplanned = [group for group in self._entries if group not in self._needs]
         victims = unplanned[: max(0, len(unplanned) + 1 - self.window)]
         if not spare_ahead:
@@ -197,10 +214,6 @@ class GroupCache:
             free += self._entries[group].nbytes
             self._drop(group)
         return free
-
-    def _keep_free(self, nbytes: int) -> None:
-        if self._needs or self._free < nbytes:
-            self._free = self._make_room(nbytes)
 
     def _upcoming(self, group: range, *also: int) -> Callable[[int], np.ndarray]:
         needs = self._needs[group]
@@ -218,7 +231,7 @@ class GroupCache:
         entry = _Entry(max(share, free) if all_fit else share)
         self._fill(entry, group, self._upcoming(group, index))
         held = entry.held.result()
-        self._entries[group] = entry
+        self._add(group, entry)
         if (needed := int(self._row_bytes * self._drawn_rows)) > 1.2 * self.memory:
             self._tell(
                 "lanes",
@@ -234,21 +247,20 @@ class GroupCache:
         for other in singles[: -max(_SINGLE_ROWS, self.window)]:
             self._drop(other)
         count = len(self._entries)
-        self._keep_free(int(self._row_bytes * len(group)))
+        self._make_room(int(self._row_bytes * len(group)))
         entry = _Entry(0)
         self._fill(entry, group, None)
         held = entry.held.result()
-        self._keep_free(held.nbytes)
-        self._free -= held.nbytes
+        self._make_room(held.nbytes)
         self._misses += count > len(self._entries) and len(group) > 1
-        self._entries[group] = entry
+        self._add(group, entry)
         if self._misses > 2 * len(self._entries) + 50:
             self._tell(
                 "misses",
                 f"{self._name} is read a whole group of rows for almost every sample. Give the recipe the dataset "
                 "itself, with transform= in place of a wrapper or a Subset, or raise its memory=",
             )
-        if self.window > 1 and self._free < 0 and (used := self._used()) > self.memory:
+        if self.window > 1 and (used := self._used()) > self.memory:
             self._tell(
                 "window",
                 f"{self._name} takes {size(used)} or more in each process, above its memory of {size(self.memory)}: "

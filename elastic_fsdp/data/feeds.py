@@ -42,7 +42,8 @@ def indexed(
             if course.style.kind in ("lanes", "in order"):
                 planned[name] = course.groups
             elif cursor.edition == FIRST_EDITION:
-                course.groups.cache.window = course.groups.window or 1
+                styles = (course.style, *(deal.style for deal in course.deals))  # They may be of another `memory`.
+                course.groups.cache.window = max(course.groups.window or 1, *(style.mixed for style in styles))
     read_ahead = ReadAhead(planned, shuffled=config.shuffle)
 
     def pick(step: Step) -> tuple[Step, list[list[Pick]], dict[str, Any] | None]:
@@ -64,7 +65,7 @@ def indexed(
         while True:
             later.extend(islice(steps, 1))
             now, picks, order = later.popleft()
-            read_ahead.update(chain(*picks), chain(*(own for _, lists, _ in later for own in lists)))
+            read_ahead.update(chain(*picks), *(chain(*lists) for _, lists, _ in later))
             for task, own in zip(now.tasks, picks, strict=True):
                 places = [(draw.source, run.first) for draw, run in own]
                 with _fetching(share, now.number, task, "data", places):
@@ -116,8 +117,8 @@ def evaluated(dataset: Any, collate: Collate, share: Share) -> Iterator[MicroBat
     groups = groups_of(dataset)
     for number, task in enumerate(tasks):
         if groups and groups.cache:
-            later = [index for each in tasks[number + 1 : number + _EVAL_AHEAD] for index in each.offsets]
-            groups.cache.plan(list(in_order(groups, task.offsets, later)), keep_others=groups.all_fits)
+            coming = (each.offsets for each in tasks[number : number + _EVAL_AHEAD])
+            groups.cache.plan(list(in_order(groups, *coming)), keep_others=groups.all_fits)
         places = [("", index) for index in task.offsets]
         with _fetching(share, 0, task, "eval data", places):
             batch = _collated(collate, _fetch(dataset, list(task.offsets)), {"": dataset}, places)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 
 import numpy as np
 
@@ -24,26 +24,26 @@ class ReadAhead:
         # By source, lane and strand: the last pick, and the run after its own.
         self._strands: dict[str, dict[tuple[int, int], tuple[Pick, Run | None]]] = {name: {} for name in sources}
 
-    def update(self, now: Iterable[Pick], later: Iterable[Pick]) -> None:
-        """Call it before each step, with this process's samples of that step and of the next few."""
-        by_source: dict[str, tuple[list[Pick], list[Pick]]] = {name: ([], []) for name in self._sources}
-        for which, picks in enumerate((now, later)):
+    def update(self, *steps: Iterable[Pick]) -> None:
+        """Call it before each step, with this process's samples of that step and of each of the next few."""
+        by_source: dict[str, list[list[Pick]]] = {name: [[] for _ in steps] for name in self._sources}
+        for which, picks in enumerate(steps):
             for pick in picks:
                 if lists := by_source.get(pick[0].source):
                     lists[which].append(pick)
         plans: dict[GroupCache, tuple[list[Need], bool]] = {}  # Two sources may be one dataset.
-        for name, (own, own_later) in by_source.items():
+        for name, own in by_source.items():
             groups = self._sources[name]
             assert groups.cache
             needs, _ = plans.setdefault(groups.cache, ([], groups.all_fits))
             if self._shuffled:
-                needs += self._by_lanes(name, own, own_later)
+                needs += self._by_lanes(name, own[0], chain(*own[1:]))
             else:
-                needs += in_order(groups, *([run.first for _, run in picks] for picks in (own, own_later)))
+                needs += in_order(groups, *([run.first for _, run in picks] for picks in own))
         for cache, (needs, all_fits) in plans.items():
             cache.plan(sorted(needs, key=lambda need: need.ahead), keep_others=all_fits)
 
-    def _by_lanes(self, name: str, now: list[Pick], later: list[Pick]) -> Iterator[Need]:
+    def _by_lanes(self, name: str, now: list[Pick], later: Iterable[Pick]) -> Iterator[Need]:
         strands = self._strands[name]
         seen: set[tuple[tuple[int, int], range]] = set()
 
@@ -69,11 +69,14 @@ class ReadAhead:
             yield from need(strand, following, ahead=True)
 
 
-def in_order(groups: Groups, now: Sequence[int], later: Sequence[int]) -> Iterator[Need]:
-    """What is needed for rising indices: the samples alone where any range can be read, and else their groups."""
+def in_order(groups: Groups, now: Sequence[int], *later: Sequence[int]) -> Iterator[Need]:
+    """What is needed for rising indices: the samples alone where any range can be read, and else their groups.
+
+    Each of `later` is to be the `now` of a later call, which then finds the very ranges that were read ahead.
+    """
     assert groups.cache
     block = groups.sizes if isinstance(groups.sizes, int) else 0
-    for indices, ahead in ((now, False), (later, True)):
+    for indices, ahead in ((now, False), *((each, True) for each in later)):
         if block:
             for _, run in groupby(enumerate(indices), lambda pair: (pair[1] - pair[0], pair[1] // block)):
                 first, *rest = (index for _, index in run)

@@ -12,6 +12,7 @@ from elastic_fsdp.data import JsonLinesDataset, Mixture, TokenDataset
 from elastic_fsdp.data.files.data_file import DataFile
 from elastic_fsdp.data.loader import Loader
 from elastic_fsdp.data.order.position import Position
+from elastic_fsdp.data.terms import Terms
 from elastic_fsdp.errors import DataError
 from tests.support.corpora import ids_of, write_parquet, write_tokens
 
@@ -91,6 +92,33 @@ def test_an_epoch_has_each_sample_once_and_fetches_each_byte_about_once(
         < sum(map(int, (tmp_path / "fetched").read_text().split())) / size
         < (1.3 if kind == "tokens" or world in (2, 4) else 1.6)
     )
+
+
+def test_one_worker_evaluates_token_files_with_one_read_of_each_sample(folder, monkeypatch):
+    data, read = opened(folder, "tokens"), []
+    cache = data.sample_groups.cache
+    monkeypatch.setattr(
+        cache._reader, "read_group", lambda rows, real=cache._reader.read_group: read.extend(rows) or real(rows)
+    )
+    for _ in range(2):
+        list(
+            Loader([0], len, Config(run="unused", steps=1, micro_batch=3, loaders=0), rank=0, world=1).eval_batches(
+                data
+            )
+        )
+    assert sorted(read) == list(range(COUNT))
+
+
+def test_an_old_run_keeps_room_for_its_window_when_memory_is_lowered(folder):
+    config, terms = Config(run="unused", steps=9, loaders=0), Terms(edition=1)
+    before, after = (ParquetDataset(folder / "rows", memory=memory) for memory in (2 << 20, 1 << 19))
+    with closing(Loader(before, ids_of, config, rank=0, world=1, terms=terms)) as loader:
+        list(loader.next_step())
+        position = loader.position
+    with closing(Loader(after, ids_of, config, rank=0, world=1, terms=terms)) as loader:
+        loader.resume(1, position, None)
+        list(loader.next_step())
+    assert after.sample_groups.cache.window == before.sample_groups.window > after.sample_groups.window
 
 
 def test_an_evaluation_reads_files_in_order(folder):
