@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.pool import ThreadPool
 from types import FrameType
 from typing import TYPE_CHECKING
@@ -105,7 +105,7 @@ class ElasticTrainer:
         with runtime.connect(plan.last_device, plan.terms, bus) as hardware, _stop_on_signals(self._stop):
             let_predecessor_save(plan.log, plan.predecessor, bus.notice, self._stop)
             known_damage = plan.damaged
-            plan = replan(plan, self.recipe, config, bus.notice)
+            plan = replace(replan(plan, self.recipe, config, bus.notice), data=None)  # The workers build their own.
             _warn_of_damage([damage for damage in plan.damaged if damage not in known_damage], bus)
             return self._already_finished(plan, bus) or self._drive(plan, runtime, hardware, bus)
 

@@ -4,10 +4,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from elastic_fsdp.data import inventory
-from elastic_fsdp.data.fingerprint import Print, by_source, differences, match_sources, starts_as_before
+from elastic_fsdp.data.fingerprint import Print, by_source, differences, known_sources, match_sources, still_holds
 from elastic_fsdp.data.groups import groups_of
 from elastic_fsdp.data.mixture import sources_of
 from elastic_fsdp.data.order.carry_over import old_samples
+from elastic_fsdp.data.order.line import Ranges, Span
 from elastic_fsdp.text import count, listing
 
 _UNSAFE = "goes on from the same place in other data, so this epoch may repeat or skip samples"
@@ -38,22 +39,20 @@ def consequences(saved: Print, current: Print, data: Any) -> Iterator[str]:
                     f"written again since the checkpoint: {listing(files.rewritten, 3)}. The samples that were "
                     "compared are the same, but in data this large they are few"
                 )
-        elif old_samples(was, was["length"], now["length"], groups_of(dataset)) is None:
+        elif (ranges := old_samples(was, was["length"], now["length"], groups_of(dataset))) is None:
             yield f"{subject} {_UNSAFE}"
-        elif files or _still_first(was, dataset):
+        elif _still_there(was, dataset, ranges):
             assumed = "" if files else f", taking the first {was['length']:,} for the old ones"
             new = now["length"] - was["length"]
             yield f"{subject} adds {new:,} samples to the rest of its epoch{assumed}; none is repeated or skipped"
         else:
-            yield f"{subject} {_UNSAFE}: the old samples are no longer the first {was['length']:,}"
+            where = "those of the old files" if files else f"the first {was['length']:,}"
+            yield f"{subject} {_UNSAFE}: the old samples are no longer {where}"
 
 
 def _sources(saved: Print, current: Print, data: Any) -> Iterator[tuple[str, Print, Print, Any]]:
-    before, now = by_source(saved), by_source(current)
-    old_names = match_sources(before, now)
-    for name in now:
-        if was := before.get(old_names.get(name, name)):
-            yield name, was, now[name], sources_of(data)[name]
+    for name, old_name in match_sources(saved, current).items():
+        yield name, known_sources(saved)[old_name], by_source(current)[name], sources_of(data)[name]
 
 
 def _files(was: Mapping[str, Any], dataset: Any) -> inventory.Comparison | None:
@@ -61,9 +60,9 @@ def _files(was: Mapping[str, Any], dataset: Any) -> inventory.Comparison | None:
     return inventory.Comparison(was["files"], groups.files) if was.get("files") and groups and groups.files else None
 
 
-def _still_first(was: Print, dataset: Any) -> bool:
+def _still_there(was: Print, dataset: Any, ranges: Ranges) -> bool:
     try:
-        return starts_as_before(was, dataset)
+        return still_holds(was, dataset, Span(ranges))
     except Exception:
         if was.get("set_epoch"):  # It may have no samples before its first epoch.
             return True

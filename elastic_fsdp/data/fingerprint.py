@@ -1,6 +1,7 @@
 """A small description of a run's data, which tells a resume and each worker whether it is still the same."""
 
 import logging
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from elastic_fsdp.data import inventory
 from elastic_fsdp.data.epochs import Epochs, epochs_by_source
 from elastic_fsdp.data.groups import groups_of
 from elastic_fsdp.data.mixture import ALONE, WHOLE, Mixture, sources_of
-from elastic_fsdp.data.order.line import Style
+from elastic_fsdp.data.order.line import Span, Style
 from elastic_fsdp.data.stream import checks as stream_checks
 from elastic_fsdp.data.stream.isolation import alone
 from elastic_fsdp.data.stream.stream import Stream
@@ -43,10 +44,7 @@ def describe(data: Any, config: Config, edition: int) -> dict[str, Any]:
             epochs.reset()
     if not isinstance(data, Mixture):
         return prints[ALONE] | {"edition": edition}
-    stages = [
-        [start, {n: s / WHOLE for n, s in zip(prints, shares, strict=True) if s}] for start, shares in data.stages
-    ]
-    return {"sources": prints, "stages": stages, "edition": edition}
+    return {"sources": prints, "stages": _weights(data), "edition": edition}
 
 
 def edition_of(described: Print) -> int:
@@ -62,15 +60,35 @@ def by_source(described: Print) -> Mapping[str, Print]:
     return {} if "stream" in described else described.get("sources", {ALONE: described})
 
 
-def match_sources(saved: Mapping[str, Print], current: Mapping[str, Print]) -> dict[str, str]:
-    """For each source with a new name, the name that the same data had. Only one that is gone can be meant."""
-    gone = [name for name in saved if name not in current]
-    matches = {}
-    for name in (name for name in current if name not in saved):
-        if (old := next((old for old in gone if not _source_differences(saved[old], current[name])), None)) is not None:
-            matches[name] = old
-            gone.remove(old)
+def known_sources(described: Print) -> Mapping[str, Print]:
+    """Also those that the run has dropped."""
+    return {**described.get("dropped", {}), **by_source(described)}
+
+
+def match_sources(saved: Print, current: Print) -> dict[str, str]:
+    """For each source that goes on from one that the run has had, the name of that one."""
+    known, now = known_sources(saved), by_source(current)
+    matches = {name: name for name in now if name in by_source(saved)}
+    free = [name for name in known if name not in matches]
+
+    def same(old: str, name: str) -> bool:
+        return not _source_differences(known[old], now[name])
+
+    for rule in (lambda old, name: old == name and same(old, name), same, operator.eq):
+        for name in now:
+            if name not in matches and (old := next((old for old in free if rule(old, name)), None)) is not None:
+                matches[name] = old
+                free.remove(old)
     return matches
+
+
+def with_dropped(current: Print, saved: Print | None) -> Print:
+    """What a job stores. A source that is gone stays on record, since it may come back with other files."""
+    if not saved or "stream" in current:
+        return current
+    in_use = {*match_sources(saved, current).values(), *by_source(current)}
+    dropped = {name: each for name, each in known_sources(saved).items() if name not in in_use}
+    return {**current, "dropped": dropped} if dropped else current
 
 
 def differences(saved: Print, current: Print) -> list[str]:
@@ -96,7 +114,7 @@ def verify(data: Any, epochs: Mapping[str, Epochs], config: Config, expected: Pr
         known = by_source(expected)
         with alone():  # With no process group, as on the driver.
             prints = {n: _reprint(each, epochs[n], known.get(n), expected) for n, each in sources_of(data).items()}
-        found = differences(expected, {**expected, "sources": prints})
+        found = differences(expected, {"sources": prints, "stages": _weights(data)})
     if found:
         raise DataError(
             f"a worker has found other data than the job began with: {listing(found, 3, '; ')}. Recipe.data must give "
@@ -113,7 +131,7 @@ def fingerprint(dataset: Any, edition: int = LATEST_EDITION, fetches: int = _FET
     # Each further group would cost a large read, and content_digest covers other parts.
     probed_length = next(filter(None, sizes)) if sizes else len(dataset)
     indices = sorted({(probed_length - 1) * probe // (_PROBES - 1) for probe in range(_PROBES)})
-    fetched = [[_fields(dataset, index) for index in indices] for _ in range(fetches)]
+    fetched = [[_fields(dataset, index, index) for index in indices] for _ in range(fetches)]
     names = list(dict.fromkeys(name for sample in fetched[0] for name in sample))[:MAX_FIELDS]
     samples = {}
     unrepeatable = []
@@ -144,9 +162,9 @@ def groups_digest(style: Style, sizes: tuple[int, ...]) -> str:
     return short_hash(repr((style.mixed, sizes) if style.kind == "windows" else tuple(filter(None, sizes))).encode())
 
 
-def starts_as_before(saved: Print, dataset: Any) -> bool:
-    """Whether the samples that `saved` describes are still at their indices."""
-    fetched = [_fields(dataset, index) for index in saved["indices"]]
+def still_holds(saved: Print, dataset: Any, old: Span) -> bool:
+    """Whether the samples that `saved` describes are where `old` puts them."""
+    fetched = [_fields(dataset, old.rest(index).start, index) for index in saved["indices"]]
     now = {name: [sample.get(name) for sample in fetched] for name in saved["samples"]}
     return not _sample_differences(saved, {"indices": saved["indices"], "samples": now})
 
@@ -207,14 +225,21 @@ def _source(name: str) -> str:
     return f"the source {name!r}" if name else "the dataset that stood alone"
 
 
+def _weights(data: Any) -> list[Any]:
+    return [
+        [start, {name: share / WHOLE for name, share in zip(data.sources, shares, strict=True) if share}]
+        for start, shares in (data.stages if isinstance(data, Mixture) else ())
+    ]
+
+
 def _stages(stages: Sequence[Any]) -> str:
     """As text, with digits enough to tell weights apart, and too few to show how they were rounded."""
     texts = [(start, " ".join(f"{name}={share:.12g}" for name, share in shares.items())) for start, shares in stages]
     return ", then ".join(f"{text} from sample {start:,}" if start else text for start, text in texts)
 
 
-def _fields(dataset: Any, index: int) -> dict[str, Summary]:
+def _fields(dataset: Any, index: int, seed: int) -> dict[str, Summary]:
     # Under a fixed seed, augmentation is repeatable, so augmented data can be compared like any other.
-    with seeded(0, 0, index, "fingerprint"):
+    with seeded(0, 0, seed, "fingerprint"):
         sample = dataset[index]
     return summarize(sample)

@@ -1,6 +1,9 @@
 """How a dataset over files is laid out, which the order of its samples respects."""
 
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Self
 
@@ -29,6 +32,12 @@ class Groups:
     @property
     def all_fits(self) -> bool:
         return bool(self.cache and self.nbytes <= self.cache.memory)
+
+    @cached_property
+    def edges(self) -> Sequence[int]:
+        """Where each group starts, and the last one ends. Only for groups with sizes of their own."""
+        assert not isinstance(self.sizes, int)
+        return array("q", accumulate(self.sizes, initial=0))
 
     def head(self, length: int) -> Self:
         """The groups of the first `length` samples."""

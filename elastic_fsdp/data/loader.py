@@ -64,6 +64,8 @@ class Loader:
         self.left_out: Sequence[tuple[int, int]] = ()  # Ranges of offsets that each later `seek` adds to those skipped.
         self.position = self._completed(Position())  # After the step that `next_step` last returned.
         self._stream: Iterator[Fetched] | None = None
+        if not config.loaders:  # As early as a fork is made: a recipe's extra may change its dataset from now on.
+            self._verify()
 
     @property
     def lanes(self) -> list[int]:
@@ -194,14 +196,18 @@ class Loader:
 
     def _open_feed(self, process: int, step: int, position: Position) -> feeds.Feed:
         # Not in the worker before it forks: a dataset may open, on its first use, what each process needs its own of.
-        if self._terms.fingerprint and not self._terms.verified and not process:
-            fingerprint.verify(self._data, self._epochs, self._config, self._terms.fingerprint)
-            self._terms.verified = True
+        if not process:
+            self._verify()
         share = self._share_at(position)
         if self._streams:
             yield from feeds.streamed(self._data, self._collate, share, process, step, position)
         else:
             yield from feeds.indexed(self._data, self._epochs, self._collate, share, process, step, position)
+
+    def _verify(self) -> None:
+        if self._terms.fingerprint and not self._terms.verified:
+            fingerprint.verify(self._data, self._epochs, self._config, self._terms.fingerprint)
+            self._terms.verified = True
 
     def _share_at(self, position: Position) -> Share:
         if self._streams:

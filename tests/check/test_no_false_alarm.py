@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from elastic_fsdp.check import check
+from elastic_fsdp.data import Mixture, Stream
 from elastic_fsdp.flags import parse
 from tests.support.engines import Net, recipe, samples
 from tests.support.recipes import SENTENCES, save_tiny_llama
@@ -144,6 +145,22 @@ def test_the_built_in_recipes_and_the_examples(tmp_path, monkeypatch, flags):
     Path("corpus.txt").write_text("\n".join(SENTENCES * 4))
     report = check(*parse([*flags.split(), "--run", "unused", "--steps", "100", "--device", "cpu"]))
     print(report)
+    assert report.ok and not report.findings and "in a plain loop" in report.compared, report
+
+
+@pytest.mark.parametrize("kind", ["mixture", "stream"])
+def test_a_mixture_and_a_stream_with_named_evaluation_sets(quick_check, kind):
+    class Noisy(list):
+        def __getitem__(self, index):
+            sample = super().__getitem__(index)
+            return sample | {"x": sample["x"] + torch.randn(5)}
+
+    def data():
+        if kind == "stream":
+            return Stream(lambda lane, lanes: samples(30)[lane::lanes], shuffle=4)
+        return Mixture({"few": Noisy(samples(3)), "many": Noisy(samples())}, {"few": 1, "many": 2})
+
+    report = quick_check(recipe(data=data, eval_data=lambda: {"short": samples(3), "long": samples(70)}))
     assert report.ok and not report.findings and "in a plain loop" in report.compared, report
 
 

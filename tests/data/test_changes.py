@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import weakref
 from collections import Counter
 from dataclasses import replace
 
@@ -78,6 +79,23 @@ def test_data_that_changes_in_another_way_goes_on_with_a_warning(run):
     assert "may repeat or skip samples" in said
 
 
+def test_more_samples_of_the_same_files_do_not_pass_for_growth(run):
+    write_tokens(run.data, "a", range(48), seq_len=8)
+    run.fit(lambda: TokenDataset(run.data, 8), 1)
+    assert "may repeat or skip samples" in run.fit(lambda: TokenDataset(run.data, 4), 2, allow_changes=["data"])
+
+
+def test_a_source_that_has_grown_while_it_was_dropped_repeats_nothing(run):
+    write, read = KINDS["large rows"]
+    write(run.data, "b", range(48))
+    run.fit(lambda: Mixture({"web": read(run.data)}, {"web": 1}), 2)
+    run.fit(lambda: Mixture({"chat": [{"id": -1}]}, {"chat": 1}), 3, allow_changes=["data"])
+    write(run.data, "a", range(48, 96))
+    said = run.fit(lambda: Mixture({"web": read(run.data)}, {"web": 1}), 9, allow_changes=["data"])
+    assert "'web' adds 48 samples" in said
+    assert sorted(run.seen) == [-1] * 12 + list(range(96))
+
+
 def test_a_dataset_of_ones_own_may_grow_at_its_end(run):
     run.fit(lambda: range(60), 2, list)
     assert "taking the first 60 for the old ones" in run.fit(lambda: range(96), 8, list, allow_changes=["data"])
@@ -129,6 +147,49 @@ def test_a_worker_that_builds_other_data_than_the_driver_ends_the_job(run, later
     with pytest.raises(DataError, match=f"other data than the job began with: .*{message}"):
         run.fit(lambda: next(built), 1, list)
     assert not run.seen
+
+
+def test_so_does_one_that_finds_other_weights(run):
+    weights = iter([1, 2])
+    with pytest.raises(DataError, match="other data than the job began with: the mixture's weights"):
+        run.fit(lambda: Mixture({"a": [1], "b": [2]}, {"a": 1, "b": next(weights)}), 1, list)
+
+
+def test_an_extra_that_changes_the_dataset_is_no_change_of_data(run):
+    def recipe():
+        numbers = [0] * 12
+
+        class Curriculum:
+            def after_step(self, step):
+                self.load_state_dict({"level": step})
+
+            def state_dict(self):
+                return {"level": numbers[0]}
+
+            def load_state_dict(self, state):
+                numbers[:] = [state["level"]] * 12
+
+        return run.recipe(lambda: numbers, list, extras=lambda *_: {"curriculum": Curriculum()})
+
+    for steps in (2, 3):
+        fit(run.folder, recipe(), steps=steps, loaders=0)
+    assert run.seen == [0] * 12 + [1] * 12 + [2] * 12
+
+
+def test_the_driver_keeps_no_copy_of_the_data(run):
+    built, alive = [], []
+
+    def data():
+        numbers = torch.arange(24)
+        built.append(weakref.ref(numbers))
+        return numbers
+
+    def collate(samples):
+        alive.append([each() is not None for each in built])
+        return [int(sample) for sample in samples]
+
+    run.fit(data, 1, collate, loaders=0)
+    assert alive[-1] == [False, True]
 
 
 @pytest.mark.ray

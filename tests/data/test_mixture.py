@@ -76,6 +76,24 @@ def test_a_dataset_goes_on_when_it_joins_a_mixture_is_renamed_and_stands_alone_a
     assert jobs.state["order"]["courses"]["math"]["samples"] == 16
 
 
+@pytest.mark.parametrize("name", ["web", "crawl"])
+def test_a_dropped_source_comes_back_with_other_files_or_under_another_name(name):
+    jobs, files = Jobs(), {"b": (5,) * 8, "d": (5,) * 8}
+    drawn = jobs.draw(Mixture({"web": Laid(files=files)}, {"web": 1}), 32)
+    for _ in range(2):
+        jobs.draw(mixture({"a": 1}), 32)
+    back = Laid(files={"a": (5,) * 4} | files if name == "web" else files)
+    drawn += jobs.draw(Mixture({name: back}, {name: 1}), len(back) - 32)
+    assert sorted(sample for *_, sample in drawn) == [back[index] for index in range(len(back))]
+
+
+def test_a_source_that_takes_the_name_of_a_dropped_one_keeps_its_own_place():
+    jobs, web = Jobs(), range(100, 200)
+    jobs.draw(range(10), 4)
+    drawn = jobs.draw(Mixture({"web": web}, {"web": 1}), 20) + jobs.draw(web, 80)
+    assert sorted(sample for *_, sample in drawn) == list(web)
+
+
 def test_sources_of_one_length_are_shuffled_apart():
     drawn = Jobs().draw(Mixture({"a": range(50), "b": range(50)}, {"a": 1, "b": 1}), 100)
     assert [sample for *_, sample in drawn[::2]] != [sample for *_, sample in drawn[1::2]]

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from elastic_fsdp.checkpoint.format import values
 from elastic_fsdp.config import Config
-from elastic_fsdp.data.fingerprint import describe
+from elastic_fsdp.data.fingerprint import describe, with_dropped
 from elastic_fsdp.data.groups import FilePart, Groups
 from elastic_fsdp.data.mixture import sources_of
 from elastic_fsdp.data.order.carry_over import carry_over
@@ -61,7 +61,8 @@ class Jobs:
             position = Position.from_state(values.load("position", values.dump("position", self.state)))
             cursor = Cursor.from_state(data, config, carry_over(position, data, config, self.fingerprint, terms).order)
         draws = cursor.draw(range(cursor.offset, cursor.offset + count))
-        self.state, self.fingerprint = Position(cursor.offset, order=cursor.to_state()).to_state(), terms.fingerprint
+        self.state = Position(cursor.offset, order=cursor.to_state()).to_state()
+        self.fingerprint = with_dropped(terms.fingerprint, self.fingerprint)
         return [(each.source, each.epoch, sources_of(data)[each.source][each.run().first]) for each in draws]
 
     def as_420819b_stored_it(self):

@@ -15,7 +15,15 @@ from elastic_fsdp.cluster.driver.takeover import Sighting, sight
 from elastic_fsdp.config import Change, Config
 from elastic_fsdp.data.build import bind, build_datasets
 from elastic_fsdp.data.changes import changed_files, consequences
-from elastic_fsdp.data.fingerprint import by_source, describe, differences, edition_of, fingerprint, terms_after
+from elastic_fsdp.data.fingerprint import (
+    by_source,
+    describe,
+    differences,
+    edition_of,
+    fingerprint,
+    terms_after,
+    with_dropped,
+)
 from elastic_fsdp.data.loader import refuse_other_lanes
 from elastic_fsdp.data.stream.checks import vet
 from elastic_fsdp.data.stream.stream import Stream
@@ -54,7 +62,7 @@ class Plan:
     commits: list[Commit]  # Those that the log held when the plan was made.
     predecessor: Sighting | None  # A driver that held the run then, and seemed to be alive.
     terms: Terms
-    data: Any  # The training data, as the driver has built it.
+    data: Any  # The training data, as the driver has built it, for as long as the plan may be made again.
 
 
 def refuse_bad_settings(recipe: Recipe, config: Config) -> None:
@@ -100,7 +108,9 @@ def _plan(
     notify: Callable[[str], None],
 ) -> Plan:
     start, checkpoint, damaged = newest
-    info: dict[str, Any] = {"config": config.model_dump(mode="json"), "data": terms.fingerprint}
+    assert terms.fingerprint
+    described = with_dropped(terms.fingerprint, checkpoint.manifest.info["data"] if checkpoint else None)
+    info: dict[str, Any] = {"config": config.model_dump(mode="json"), "data": described}
     with running_users_code(config, notify):
         if checkpoint is not None:
             saved = checkpoint.manifest.info

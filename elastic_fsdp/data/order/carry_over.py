@@ -23,7 +23,7 @@ _WINDOWS_TRIED = 256
 def carry_over(position: Position, data: Any, config: Config, saved: Print | None, terms: Terms) -> Position:
     """`saved` is the fingerprint that was stored with `position`. A snapshot has none, and is of this job's data."""
     state = position.order or {}
-    before = fingerprint.by_source(saved) if saved else {}
+    before = fingerprint.known_sources(saved) if saved else {}
     cursor = Cursor(data, config, state.get("edition", terms.edition) if state else FIRST_EDITION)
     cursor.offset = offset = position.offset
     old_lanes = Lanes(*state["lanes"]) if "lanes" in state else None
@@ -32,16 +32,18 @@ def carry_over(position: Position, data: Any, config: Config, saved: Print | Non
     )
     cursor.lanes = lanes = old_lanes if old_lanes and same_lanes else cursor.lanes._replace(origin=offset)
     old = {name: Course.from_state(course, None) for name, course in state.get("courses", {}).items()}
-    old_names = fingerprint.match_sources(before, fingerprint.by_source(terms.fingerprint) if terms.fingerprint else {})
+    old_names = fingerprint.match_sources(saved, terms.fingerprint) if saved and terms.fingerprint else {}
 
     for name, new in list(cursor.courses.items()):
+        if name not in old_names and name in old_names.values():  # Its name's course goes on under another.
+            continue
         old_name = old_names.get(name, name)
         was = before.get(old_name)
         if position.order is None and old_name == ALONE:
             old[ALONE] = _first_edition(offset, was, new, lanes)
         if course := old.pop(old_name, None):
             cursor.courses[name] = _go_on(course, was, new, offset, lanes)
-    cursor.courses |= old
+    cursor.courses |= {name: course for name, course in old.items() if name not in cursor.courses}
     for course in cursor.courses.values():
         if not same_lanes and course.style.kind == "lanes" and course.left:
             course.deal((), offset, lanes)
@@ -67,7 +69,7 @@ def _old_style(was: Print, groups: Groups | None, ranges: Ranges) -> Style | Non
     """The style whose groups `was` records, if the old samples are still cut into those."""
     if not groups or isinstance(groups.sizes, int):
         return None
-    sizes = tuple(Span(ranges).cut(groups.sizes))
+    sizes = tuple(Span(ranges).cut(groups.edges))
     windows = range(groups.window or 0, len(sizes))[:_WINDOWS_TRIED]  # More data never gives a larger one.
     styles = [Style("lanes"), *(Style("windows", window) for window in windows)]
     return next((style for style in styles if fingerprint.groups_digest(style, sizes) == was["groups"]), None)
@@ -92,7 +94,8 @@ def _go_on(course: Course, was: Print | None, new: Course, offset: int, lanes: L
         if course.length == new.length:
             return course
         if ranges := old_samples(was, course.length, new.length, new.groups):
-            course.deals = [deal._replace(fresh=tuple(_moved(deal.fresh, Span(ranges)))) for deal in course.deals]
+            old = Span(ranges)
+            course.deals = [deal._replace(fresh=tuple(_moved(deal.fresh, old))) for deal in course.deals]
             course.length, course.style = new.length, new.style
             gaps = ((low[1], high[0]) for low, high in pairwise([(0, 0), *ranges, (new.length, new.length)]))
             course.deal(tuple((start, stop) for start, stop in gaps if start < stop), offset, lanes)
@@ -105,7 +108,9 @@ def _go_on(course: Course, was: Print | None, new: Course, offset: int, lanes: L
 def _fits(style: Style, new: Course) -> bool:
     if "in order" in (style.kind, new.style.kind):
         return style.kind == new.style.kind
-    return style.kind == "samples" or bool(new.groups and isinstance(new.groups.sizes, int) == bool(style.block))
+    own_groups = bool(new.groups and isinstance(new.groups.sizes, tuple))
+    # Blocks need nothing of a dataset, so they outlast a wrapper, which the fingerprint does not show.
+    return style.kind == "samples" or own_groups != bool(style.block)
 
 
 def _moved(ranges: Ranges, old: Span) -> Iterator[tuple[int, int]]:

@@ -38,6 +38,7 @@ class Course:
     def __post_init__(self) -> None:
         self.left = int((self.deals[-1].quotas - self.deals[-1].drawn).sum()) if self.deals else 0  # Of the epoch.
         self._dealt: Dealt | None = None
+        self._earlier: list[dict[str, Any]] | None = None  # The states of the deals that no longer change.
 
     @property
     def epochs(self) -> float:
@@ -85,7 +86,9 @@ class Course:
 
     def to_state(self) -> dict[str, Any]:
         numbers = {"salt": self.salt, "length": self.length, "samples": self.samples, "epoch": self.epoch}
-        return numbers | {"style": list(self.style), "deals": [deal.to_state() for deal in self.deals]}
+        self._earlier = self._earlier or [deal.to_state() for deal in self.deals[:-1]]
+        deals = [*self._earlier, *(deal.to_state() for deal in self.deals[-1:])]
+        return numbers | {"style": list(self.style), "deals": deals}
 
     @classmethod
     def from_state(cls, state: dict[str, Any], groups: Groups | None) -> Self:
@@ -100,7 +103,7 @@ class Course:
 
     def _add(self, fresh: Ranges, quotas: np.ndarray) -> None:
         self.deals.append(Deal(self.style, fresh, quotas, np.zeros_like(quotas)))
-        self._dealt = None
+        self._dealt = self._earlier = None
 
     def _refill(self, lane: int) -> int:
         """The lane to draw from, for one that has run out. In a mixture, a source may favour some lanes."""

@@ -9,7 +9,9 @@ backwards, so they are in it together, and lanes that share a rank among 2, 4, 8
 """
 
 import base64
-from collections.abc import Iterator, Sequence
+import functools
+import zlib
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -58,16 +60,18 @@ class Deal(NamedTuple):
 
 
 class Dealt:
-    """Finds the samples of the last of an epoch's `deals`."""
+    """Finds the samples of the last of an epoch's `deals`. Data that grows every day may leave it thousands."""
 
     def __init__(self, deals: Sequence[Deal], groups: Groups | None, key: Key) -> None:
         self.strands = deals[-1].strands
         self._quotas = deals[-1].quotas.tolist()
-        self._stretches = _stretches(self._quotas)
+        self._stretches = _stretches(deals[-1])
+        # By lane and strand: a number of draws, the line that the next ones come from, and their places in it.
+        self._found: dict[tuple[int, int], tuple[int, Callable[[range], Run], range]] = {}
         self._levels = []
         for number, deal in enumerate(deals):
             own_key = (*key, "deal", number) if number else key
-            left = Span(list(_left_over(deals[number - 1])) if number else [])
+            left = Span(_left_over(deals[number - 1]) if number else ())
             fresh = Span(deal.fresh)
             line = make_line(deal.style, fresh, groups, own_key) if len(fresh) else None
             total = len(left) + len(fresh)
@@ -79,13 +83,22 @@ class Dealt:
         if draw >= self._quotas[lane]:
             return None
         done, strand = divmod(draw, self.strands)
-        places = _strand(*self._stretches[lane], self.strands, strand)[done:]
+        found = self._found.get((lane, strand))
+        if not found or not 0 <= done - found[0] < len(found[2]):
+            start, stop, backwards = self._stretches[:, lane, strand].tolist()
+            places = range(start, stop)[:: -1 if backwards else 1]
+            found = self._found[lane, strand] = (done, *self._trace(places[done:]))
+        before, line, places = found
+        return line(places[done - before :])
+
+    def _trace(self, places: range) -> tuple[Callable[[range], Run], range]:
+        """Follow places back to the deal in which the first of them was fresh, as far as they stay together."""
         for shuffle, left, fresh, line in reversed(self._levels):
             if shuffle:
                 place = shuffle(places[0])
                 places = range(place, place + 1)
             if line and places[0] >= len(left):
-                return line(_shifted(places, -len(left), range(len(fresh))))
+                return line, _shifted(places, -len(left), range(len(fresh)))
             within, shift = left.around(places[0], 0, len(left))
             places = _shifted(places, shift, within)
         raise AssertionError("an epoch's first deal has all its places in its own line")
@@ -93,27 +106,30 @@ class Dealt:
 
 def _packed(numbers: Any) -> str:
     """Each snapshot saves and checks a position, which takes microseconds for each number in a list."""
-    return base64.b64encode(np.array(numbers, "<i8").tobytes()).decode()
+    return base64.b64encode(zlib.compress(np.array(numbers, "<i8").tobytes(), 1)).decode()
 
 
 def _unpacked(text: str) -> np.ndarray:
-    return np.frombuffer(base64.b64decode(text), "<i8").astype(np.int64)
+    return np.frombuffer(zlib.decompress(base64.b64decode(text)), "<i8").astype(np.int64)
 
 
-def _stretches(quotas: Sequence[int]) -> dict[int, tuple[int, range]]:
-    """For each lane, from the line's start to its end: how many lie before it, and its places."""
-    stretches, start = {}, 0
-    for before, lane in enumerate(sorted(range(len(quotas)), key=lambda lane: f"{lane:032b}"[::-1])):
-        stretches[lane] = (before, range(start, start + quotas[lane]))
-        start += quotas[lane]
-    return stretches
+@functools.cache
+def _side_by_side(lanes: int) -> np.ndarray:
+    """The lanes, from the line's start to its end."""
+    return np.array(sorted(range(lanes), key=lambda lane: f"{lane:032b}"[::-1]))
 
 
-def _strand(lanes_before: int, stretch: range, strands: int, strand: int) -> range:
-    """Its places, in the order in which they are drawn. The earlier strands of a lane are the longer."""
-    each, more = divmod(len(stretch), strands)
-    places = stretch[strand * each + min(strand, more) :][: each + (strand < more)]
-    return places[::-1] if (lanes_before * strands + strand) % 2 else places
+def _stretches(deal: Deal) -> np.ndarray:
+    """The start, the stop, and whether it runs backwards, by lane and strand. A lane's earlier strands are longer."""
+    order = _side_by_side(len(deal.quotas))
+    lengths = _by_strand(deal.quotas[order], deal.strands)
+    stops = lengths.cumsum().reshape(lengths.shape)
+    backwards = np.arange(lengths.size).reshape(lengths.shape) % 2
+    return np.stack([stops - lengths, stops, backwards])[:, order.argsort()]
+
+
+def _by_strand(counts: np.ndarray, strands: int) -> np.ndarray:
+    return (counts[:, None] + np.arange(strands)[::-1]) // strands
 
 
 def _shifted(places: range, shift: int, within: range) -> range:
@@ -122,8 +138,10 @@ def _shifted(places: range, shift: int, within: range) -> range:
     return range(places.start + shift, end, places.step)[: len(places)]
 
 
-def _left_over(deal: Deal) -> Iterator[tuple[int, int]]:
-    for lane, stretch in _stretches(deal.quotas.tolist()).items():
-        for strand in range(deal.strands):
-            if rest := _strand(*stretch, deal.strands, strand)[len(range(strand, deal.drawn[lane], deal.strands)) :]:
-                yield min(rest[0], rest[-1]), max(rest[0], rest[-1]) + 1
+def _left_over(deal: Deal) -> np.ndarray:
+    """The ranges of places that have not been drawn, in the line's order."""
+    starts, stops, backwards = _stretches(deal)
+    drawn = _by_strand(deal.drawn, deal.strands)
+    ranges = np.stack([starts + drawn * (1 - backwards), stops - drawn * backwards], axis=-1)
+    ranges = ranges[_side_by_side(len(drawn))].reshape(-1, 2)
+    return ranges[ranges[:, 0] < ranges[:, 1]]

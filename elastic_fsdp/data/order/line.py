@@ -2,6 +2,7 @@
 
 import functools
 import math
+from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
@@ -59,43 +60,51 @@ class Run(NamedTuple):
 class Span:
     """Ranges of indices, numbered through from 0."""
 
-    def __init__(self, ranges: Sequence[tuple[int, int]]) -> None:
-        self.ranges = ranges
-        self._starts = [0, *accumulate(stop - start for start, stop in ranges)]
+    def __init__(self, ranges: Ranges | np.ndarray) -> None:
+        firsts, stops = np.array(ranges, np.int64).reshape(-1, 2).T
+        self._firsts = _compact(firsts)
+        self._starts = _compact(np.append(0, (stops - firsts).cumsum()))
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def rest(self, number: int) -> range:
         """From this number's index to the end of its range."""
-        which = bisect_right(self._starts, number) - 1
-        start, stop = self.ranges[which]
-        return range(start + number - self._starts[which], stop)
+        return self.around(number, number, len(self))[0]
 
     def around(self, number: int, first: int, stop: int) -> tuple[range, int]:
         """The indices of those numbers from `first` up to `stop` that share its range, and index less number there."""
         which = bisect_right(self._starts, number) - 1
-        shift = self.ranges[which][0] - self._starts[which]
+        shift = self._firsts[which] - self._starts[which]
         return range(max(first, self._starts[which]) + shift, min(stop, self._starts[which + 1]) + shift), shift
 
-    def cut(self, sizes: Sequence[int]) -> list[int]:
-        """The sizes of what it holds of a dataset's groups."""
-        edges = [0, *accumulate(sizes)]
-        inner = (edges[bisect_right(edges, start) : bisect_left(edges, stop)] for start, stop in self.ranges)
-        cuts = ([start, *within, stop] for (start, stop), within in zip(self.ranges, inner, strict=True))
-        return [high - low for each in cuts for low, high in pairwise(each) if high > low]
+    def cut(self, edges: Sequence[int]) -> list[int]:
+        """The sizes of what it holds of the groups between these edges."""
+        sizes: list[int] = []
+        for start, (before, after) in zip(self._firsts, pairwise(self._starts), strict=True):
+            stop = start + after - before
+            cuts = [start, *edges[bisect_right(edges, start) : bisect_left(edges, stop)], stop]
+            sizes += (high - low for low, high in pairwise(cuts) if high > low)
+        return sizes
 
 
 def make_line(style: Style, span: Span, groups: Groups | None, key: Key) -> Callable[[range], Run]:
     """Return a function from consecutive places in the line, rising or falling, to the run that they begin with."""
-    sizes = groups.sizes if groups and isinstance(groups.sizes, tuple) else None
-    if style.kind == "lanes" and (style.block or sizes):
-        return _ShuffledGroups(span, style.block or sizes or (), key)
-    if style.kind == "windows" and sizes:
-        # Empty groups count in this shuffle.
-        windows = _Windows(sizes if len(span) == sum(sizes) else span.cut(sizes), style.mixed, key)
-        return lambda places: Run(span.rest(windows(places[0])).start)
+    if style.block:
+        return _ShuffledGroups(span, style.block, (), key)
+    if groups and isinstance(groups.sizes, tuple):
+        if style.kind == "lanes":
+            return _ShuffledGroups(span, 0, groups.edges, key)
+        if style.kind == "windows":
+            # Empty groups count in this shuffle.
+            windows = _Windows(groups.sizes if len(span) == groups.length else span.cut(groups.edges), style.mixed, key)
+            return lambda places: Run(span.rest(windows(places[0])).start)
     return lambda places: Run(span.rest(places[0]).start)
+
+
+def _compact(numbers: np.ndarray) -> Sequence[int]:
+    """A fifth of a list's memory, and quicker to bisect than NumPy's array."""
+    return array("q", numbers.astype(np.int64).tobytes())
 
 
 class _Windows:
@@ -123,19 +132,19 @@ class _Windows:
 class _ShuffledGroups:
     """Shuffles the groups, and the samples within each. Groups of one size cost neither time nor memory."""
 
-    def __init__(self, span: Span, sizes: Sequence[int] | int, key: Key) -> None:
+    def __init__(self, span: Span, block: int, edges: Sequence[int], key: Key) -> None:
         self._span = span
-        self._block = sizes if isinstance(sizes, int) else 0
+        self._block = block
         self._rows = functools.lru_cache(4096)(lambda first, count: Permutation(count, "rows", *key, first))
-        if isinstance(sizes, int):
-            self._whole_blocks = len(span) // sizes
+        if block:
+            self._whole_blocks = len(span) // block
             self._shuffled = functools.lru_cache(4096)(Permutation(max(1, self._whole_blocks), "groups", *key))
             return
-        self._edges = [0, *accumulate(sizes)]
-        own = np.array(span.cut(sizes))
+        self._edges = edges
+        own = np.array(span.cut(edges))
         order = Permutation(len(own), "groups", *key).many(np.arange(len(own)))
-        self._firsts = (own.cumsum() - own)[order].tolist()
-        self._starts = [0, *own[order].cumsum().tolist()]
+        self._firsts = _compact((own.cumsum() - own)[order])
+        self._starts = _compact(np.append(0, own[order].cumsum()))
 
     def __call__(self, places: range) -> Run:
         first, count, within = self._group_at(places[0])

@@ -79,3 +79,19 @@ def test_more_memory_does_not_change_the_order():
     jobs, sizes = Jobs(), (10,) * 64
     drawn = jobs.draw(Laid(sizes, memory=100), 32) + jobs.draw(Laid(sizes, memory=600), 1000)
     assert drawn == Jobs().draw(Laid(sizes, memory=100), 1032) != Jobs().draw(Laid(sizes, memory=600), 1032)
+
+
+def test_blocks_keep_their_order_behind_a_wrapper():
+    jobs, data = Jobs(), Laid(4, length=100)
+    assert jobs.draw(data, 32) + jobs.draw(range(100), 128) == Jobs().draw(data, 160)
+
+
+def test_months_of_growth_in_one_epoch_leave_a_small_position():
+    jobs, files, drawn = Jobs(), {}, []
+    for day in range(30):
+        files[str(day * 7 % 30)] = (50,) * 12
+        data = Laid(files=dict(sorted(files.items())))
+        drawn += jobs.draw(data, 256, global_batch=256, micro_batch=1)
+    assert len(str(jobs.state)) < 30 * 600  # 256 lanes' quotas and draws take 4,096 bytes.
+    drawn += jobs.draw(data, len(data) - len(drawn), global_batch=256, micro_batch=1)
+    assert_whole_epochs(drawn, {0: [data[index] for index in range(len(data))]})
