@@ -77,7 +77,9 @@ def _refuse_to_overtake(log: RunLog, config: Config) -> None:
 
 def _samples_in_epoch(data: Any) -> int:
     if isinstance(data, Mixture):
-        raise ConfigError("a mixture has no epochs, since each source has its own; give tokens or steps")
+        data, *others = data.sources.values()
+        if others:
+            raise ConfigError("a mixture has no epochs, since each source has its own; give tokens or steps")
     if not hasattr(data, "__len__"):
         raise ConfigError("a stream has no known length, and so no epochs; give steps")
     return len(data)

@@ -73,7 +73,7 @@ class Option:
             return words[0] if len(words) == 1 else words
         if self._is(Mapping):
             if wrong := [word for word in words if "=" not in word]:
-                raise ConfigError(f"{flag(self.name)} is {wrong[0]!r}; give KEY=VALUE")
+                raise ConfigError(f"{flag(self.name)} is {wrong[0]!r}; give {self._metavar()}")
             return dict(word.split("=", 1) for word in words)
         if self._is(Sequence, Set):
             # Free text may hold commas of its own.

@@ -50,7 +50,7 @@ class Corpus:
             self.weights = dict.fromkeys(self.data, 1.0)
         elif self.weights and 0 in (self.stages or {}):
             raise ConfigError("--weights and --stages both give the shares from sample 0 on; leave one out")
-        if self.token_dtype and not self.token_files:
+        if self.token_dtype and not self.token_paths:
             raise ConfigError("--token-dtype has no effect without .bin files as data; leave it out")
 
     @property
@@ -59,19 +59,17 @@ class Corpus:
         return list(dict.fromkeys(p for each in given for p in (each.values() if isinstance(each, dict) else [each])))
 
     @cached_property
-    def token_files(self) -> dict[str, list[DataFile]]:
-        """By path, for those that lead to any."""
+    def token_paths(self) -> dict[str, list[TokenizerIdentity]]:
+        """The paths that lead to token files, each with the tokenizers that its folders name."""
         found = {path: _token_files(path, declared=bool(self.token_dtype)) for path in self.paths}
-        return {path: files for path, files in found.items() if files}
+        return {
+            path: [each.tokenizer for each in descriptions(files).values()] for path, files in found.items() if files
+        }
 
     @cached_property
     def tokenizer(self) -> TokenizerIdentity | None:
         """The one that made the token files, where they say so."""
-        found = {
-            description.tokenizer.digest: (path, description.tokenizer)
-            for path, files in self.token_files.items()
-            for description in descriptions(files).values()
-        }
+        found = {each.digest: (path, each) for path, named in self.token_paths.items() for each in named}
         if len(found) > 1:
             origins = listing((f"{describe(path)} by {identity}" for path, identity in found.values()), 3, "; ")
             raise DataError(f"the data was tokenized in several ways: {origins}. Prepare all with one tokenizer")
@@ -152,7 +150,7 @@ class Splits:
 
     def _open(self, path: str) -> Any:
         corpus = self._corpus
-        if path not in corpus.token_files:
+        if path not in corpus.token_paths:
             return open_tokens(path, self._encoder, seq_len=self.seq_len, column=corpus.column, pack=corpus.pack)
         try:
             dataset = TokenDataset(path, self.seq_len)  # Its files may tell another type than that of the bare ones.

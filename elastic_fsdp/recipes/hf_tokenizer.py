@@ -84,12 +84,12 @@ def _of_token_files(identity: TokenizerIdentity, size: int) -> Tokenizer:
 def choose(given: str | None, model: str, size: int, files: TokenizerIdentity | None, *, trained: bool) -> Tokenizer:
     """The `given` tokenizer, or else the model's own, or else that of the token `files`."""
     tokenizer = Tokenizer(given or model, size, files)
-    if files is None:
+    if files is None and not given:
         return tokenizer
     try:
         _ = tokenizer.loaded
     except RecipeError as error:
-        if given:
+        if given or files is None:
             raise
         if trained:
             _log.warning("the token files are by %s, which cannot be compared with the model's: %s", files, error)

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from elastic_fsdp.data import TokenDataset
+from elastic_fsdp.data.files import data_file
 from elastic_fsdp.errors import ConfigError, DataError
 from elastic_fsdp.prepare import documents, job
 from elastic_fsdp.prepare.tokenizer import Tokenizer, load_tokenizer
@@ -296,3 +297,12 @@ def test_a_lost_receipt_takes_no_finished_file_from_readers(data, model, tmp_pat
     with pytest.raises(Killed):
         prepare(data, model, tmp_path / "out", run=first_pieces(0))
     assert contents(tmp_path / "out") == whole
+
+
+def test_large_local_input_may_move_to_a_bucket(data, model, tmp_path, monkeypatch):
+    monkeypatch.setattr(data_file, "_HASHED_WHOLE", 0)
+    summary = prepare(data, model, tmp_path / "out")
+    moved = f"memory://{tmp_path.name}/raw"
+    for name in Storage(data).list():
+        Storage(moved).put(name, [Storage(data).get(name)])
+    assert prepare(moved, model, tmp_path / "out", run=never) == summary

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from elastic_fsdp.data import Mixture, terms, tokens
-from elastic_fsdp.errors import DataError
+from elastic_fsdp.errors import ConfigError, DataError
 from elastic_fsdp.flags import parse
 from elastic_fsdp.recipes import gpt, gpt_model
 from tests.support.files import json_lines, parquet, put
@@ -182,3 +182,13 @@ def test_a_row_without_its_text_is_named_before_training(files, place, monkeypat
     monkeypatch.setattr(tokens, "_SURVEY_ROWS", 10)
     with pytest.raises(DataError, match=f"{place}: column 'text' has no value"):
         gpt(data=put("rows", files))
+
+
+def test_stages_ask_for_json():
+    with pytest.raises(ConfigError, match="--stages is '8M'; give JSON"):
+        parsed("--data web=web --stages 8M")
+
+
+def test_one_named_source_has_epochs():
+    flags = f"--run run {TINY} --data code=code --holdout 0 --global-batch 4 --epochs 2"
+    assert parse(shlex.split(flags))[1].steps == 30

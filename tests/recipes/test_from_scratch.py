@@ -4,12 +4,13 @@ import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from elastic_fsdp import Config, load_full
 from elastic_fsdp.cli import main
-from elastic_fsdp.errors import ConfigError, DataError, ResumeMismatch
+from elastic_fsdp.errors import ConfigError, DataError, RecipeError, ResumeMismatch
 from elastic_fsdp.flags import parse
 from elastic_fsdp.recipes import gpt, huggingface, llama
 from tests.support.in_process import fit, of_kind
@@ -114,6 +115,9 @@ def test_text_gets_the_tokenizer_of_a_flag_or_of_the_token_files_beside_it(model
         assert make(data=text, tokenizer=other, **options).data()[0].tolist() == [dog, cat]
     with pytest.raises(ConfigError, match="give --tokenizer, or for token ids --vocab-size"):
         llama(data=text)
+    np.save(tmp_path / "ids.npy", np.arange(9))
+    with pytest.raises(RecipeError, match=r"the tokenizer of .*absent cannot be loaded"):
+        huggingface(model=model, tokenizer=tmp_path / "absent", data=tmp_path / "ids.npy", seq_len=4)
     with pytest.raises(ConfigError, match="needs a tokenizer"):
         llama(data=text, vocab_size=9)
 

@@ -133,6 +133,8 @@ class DataFile:
             return _hash(found, whole=True) == self.whole_hash
         if not self.volume:
             return False
+        if "://" in self.folder:  # A preparation's input has been uploaded since.
+            return _hash(found, whole=False) == self.sample_hash
         # A sample cannot show that nothing was changed, so it counts only where no write is to be seen.
         written = modified(stat.tag) != modified(known or self.tag) and (known or _volume(self.folder) == self.volume)
         return not written and _hash(found, whole=False) == self.sample_hash

@@ -185,7 +185,7 @@ def _read_footer(file: DataFile, columns: list[str]) -> _Footer:
 
 def _has_null(chunks: list[Any]) -> bool:
     """By the footer, which may have no statistics, and which counts empty lists too."""
-    return not chunks or any(chunk.is_stats_set and chunk.statistics.null_count for chunk in chunks)
+    return not chunks or any(chunk.statistics and chunk.statistics.null_count for chunk in chunks)
 
 
 def _check_kinds(column: str, kinds: dict[DataFile, str]) -> None:
