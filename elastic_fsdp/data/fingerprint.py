@@ -118,8 +118,8 @@ def verify(data: Any, epochs: Mapping[str, Epochs], config: Config, expected: Pr
     if found:
         raise DataError(
             f"a worker has found other data than the job began with: {listing(found, 3, '; ')}. Recipe.data must give "
-            "the same samples on every node for as long as the job runs. To go on with changed data, submit the job "
-            "again with --allow-changes data"
+            "the same samples on every node for as long as the job runs. If the data was changed on purpose, submit "
+            "the job again with --allow-changes data"
         )
 
 
@@ -188,8 +188,19 @@ def _reprint(dataset: Any, epochs: Epochs, known: Print | None, described: Print
         return {**known, "length": len(dataset)}
     found = _as_built(dataset, epochs, edition_of(described), 1)
     # One fetch cannot tell a change from a field that is random only now and then.
-    doubtful = known and _source_differences(known, found)
-    return _as_built(dataset, epochs, edition_of(described), _FETCHES) if doubtful else found
+    if not known or not _source_differences(known, found):
+        return found
+    found = _as_built(dataset, epochs, edition_of(described), _FETCHES)
+    before, now = known["samples"], found["samples"]
+    shared = [name for name in now if name in before]
+    # Beside fields that tell the samples apart, one that is alike in all may describe the process, as its id does.
+    constant = [n for n in shared if all(alike(each[0], other) for each in (before[n], now[n]) for other in each)]
+    for name in constant if len(constant) < len(shared) else ():
+        if not alike(before[name][0], now.pop(name)[0]):
+            _log.warning(
+                "%s is the same in all samples compared, but has another value on a worker than on the driver", name
+            )
+    return found
 
 
 def _source_differences(saved: Print, current: Print) -> list[str]:

@@ -192,6 +192,13 @@ def test_the_driver_keeps_no_copy_of_the_data(run):
     assert alive[-1] == [False, True]
 
 
+def test_a_field_that_describes_the_process_is_only_remarked_on(run):
+    hosts = iter(["head", "node"])
+    said = run.fit(lambda: [{"id": number, "host": host} for host in [next(hosts)] for number in range(60)], 1)
+    assert "sample['host'] is the same in all samples compared, but has another value on a worker" in said
+    assert len(run.seen) == 12
+
+
 @pytest.mark.ray
 def test_on_ray_a_file_that_is_added_under_a_job_stays_out_and_one_that_is_written_again_is_named(run, tmp_path):
     data, log = run.data, tmp_path / "seen.jsonl"
