@@ -105,6 +105,16 @@ def _is_description(file: DataFile) -> bool:
     return False
 
 
+def _refuse_new_tokenizer(identity: TokenizerIdentity) -> None:
+    """A model from scratch has no tokenizer but that of the files on which its run began."""
+    digest, name = terms.kept("tokenizer", [identity.digest, str(identity)])
+    if digest != identity.digest:
+        raise DataError(
+            f"this run has trained on ids of the tokenizer {name}, but the token files were made by {identity}; "
+            "prepare them with the first, or start a new run from these weights with --init-from"
+        )
+
+
 class Splits:
     """The factories of a recipe's data. The files are opened once, on the driver, and reach the workers as indexes."""
 
@@ -164,6 +174,8 @@ class Splits:
     def _split(self) -> tuple[Any, Any]:
         self._follow_edition()
         corpus = self._corpus
+        if corpus.tokenizer:
+            _refuse_new_tokenizer(corpus.tokenizer)
         if isinstance(corpus.data, dict):
             parts = {name: self._hold_out(name, self._opened[path]) for name, path in corpus.data.items()}
             stages = sorted((({0: corpus.weights} if corpus.weights else {}) | (corpus.stages or {})).items())

@@ -59,6 +59,13 @@ def test_a_llama_learns_from_a_token_folder_and_is_exported_with_its_tokenizer(t
     assert exported(ids, labels=ids).loss < 0.7 * math.log(len(tokenizer))
 
 
+def test_a_resume_on_ids_of_another_tokenizer_is_refused_although_the_data_may_change(tokens, other, tmp_path):
+    fit(tmp_path / "run", llama(data=tokens, **SIZES), steps=1, loaders=0)
+    recipe = llama(data=save_tokens(tmp_path / "new", other), **SIZES)
+    with pytest.raises(DataError, match=f"has trained on ids of the tokenizer .* made by {other}"):
+        fit(tmp_path / "run", recipe, steps=2, loaders=0, allow_changes=("data",))
+
+
 def test_a_resume_with_other_heads_is_refused_although_every_shape_fits(tokens, tmp_path):
     fit(str(tmp_path), llama(data=tokens, **SIZES), steps=1, global_batch=2, loaders=0)
     with pytest.raises(ResumeMismatch, match="num_attention_heads is 2 in the checkpoint and 4"):
