@@ -34,10 +34,11 @@ def consequences(saved: Print, current: Print, data: Any) -> Iterator[str]:
         subject = f"the source {name!r}" if name else "the run"
         files = _files(was, dataset)
         if not differences(was, now):
-            if files and files.rewritten and was["groups"]:
+            groups = groups_of(dataset)
+            if files and files.rewritten and groups and (isinstance(groups.sizes, int) or not groups.all_fits):
                 yield (
                     f"written again since the checkpoint: {listing(files.rewritten, 3)}. The samples that were "
-                    "compared are the same, but in data this large they are few"
+                    "compared are the same, but they are only a few"
                 )
         elif (ranges := old_samples(was, was["length"], now["length"], groups_of(dataset))) is None:
             yield f"{subject} {_UNSAFE}"

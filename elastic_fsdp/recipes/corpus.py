@@ -193,5 +193,10 @@ class Splits:
             return dataset, None
         # If it grew with the data, it would take samples that have been trained on.
         held = min(held, terms.kept(f"holdout {self._corpus.holdout} of {name}", held))
+        if terms.kept(f"samples of {name}", len(dataset)) != len(dataset):
+            _log.warning(
+                f"the holdout is the end of {f'the source {name!r}' if name else 'the data'}, which has changed since "
+                "the run began, so evaluations may not compare with earlier ones; --eval-data gives a set that stays"
+            )
         kept = len(dataset) - held
         return Head(dataset, kept), Subset(dataset, range(kept, len(dataset)))

@@ -112,6 +112,15 @@ def test_large_files_that_were_written_again_between_two_jobs_are_named(run):
     assert "written again since the checkpoint: b.parquet" in run.fit(lambda: read(run.data), 2)
 
 
+def test_so_are_token_files(run):
+    write_tokens(run.data, "a", range(4000), seq_len=512)
+    run.fit(lambda: TokenDataset(run.data, 512), 1)
+    with (run.data / "a.bin").open("r+b") as file:
+        file.seek(100_000)
+        file.write(b"\1\0")
+    assert "written again since the checkpoint: a.bin" in run.fit(lambda: TokenDataset(run.data, 512), 2)
+
+
 def test_a_mixture_is_reweighted_only_on_request_and_logs_each_source(run):
     write_tokens(run.data, "web", range(40), seq_len=8)
 

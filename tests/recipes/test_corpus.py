@@ -135,7 +135,8 @@ def test_when_the_data_grows_the_holdout_moves_to_its_end_and_nothing_is_repeate
 def test_files_that_are_added_before_the_holdout_leave_it_as_it_is():
     before, _ = trained_on(parsed("--data code"), steps=5)
     write_rows("code/0.jsonl", range(43))
-    after, _ = trained_on(parsed("--data code"), steps=25, allow_changes=["data"])
+    after, events = trained_on(parsed("--data code"), steps=25, allow_changes=["data"])
+    assert any("evaluations may not compare" in event.message for event in events)
     assert sorted(before + after) == [*range(43), *range(100, 157)]
 
 
