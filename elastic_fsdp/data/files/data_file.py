@@ -9,7 +9,6 @@ import re
 import socket
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import Any
@@ -17,6 +16,7 @@ from typing import Any
 import psutil
 import xxhash
 
+from elastic_fsdp.data.files.many import map_files
 from elastic_fsdp.data.groups import FilePart
 from elastic_fsdp.errors import DataError, ObjectMissing
 from elastic_fsdp.storage import ObjectChanged, Stat, Storage, redact
@@ -156,8 +156,7 @@ def pin(files: Sequence[DataFile], paths: int = 1) -> list[DataFile]:
         whole = _hash(file, whole=True) if file in small else ""
         return replace(file, volume=volumes[file.folder], sample_hash=_hash(file, whole=False), whole_hash=whole)
 
-    with ThreadPoolExecutor(8) as pool:  # For network file systems.
-        return list(pool.map(pinned, files))
+    return map_files(pinned, files, 8)
 
 
 def file_parts(files: Iterable[tuple[DataFile, int]], versions: Sequence[str] = ()) -> tuple[FilePart, ...]:

@@ -3,7 +3,6 @@
 import logging
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ import torch
 
 from elastic_fsdp.data.files import arrays
 from elastic_fsdp.data.files.discover import PARQUET, DataFile, Paths, describe, find_files
+from elastic_fsdp.data.files.many import map_files
 from elastic_fsdp.data.files.parquet_file import (
     data_columns,
     group_bytes,
@@ -137,8 +137,7 @@ def _index(name: str, files: Sequence[DataFile], named: list[str] | None) -> tup
     columns = named or parquet_columns(files)
     if not columns:
         raise DataError(f"{name} has no columns")
-    with ThreadPoolExecutor(16) as pool:
-        footers = dict(zip(files, pool.map(lambda file: _read_footer(file, columns), files), strict=True))
+    footers = dict(zip(files, map_files(lambda file: _read_footer(file, columns), files, 16), strict=True))
     present = dict.fromkeys(column for footer in footers.values() for column in footer.kinds)
     for column in columns if present else ():
         if column not in present:

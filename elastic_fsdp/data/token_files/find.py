@@ -4,7 +4,6 @@ import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from elastic_fsdp.data.files.data_file import DataFile, pin
 from elastic_fsdp.data.files.discover import describe, files_beside, list_files
+from elastic_fsdp.data.files.many import map_files
 from elastic_fsdp.data.token_files.description import NAME, Description, TokenizerIdentity, read_description
 from elastic_fsdp.data.token_files.documents import prepared_index
 from elastic_fsdp.data.token_files.formats import TokenFile, open_alone, open_indexed
@@ -30,43 +30,41 @@ def find_token_files(
     paths: Sequence[str | DataFile], dtype: np.dtype | None
 ) -> tuple[list[TokenFile], TokenizerIdentity | None]:
     """Open the files, sorted by name within each path, and return them with their tokenizer if that is known."""
-    with ThreadPoolExecutor(_THREADS) as pool:
-        listed = list(pool.map(_list, paths))
-        described = descriptions(file for files in listed for file in files)
-        tokenizer = _one_tokenizer(described)
-        listed = [_finished(files, described) for files in listed]
-        for path, files in zip(paths, listed, strict=True):
-            if not files:
-                raise DataError(
-                    f"{describe([path])} holds no token files (.bin or .npy); `python -m elastic_fsdp.prepare` makes "
-                    "them from text, JSON Lines or Parquet"
-                )
-        listed = list(map(_without_arrays, _with_partners(listed)))
-        indexed = {_folder(file) for files in listed for file in files if _is(file, ".idx")} | described.keys()
-        pairs = [pair for files in listed for pair in _pairs(files, indexed)]
-        used = list({file for pair in pairs for file in pair if file})
-        pinned = dict(zip(used, pin(used), strict=True))
-        whole = _keeps_indexes(used)
+    listed = map_files(_list, paths, _THREADS)
+    described = descriptions(file for files in listed for file in files)
+    tokenizer = _one_tokenizer(described)
+    listed = [_finished(files, described) for files in listed]
+    for path, files in zip(paths, listed, strict=True):
+        if not files:
+            raise DataError(
+                f"{describe([path])} holds no token files (.bin or .npy); `python -m elastic_fsdp.prepare` makes "
+                "them from text, JSON Lines or Parquet"
+            )
+    listed = list(map(_without_arrays, _with_partners(listed)))
+    indexed = {_folder(file) for files in listed for file in files if _is(file, ".idx")} | described.keys()
+    pairs = [pair for files in listed for pair in _pairs(files, indexed)]
+    used = list({file for pair in pairs for file in pair if file})
+    pinned = dict(zip(used, pin(used), strict=True))
+    whole = _keeps_indexes(used)
 
-        def open_file(data: DataFile, index: DataFile | None) -> TokenFile:
-            if index:
-                file = _open_pair(pinned[data], pinned[index], described.get(_folder(data)), whole=whole)
-            else:
-                file = open_alone(pinned[data], dtype)
-            if dtype is not None and file.dtype.name != dtype.name:
-                source = "index" if index else "header"
-                raise DataError(f"{data} holds {file.dtype.name} by its {source}, not {dtype}; leave dtype out")
-            return file
+    def open_file(data: DataFile, index: DataFile | None) -> TokenFile:
+        if index:
+            file = _open_pair(pinned[data], pinned[index], described.get(_folder(data)), whole=whole)
+        else:
+            file = open_alone(pinned[data], dtype)
+        if dtype is not None and file.dtype.name != dtype.name:
+            source = "index" if index else "header"
+            raise DataError(f"{data} holds {file.dtype.name} by its {source}, not {dtype}; leave dtype out")
+        return file
 
-        return list(pool.map(lambda pair: open_file(*pair), pairs)), tokenizer
+    return map_files(lambda pair: open_file(*pair), pairs, _THREADS), tokenizer
 
 
 def descriptions(files: Iterable[DataFile]) -> dict[str, Description]:
     """Those of the files' folders that have one."""
     folders = list(dict.fromkeys(map(_folder, files)))
-    with ThreadPoolExecutor(_THREADS) as pool:
-        read = pool.map(lambda folder: read_description(Storage(folder)), folders)
-        return {folder: found for folder, found in zip(folders, read, strict=True) if found}
+    read = map_files(lambda folder: read_description(Storage(folder)), folders, _THREADS)
+    return {folder: found for folder, found in zip(folders, read, strict=True) if found}
 
 
 def _keeps_indexes(files: list[DataFile]) -> bool:
