@@ -3,6 +3,9 @@
 The bare tokenizer is `encode_batch` on texts that are already in memory, with the ids dropped. The command is timed
 from its start to its exit, on a local Ray; its start is what it takes for a corpus of one document. It is to reach 0.8
 of the bare speed, in the same memory for both corpora. The text is that of Python's standard library, repeated.
+
+A shared machine's speed drifts by half within minutes, so the two take turns: every few seconds the command's processes
+are suspended for a round of the bare tokenizer, and its clock with them.
 """
 
 import argparse
@@ -13,9 +16,10 @@ import sys
 import sysconfig
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import cycle
 from pathlib import Path
+from statistics import harmonic_mean
 from typing import NamedTuple
 
 import psutil
@@ -29,6 +33,7 @@ TARGET = 0.8
 MAX_GROWTH = 1.15
 DOCUMENT = 4000  # Characters.
 MIB = 1 << 20
+TURN = 6  # Seconds.
 
 
 class Cost(NamedTuple):
@@ -56,20 +61,39 @@ def write_corpus(path, texts, nbytes):
     return characters
 
 
-def bare(backend, texts, rounds):
+def bare(backend, texts):
     """The cost of a character."""
     began, cpu = time.perf_counter(), time.process_time()
-    for _ in range(rounds):
-        backend.encode_batch(texts)
-    characters = rounds * sum(map(len, texts))
+    backend.encode_batch(texts)
+    characters = sum(map(len, texts))
     return Cost((time.perf_counter() - began) / characters, (time.process_time() - cpu) / characters)
 
 
-def measure(arguments):
+@contextmanager
+def suspended(processes):
+    def tell(order):
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                order(process)
+
+    tell(psutil.Process.suspend)
+    try:
+        yield
+    finally:
+        tell(psutil.Process.resume)
+
+
+def measure(arguments, between_turns=None):
     cpu, memory, worker_memory = {}, 0, 0
     with offline_ray(), psutil.Popen(arguments, cwd=ROOT, stdout=subprocess.DEVNULL) as driver:
         began, sampled = time.perf_counter(), 0
+        turn_ends = began + TURN
         while driver.poll() is None:
+            if between_turns and (paused := time.perf_counter()) > turn_ends:
+                with suspended([driver, *driver.children(recursive=True)]):
+                    between_turns()
+                began += time.perf_counter() - paused
+                turn_ends = time.perf_counter() + TURN
             if time.perf_counter() - sampled > 1:
                 sampled, total = time.perf_counter(), 0
                 for process in [driver, *driver.children(recursive=True)]:
@@ -96,19 +120,21 @@ def main():
         model, corpus = f"{folder}/model", Path(folder, "corpus.jsonl")
         tokenizer.save_pretrained(model)
 
-        def run(nbytes):
+        def run(nbytes, between_turns=None):
             characters = write_corpus(corpus, texts, nbytes)
-            return characters, measure(command(corpus, model, f"{folder}/{nbytes}", piece_bytes=flags.piece_mib * MIB))
+            arguments = command(corpus, model, f"{folder}/{nbytes}", piece_bytes=flags.piece_mib * MIB)
+            return characters, measure(arguments, between_turns)
 
+        bare(tokenizer.backend_tokenizer, texts)  # Fills its cache of words.
         _, start = run(0)
         print(f"{cores} cores, {flags.model}; the start takes {start.seconds:.1f} s and {start.memory / MIB:.0f} MiB")
         print("corpus | bare | command | ratio | without the start | the same by CPU time | peak memory | of a worker")
         costs = []
         for nbytes in (pieces * cores * flags.piece_mib * MIB for pieces in flags.pieces):
-            before = bare(tokenizer.backend_tokenizer, texts, 2 * cores)
-            characters, cost = run(nbytes)
-            after = bare(tokenizer.backend_tokenizer, texts, 2 * cores)
-            seconds, cpu_seconds = (characters * (a + b) / 2 for a, b in zip(before[:2], after[:2], strict=True))
+            rounds = []
+            characters, cost = run(nbytes, lambda own=rounds: own.append(bare(tokenizer.backend_tokenizer, texts)))
+            # The turns are equally long, so it is the speeds that are averaged.
+            seconds, cpu_seconds = (characters * harmonic_mean([each[n] for each in rounds]) for n in (0, 1))
             ratio = seconds / (cost.seconds - start.seconds)
             costs.append(cost)
             print(
