@@ -222,6 +222,7 @@ def test_a_first_step_that_fails_ends_the_job_after_one_boot(nodes, tmp_path, wo
         assert "--in-process" in job.output
 
 
+@pytest.mark.long
 def test_steps_without_a_finite_loss_are_rolled_back_and_their_data_left_out(nodes, tmp_path):
     resize(nodes, 1)
     run, batch = str(tmp_path / "run"), workload.SETTINGS["global_batch"]
@@ -242,6 +243,7 @@ def one_large_node(nodes):
     resize(nodes, 0)
 
 
+@pytest.mark.long
 def test_factories_may_call_collectives_on_a_node_with_two_workers(one_large_node, tmp_path):
     nodes = one_large_node
     run = str(tmp_path / "run")
