@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,8 +16,8 @@ from torch.utils.data import Subset
 
 from elastic_fsdp.data import terms
 from elastic_fsdp.data.cache import Need
-from elastic_fsdp.data.files.discover import PARQUET, TEXT, describe, find_files
-from elastic_fsdp.data.files.line_file import format_by_content, json_columns
+from elastic_fsdp.data.files.discover import PARQUET, TEXT, DataFile, describe, find_files
+from elastic_fsdp.data.files.line_file import format_by_content, json_columns, parse_line, read_lines
 from elastic_fsdp.data.files.lines import JsonLinesDataset, TextDataset
 from elastic_fsdp.data.files.parquet import ParquetDataset, parquet_columns
 from elastic_fsdp.data.files.row_groups import MEMORY
@@ -60,9 +60,22 @@ def open_tokens(
     elif kind == PARQUET:
         rows = ParquetDataset(files, column or _default_column(path, parquet_columns(files)), memory=memory)
     else:
-        rows = JsonLinesDataset(files, column or _default_column(path, json_columns(files)), memory=memory)
+        rows = JsonLinesDataset(files, column or _default_key(path, files), memory=memory)
     dataset_class = Packed if pack or kind == TEXT else Truncated
     return dataset_class(describe(path), rows, encoder, seq_len)
+
+
+def _default_key(path: str, files: list[DataFile]) -> str:
+    """The first object decides, as it did for the runs that are stored."""
+    column = _default_column(path, json_columns(files))
+    lines = ((file, line) for file in files for line in read_lines(file))
+    later = {key for file, line in islice(lines, _BATCH) for key in parse_line(file, line)}
+    if column not in _USUAL_COLUMNS and (usual := [key for key in _USUAL_COLUMNS if key in later]):
+        _log.warning(
+            f"{describe(path)}: training on {column!r}, the only column of the first row, although later rows have "
+            f"{usual[0]!r}; choose with --column"
+        )
+    return column
 
 
 def _default_column(path: str, columns: list[str]) -> str:

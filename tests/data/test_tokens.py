@@ -146,3 +146,8 @@ def test_packing_a_large_corpus_points_to_prepare(tmp_path, caplog, monkeypatch)
     monkeypatch.setattr(tokens, "_LARGE", 100)
     read(write(tmp_path / "a.jsonl", [{"text": "abc"}] * 10), pack=True)
     assert "python -m elastic_fsdp.prepare" in caplog.text
+
+
+def test_a_first_row_without_its_text_does_not_choose_the_column_in_silence(tmp_path, caplog):
+    assert texts(read(write(tmp_path / "a.jsonl", [{"id": "a"}, {"id": "b", "text": "c"}]))) == [b"a\n", b"b\n"]
+    assert "training on 'id', the only column of the first row, although later rows have 'text'" in caplog.text
