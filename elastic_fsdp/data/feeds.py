@@ -12,7 +12,7 @@ import torch
 
 from elastic_fsdp.data.epochs import Epochs
 from elastic_fsdp.data.groups import Groups, groups_of
-from elastic_fsdp.data.mixture import sources_of
+from elastic_fsdp.data.mixture import ALONE, sources_of
 from elastic_fsdp.data.order.cursor import Cursor
 from elastic_fsdp.data.order.position import LanePlace, Position
 from elastic_fsdp.data.read_ahead import STEPS_AHEAD, Pick, ReadAhead, in_order
@@ -119,9 +119,9 @@ def evaluated(dataset: Any, collate: Collate, share: Share) -> Iterator[MicroBat
         if groups and groups.cache:
             coming = (each.offsets for each in tasks[number : number + _EVAL_AHEAD])
             groups.cache.plan(list(in_order(groups, *coming)), keep_others=groups.all_fits)
-        places = [("", index) for index in task.offsets]
+        places = [(ALONE, index) for index in task.offsets]
         with _fetching(share, 0, task, "eval data", places):
-            batch = _collated(collate, _fetch(dataset, list(task.offsets)), {"": dataset}, places)
+            batch = _collated(collate, _fetch(dataset, list(task.offsets)), sources_of(dataset), places)
         yield _micro(task, batch)
     if groups and groups.cache:
         groups.cache.plan([], keep_others=groups.all_fits)

@@ -82,8 +82,6 @@ class Loader:
     def resume(self, step: int, position: Position, saved: fingerprint.Print | None) -> None:
         """Go on from a stored position. `saved` is the fingerprint that was stored with it, if any."""
         if self._streams:
-            if "stream" not in (position.order or {}):
-                position = replace(position, order=None)
             refuse_other_lanes((position.order or {}).get("stream"), self._config)
         else:
             position = carry_over(position, self._data, self._config, saved, self._terms)

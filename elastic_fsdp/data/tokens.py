@@ -68,9 +68,11 @@ def open_tokens(
 def _default_key(path: str, files: list[DataFile]) -> str:
     """The first object decides, as it did for the runs that are stored."""
     column = _default_column(path, json_columns(files))
+    if column in _USUAL_COLUMNS:
+        return column
     lines = ((file, line) for file in files for line in read_lines(file))
     later = {key for file, line in islice(lines, _BATCH) for key in parse_line(file, line)}
-    if column not in _USUAL_COLUMNS and (usual := [key for key in _USUAL_COLUMNS if key in later]):
+    if usual := [key for key in _USUAL_COLUMNS if key in later]:
         _log.warning(
             f"{describe(path)}: training on {column!r}, the only column of the first row, although later rows have "
             f"{usual[0]!r}; choose with --column"

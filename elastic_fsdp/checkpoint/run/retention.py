@@ -32,12 +32,17 @@ def _reasons(
         if commit.pinned or is_pinned(commit.step, keep_every):
             reasons[commit.directory].append("for good")
     if keep_best:  # Such as "max:accuracy". The earliest among equals wins.
-        metric = "eval/" + keep_best.rpartition(":")[2].removeprefix("eval/")
+        metric = f"eval/{metric_of(keep_best)}"
         pick = max if keep_best.startswith("max:") else min
         if scored := [commit for commit in commits if math.isfinite(commit.metrics.get(metric, math.nan))]:
             best = pick(scored, key=lambda commit: commit.metrics[metric])
             reasons[best.directory].append(f"best {metric}")
     return reasons
+
+
+def metric_of(keep_best: str) -> str:
+    """The metric's name as an evaluation gives it."""
+    return keep_best.rpartition(":")[2].removeprefix("eval/")
 
 
 def is_pinned(step: int, keep_every: object) -> bool:

@@ -10,6 +10,7 @@ from elastic_fsdp.checkpoint.importers import check_source
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.run.log import RunLog
 from elastic_fsdp.checkpoint.run.records import Commit
+from elastic_fsdp.checkpoint.run.retention import metric_of
 from elastic_fsdp.cluster.console import notices_to
 from elastic_fsdp.cluster.driver.takeover import Sighting, sight
 from elastic_fsdp.config import Change, Config
@@ -144,7 +145,7 @@ def _plan(
 def _check_evaluation(sets: Mapping[str, Any], config: Config) -> None:
     for dataset in sets.values():
         fingerprint(dataset)  # Read some of it now, rather than find it broken after the last step.
-    metric = (config.keep_best or "").rpartition(":")[2].removeprefix("eval/")
+    metric = metric_of(config.keep_best or "")
     if metric and not any(metric.startswith(f"{name}/") or not name for name in sets):
         raise ConfigError(
             f"keep_best is {config.keep_best!r}, but the recipe evaluates on {listing(sets)}; put the set's name "

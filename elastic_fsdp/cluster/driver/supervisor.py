@@ -53,7 +53,7 @@ class Supervisor:
         self.incidents = Incidents(pool, self.workers, self.manager, self.health, self.reporter, config.hang_timeout)
         self.proofs = Proofs(self.workers, cluster.slots)
         self.timing = Timing()
-        self._micro_batches = math.ceil(config.global_batch / config.micro_batch)
+        self._micro_batches = config.micro_batches
         self.slow_nodes = SlowNodes(pool, bus, self._micro_batches)
         self.manager.on_end += [self.recovery.generation_ended, self.reporter.ended, lambda _: self.slow_nodes.reset()]
         self.inbox = Inbox(
