@@ -52,6 +52,7 @@ class Snapshotted:
     save: bool = False  # The snapshot is to become a checkpoint.
     last: bool = False  # The ranks halt with it.
     no_room: str | None = None  # Why the node cannot hold another beside it.
+    final: bool = False  # The run has ended with it, at `config.steps` or before. It is also `save` and `last`.
 
 
 @dataclass(frozen=True)

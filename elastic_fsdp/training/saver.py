@@ -98,14 +98,14 @@ class Saver:
         self._stager.wait()
         self._waited += time.monotonic() - began
 
-    def snapshot(self, metrics: dict[str, float], *, save: bool, last: bool) -> None:
+    def snapshot(self, metrics: dict[str, float], *, save: bool, last: bool, final: bool = False) -> None:
         """Copy the state and return. All ranks call this together."""
         began = time.monotonic()
         self.wait_for_slot()
         self._control.wait_for(lambda: self._has_room)
         self._waited = 0.0
         part, ready = self._stager.stage_into(self._borrow, self._engine.state(), global_rank())
-        self._last = Snapshotted(self._engine.step, metrics, time.monotonic() - began, save, last)
+        self._last = Snapshotted(self._engine.step, metrics, time.monotonic() - began, save, last, final=final)
         self._handing_back = self._background.submit(self._hand_back, part, ready, self._last)
         if save:
             self.last_save = self._engine.step
