@@ -42,7 +42,7 @@ def report(run: str, output: str) -> None:
     log = open_log(run)
     now = time.time()
     history = read_history(log.storage, SPANS)
-    page = render(Status(log, history.summaries, now), history)
+    page = render(Status(log, history.summaries, now), history, log.storage)
     try:
         path.write_text(page, "utf-8", errors="replace")
     except OSError as error:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel, ConfigDict
 
-from elastic_fsdp.observe.events import Event
+from elastic_fsdp.observe.events import MEDIA, Event
+from elastic_fsdp.observe.media import latest
 from elastic_fsdp.observe.throughput import pace_of, weight_of
 
 
@@ -35,13 +36,14 @@ class Outline(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     spans: list[Span]
-    events: list[Event]  # All but snapshots and ordinary steps.
+    events: list[Event]  # All but snapshots, ordinary steps, and older text and images.
 
 
 def outline(events: Sequence[Event], spans: int) -> Outline:
     """Merge the steps among `events` into about that many spans."""
     steps = [_span(event) for event in events if event.kind == "step"]
-    others = [event for event in events if event.message or event.kind not in ("step", "snapshot")]
+    media = {id(event) for of_one_name in latest(events).values() for event in of_one_name}
+    others = [e for e in events if e.message or e.kind not in ("step", "snapshot", *MEDIA) or id(e) in media]
     return Outline.model_construct(spans=thin(steps, spans), events=others)
 
 

@@ -31,6 +31,8 @@ _REQUIRED_DATA: dict[str, _Fields] = {
         "first": bool,
     },
     "evaluation": {"step": int, "metrics": dict, "seconds": _NUMBER},
+    "text": {"step": int, "name": str},
+    "image": {"step": int, "name": str},
     "checkpoint": {"step": int, "workers": int, "bytes": int, "seconds": _NUMBER, "blocked": _NUMBER},
     "rollback": {"step": int},
     "retire": {"generation": int},

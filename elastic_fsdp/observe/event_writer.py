@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from elastic_fsdp.observe.batching import BatchingWriter
 from elastic_fsdp.observe.downsample import outline
 from elastic_fsdp.observe.events import Event
+from elastic_fsdp.observe.media import without_content
 from elastic_fsdp.observe.summary import SummaryBuilder
 from elastic_fsdp.storage import Storage
 
@@ -54,7 +55,7 @@ class EventWriter(BatchingWriter):
     def __call__(self, event: Event) -> None:
         if event.kind != "output":
             self.summary_builder(event)
-            self.add(event)
+            self.add(without_content(event))
 
     def _write(self, events: list[Event]) -> None:
         """Store the summary and events. Nothing changes here before the last put, so a failed call can be repeated."""

@@ -1,6 +1,7 @@
 """Events, and the bus that hands each one to whoever listens."""
 
 import copy
+import sys
 import threading
 import time
 import traceback
@@ -24,6 +25,15 @@ class Event:
 
 
 Listener = Callable[[Event], None]
+
+MEDIA = {"text": "texts", "image": "png"}  # The kinds that training code logs, with the field that has their content.
+
+
+def media_bytes(event: Event) -> int:
+    """About how much memory the text or image in an event takes."""
+    if event.kind == "text":
+        return sum(map(sys.getsizeof, event.data.get("texts", ())))
+    return len(event.data.get("png", b"")) if event.kind == "image" else 0
 
 
 class EventBus:

@@ -10,19 +10,23 @@ from rich.table import Column
 
 from elastic_fsdp.observe.events import Event
 from elastic_fsdp.observe.throughput import RECENT_STEPS, pace_of
-from elastic_fsdp.text import count, duration
+from elastic_fsdp.text import count, duration, printable
 
 LINE_SECONDS = 10.0  # Between two lines of progress in a log.
+_BRIEF_SAMPLES = 3
+_BRIEF_CHARACTERS = 200
 _STYLES = {"warning": "yellow", "fault": "yellow", "waiting": "yellow", "straggler": "yellow", "output": "dim"}
 
 
 class ProgressDisplay:
-    def __init__(self, steps: int, stream: TextIO | None = None, *, bar: bool = True) -> None:
+    def __init__(self, steps: int, stream: TextIO | None = None, *, bar: bool = True, all_text: bool = False) -> None:
         self._steps = steps
         self._stream = stream or sys.stdout
         self._recent: deque[Event] = deque(maxlen=RECENT_STEPS)
         self._checkpoint: int | None = None
         self._last_line = 0.0
+        self._all_text = all_text
+        self._last_text = (0.0, 0)  # When text was last shown, and of which step.
         self._console = Console(file=self._stream, markup=False, highlight=False, emoji=False)
         self._console.is_interactive &= bar
         self._bar: Progress | None = None
@@ -36,6 +40,8 @@ class ProgressDisplay:
         elif event.kind == "step":
             self._recent.append(event)
             self._show_step(event)
+        elif event.kind == "text":
+            self._show_text(event)
         elif event.kind == "end":
             self.close()
         if event.message:
@@ -60,6 +66,20 @@ class ProgressDisplay:
             self._bar.start()
         self._bar.update(self._bar.task_ids[0], completed=step, description=self._status())
 
+    def _show_text(self, event: Event) -> None:
+        step, texts = event.data["step"], event.data["texts"]
+        shown_at, shown_step = self._last_text
+        if step not in (shown_step, self._steps) and event.time - shown_at < LINE_SECONDS:
+            return
+        self._last_text = (event.time, step)
+        heading = f"{event.data['name']} at step {step}"
+        if self._all_text:
+            samples = ["\n    ".join(map(printable, text.expandtabs().split("\n"))) for text in texts]
+        else:
+            samples = [_brief(text) for text in texts[:_BRIEF_SAMPLES]]
+            heading += f", {len(samples)} of {len(texts)}" if len(samples) < len(texts) else ""
+        self._print(f"{printable(heading)}:" + "".join(f"\n  > {sample}" for sample in samples))
+
     def _status(self) -> str:
         last = self._recent[-1].data
         pace = pace_of(event.data for event in self._recent)
@@ -82,3 +102,8 @@ class ProgressDisplay:
                 print(text, file=self._stream, flush=True)
         except (OSError, UnicodeError):
             pass  # a closed terminal or pipe is no reason to lose a run
+
+
+def _brief(text: str) -> str:
+    line = printable(text[:_BRIEF_CHARACTERS].replace("\n", "\\n").replace("\t", " "))
+    return line + "..." * (len(text) > _BRIEF_CHARACTERS)

@@ -2,12 +2,15 @@
 
 import os
 import struct
+from collections.abc import Mapping
+from typing import Any
 
-from tensorboardX.proto import event_pb2, summary_pb2
+from tensorboardX.proto import event_pb2, summary_pb2, tensor_pb2, tensor_shape_pb2, types_pb2
 from tensorboardX.record_writer import masked_crc32c
 
 from elastic_fsdp.observe.batching import BatchingWriter
-from elastic_fsdp.observe.events import Event
+from elastic_fsdp.observe.events import MEDIA, Event
+from elastic_fsdp.observe.media import first_redone
 from elastic_fsdp.observe.throughput import pace_of
 from elastic_fsdp.storage import Storage, translated
 
@@ -28,7 +31,7 @@ class TensorBoardWriter(BatchingWriter):
         super().__init__("tensorboard", LOCAL_SECONDS if storage.is_local else REMOTE_SECONDS)
 
     def __call__(self, event: Event) -> None:
-        if event.kind in ("resume", "step", "evaluation", "data", "checkpoint"):
+        if event.kind in ("resume", "step", "evaluation", "data", "checkpoint", *MEDIA):
             self.add(event)
 
     def _write(self, events: list[Event]) -> None:
@@ -66,7 +69,27 @@ def _record(event: Event) -> event_pb2.Event:
     if event.kind == "resume":
         # This makes TensorBoard forget the points from that step on, which are about to be trained again.
         start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
-        return event_pb2.Event(wall_time=event.time, step=data["step"] + 1, session_log=start)
+        return event_pb2.Event(wall_time=event.time, step=first_redone(event), session_log=start)
+    values = [_text(data)] if event.kind == "text" else [_image(data)] if event.kind == "image" else _scalars(event)
+    return event_pb2.Event(wall_time=event.time, step=data["step"], summary=summary_pb2.Summary(value=values))
+
+
+def _text(data: Mapping[str, Any]) -> summary_pb2.Summary.Value:
+    # TensorBoard reads Markdown, in which indented lines stand for themselves.
+    blocks = ["".join(f"    {line}\n" for line in text.splitlines()).encode() for text in data["texts"]]
+    shape = tensor_shape_pb2.TensorShapeProto(dim=[{"size": len(blocks)}])
+    tensor = tensor_pb2.TensorProto(dtype=types_pb2.DT_STRING, tensor_shape=shape, string_val=blocks)
+    metadata = summary_pb2.SummaryMetadata(plugin_data={"plugin_name": "text"})
+    return summary_pb2.Summary.Value(tag=f"text/{data['name']}", metadata=metadata, tensor=tensor)
+
+
+def _image(data: Mapping[str, Any]) -> summary_pb2.Summary.Value:
+    image = summary_pb2.Summary.Image(height=data["height"], width=data["width"], encoded_image_string=data["png"])
+    return summary_pb2.Summary.Value(tag=f"images/{data['name']}", image=image)
+
+
+def _scalars(event: Event) -> list[summary_pb2.Summary.Value]:
+    data = event.data
     scalars = data.get("metrics", {})
     for source, figures in data.get("sources", {}).items():
         scalars = scalars | {f"data/{source}/{name}": value for name, value in figures.items()}
@@ -74,8 +97,7 @@ def _record(event: Event) -> event_pb2.Event:
         scalars = {f"train/{name}": value for name, value in scalars.items()}
         scalars |= {f"speed/{name}": value for name, value in pace_of([data]).speeds.items()}
         scalars |= {"cluster/workers": data["workers"], "cluster/memory_bytes": data["memory"]}
-    values = [summary_pb2.Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
-    return event_pb2.Event(wall_time=event.time, step=data["step"], summary=summary_pb2.Summary(value=values))
+    return [summary_pb2.Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
 
 
 def _framed(record: bytes) -> bytes:

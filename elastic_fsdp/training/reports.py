@@ -34,6 +34,22 @@ class Evaluated:
 
 
 @dataclass(frozen=True)
+class LoggedText:
+    step: int
+    name: str
+    texts: list[str]
+
+
+@dataclass(frozen=True)
+class LoggedImage:
+    step: int
+    name: str
+    png: bytes
+    width: int
+    height: int
+
+
+@dataclass(frozen=True)
 class Consumed:
     """What each source of the data has given up to a step."""
 

@@ -133,6 +133,8 @@ class Inbox:
                 self._stepped(generation, message)
             case reports.Evaluated():
                 self.reporter.evaluated(message)
+            case reports.LoggedText() | reports.LoggedImage():
+                self.reporter.logged(message)
             case reports.Consumed():
                 self.reporter.consumed(message)
             case reports.Snapshotted():

@@ -12,6 +12,7 @@ from elastic_fsdp.cluster.policy.actions import Action, Stay
 from elastic_fsdp.cluster.policy.faults import Fault
 from elastic_fsdp.config import Config
 from elastic_fsdp.observe.events import EventBus
+from elastic_fsdp.storage import redact
 from elastic_fsdp.text import count
 from elastic_fsdp.training import reports
 
@@ -107,6 +108,13 @@ class Reporter:
     def evaluated(self, report: reports.Evaluated) -> None:
         values = ", ".join(f"{name.removeprefix('eval/')} {value:.4g}" for name, value in report.metrics.items())
         self._bus.emit("evaluation", f"evaluated step {report.step}: {values}", **vars(report))
+
+    def logged(self, report: reports.LoggedText | reports.LoggedImage) -> None:
+        data = vars(report) | {"name": redact(report.name)}
+        if isinstance(report, reports.LoggedText):
+            self._bus.emit("text", **data | {"texts": [redact(text) for text in report.texts]})
+        else:
+            self._bus.emit("image", **data)
 
     def consumed(self, report: reports.Consumed) -> None:
         def text(name: str, figures: dict[str, float]) -> str:

@@ -12,8 +12,10 @@ from importlib.resources import files
 from elastic_fsdp.observe.event_reader import History
 from elastic_fsdp.observe.events import Event
 from elastic_fsdp.observe.goodput import PARTS, Goodput
+from elastic_fsdp.observe.report.samples import Sample, read_samples
 from elastic_fsdp.observe.report.timeline import Interruption, Timeline, chart_data, lay_out
 from elastic_fsdp.observe.status import Status, describe_paused
+from elastic_fsdp.storage import Storage
 from elastic_fsdp.text import count, duration, size
 
 MAX_ROWS = 500  # Of a table.
@@ -25,11 +27,11 @@ class _Html(str):
     """Text that is escaped already."""
 
 
-def render(status: Status, history: History) -> str:
+def render(status: Status, history: History, storage: Storage) -> str:
     timeline = lay_out(history)
     style, script = (files(__package__).joinpath(name).read_text("utf-8") for name in ("style.css", "charts.js"))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+    policy = f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
     data = json.dumps(chart_data(timeline, status.step), separators=(",", ":")).replace("<", "\\u003c")
     name = status.run.rstrip("/").rpartition("/")[2]
     damage = f"Parts of {count(len(history.damaged), 'event file')} are damaged and left out."
@@ -40,6 +42,7 @@ def render(status: Status, history: History) -> str:
         _figures(status, timeline),
         _goodput(status.goodput),
         _charts(timeline),
+        _media(*read_samples(storage, history)),
         _interruptions(timeline.interruptions),
         _events(timeline.events),
         _checkpoints(timeline.events),
@@ -124,6 +127,21 @@ def _charts(timeline: Timeline) -> _Html:
     )
 
 
+def _media(logged: Sequence[tuple[str, Sequence[Sample]]], names: int) -> _Html | str:
+    def figure(name: str, sample: Sample) -> _Html:
+        caption = " · ".join(filter(None, (f"step {sample.step:,}", sample.note)))
+        content = [_tag("pre", text) for text in sample.texts]
+        content += [_tag("img", src=sample.image, alt=name)] if sample.image else []
+        return _tag("figure", _tag("figcaption", caption, css="quiet"), *content)
+
+    rows = [
+        _tag("div", _tag("h3", name), _tag("div", *(figure(name, sample) for sample in samples), css="samples"))
+        for name, samples in logged
+    ]
+    note = "the latest of each name" + (f", for {len(rows)} of {names:,} names" if len(rows) < names else "")
+    return _section("Text and images", note, *rows) if rows else ""
+
+
 def _interruptions(interruptions: Sequence[Interruption]) -> _Html | str:
     rows = []
     for number, one in enumerate(interruptions, 1):
@@ -194,7 +212,7 @@ def _tag(name: str, *content: str, **attributes: str) -> _Html:
     """Return an HTML element. `css` stands for the attribute `class`."""
     pairs = "".join(f' {"class" if key == "css" else key}="{html.escape(value)}"' for key, value in attributes.items())
     inside = "".join(part if isinstance(part, _Html) else html.escape(part) for part in content)
-    return _Html(f"<{name}{pairs}>{inside}</{name}>")
+    return _Html(f"<{name}{pairs}>" + ("" if name == "img" else f"{inside}</{name}>"))
 
 
 def _moment(time: float) -> str:
