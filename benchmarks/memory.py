@@ -19,9 +19,9 @@ from elastic_fsdp import Config, Recipe
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.distributed.dtensor import local
 from elastic_fsdp.storage import Storage
-from elastic_fsdp.training.engine import Engine
 from tests.support.checkpoints import save
 from tests.support.ranks import run_ranks
+from tests.support.stepper import Stepper
 
 MIB = 2**20
 WIDTH = 2048
@@ -66,7 +66,7 @@ def measure(blocks, weights=None, resume=None, save_to=None):
         loss=lambda net, batch: net(batch).mean(),
     )
     world = dist.get_world_size()
-    engine = Engine(
+    engine = Stepper(
         recipe,
         Config(run="unused", steps=1, workers=world, loaders=0),
         "cpu",
@@ -83,7 +83,7 @@ def measure(blocks, weights=None, resume=None, save_to=None):
         assert low == high == number if weights or resume else low < 0 < high, "wrong values were loaded"
     if save_to:
         # One optimizer step makes the state. A forward pass would only add to the machine's memory.
-        (optimizer,) = engine._optimizers.optimizers
+        (optimizer,) = engine.optimizers.optimizers
         for parameter in engine.model.parameters():
             parameter.grad = torch.ones_like(parameter)
             optimizer.step()

@@ -23,9 +23,9 @@ from elastic_fsdp.cluster.in_process.process import borrowed_process, group_of_o
 from elastic_fsdp.cluster.messages import Retain, SnapshotId
 from elastic_fsdp.cluster.slot.snapshots import SnapshotStore
 from elastic_fsdp.training.control import Control, Permit
-from elastic_fsdp.training.engine import Engine
 from elastic_fsdp.training.saver import Saver
 from tests.support import workload
+from tests.support.stepper import Stepper
 
 # A snapshot pays for each tensor, so its 2 GiB come in four times as many as those of the pauses.
 MODELS = trial.MODELS | {"2GiB": {"width": 2048, "layers": 43}}
@@ -48,7 +48,7 @@ class Keeper:
 
 def measure(model, rounds, run):
     config = Config(run=run, steps=10**6, loaders=0, global_batch=1, micro_batch=1)
-    engine = Engine(workload.recipe(**MODELS[model]), config, "cpu", notify=print)
+    engine = Stepper(workload.recipe(**MODELS[model]), config, "cpu", notify=print)
     engine.initialize()
     reports = queue.SimpleQueue()
     control, blocked, copies, arrays = Control(reports.put), [], [], None

@@ -138,6 +138,11 @@ class Config(BaseModel):
         return tuple(n for n in sizes if n % self.worker_multiple == 0 and n % (self.shard_size or 1) == 0)
 
     @property
+    def needs_evaluation(self) -> str | None:
+        """The name of a setting that has no effect without one."""
+        return next((name for name in ("eval_every", "keep_best") if getattr(self, name) is not None), None)
+
+    @property
     def checkpoint_seconds(self) -> float | None:
         """The time between checkpoints, or None where they go by steps."""
         every = self.checkpoint_every

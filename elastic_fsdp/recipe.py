@@ -59,3 +59,6 @@ class Recipe:
                     f"Recipe.{field.name} must be a function, but is a {type(value).__name__}. Every worker "
                     f"builds its own objects, so pass the code that makes it: {field.name}=lambda ...: ..."
                 )
+
+
+Program = Recipe | Callable[[Any], object]  # A recipe, or a training function, which takes a `Job`.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import signal
 import socket
@@ -29,12 +30,13 @@ from elastic_fsdp.observe.event_writer import EventWriter
 from elastic_fsdp.observe.events import Event, EventBus, guarded
 from elastic_fsdp.observe.progress import ProgressDisplay
 from elastic_fsdp.observe.tensorboard import TensorBoardWriter
-from elastic_fsdp.recipe import Recipe
+from elastic_fsdp.recipe import Program, Recipe
 from elastic_fsdp.storage import redact
 from elastic_fsdp.text import printable
 
 if TYPE_CHECKING:
     from elastic_fsdp.cluster.on_ray import OnRay
+    from elastic_fsdp.training.job import Job
 
 _CLOSING_TIMEOUT = 60.0
 
@@ -49,14 +51,26 @@ class Result:
 
 
 class ElasticTrainer:
-    """Trains `recipe` as `config` says. `on_event` is called on the driver with each event, and should be quick."""
+    """Trains a `Recipe`, or a function that takes a `Job`, as `config` says.
 
-    def __init__(self, recipe: Recipe, config: Config, *, on_event: Callable[[Event], None] | None = None) -> None:
-        for name, value, kind in (("first", recipe, Recipe), ("second", config, Config)):
-            if not isinstance(value, kind):
-                raise ConfigError(
-                    f"ElasticTrainer's {name} argument must be a {kind.__name__}, but is a {type(value).__name__}"
-                )
+    `on_event` is called on the driver with each event, and should be quick.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe | Callable[[Job], object],
+        config: Config,
+        *,
+        on_event: Callable[[Event], None] | None = None,
+    ) -> None:
+        if not (isinstance(recipe, Recipe) or _takes_a_job(recipe)):
+            raise ConfigError(
+                "ElasticTrainer's first argument must be a Recipe, or a function that takes only a job, but is a "
+                f"{type(recipe).__name__}. Call a function that returns a Recipe, and give a training function its "
+                "other arguments with functools.partial"
+            )
+        if not isinstance(config, Config):
+            raise ConfigError(f"ElasticTrainer's second argument must be a Config, but is a {type(config).__name__}")
         self.recipe = recipe
         self.config = config
         self._on_event = on_event
@@ -85,6 +99,8 @@ class ElasticTrainer:
         It needs no Ray, and neither reads nor writes the run. Settings that `fit` would refuse raise here too.
         """
         refuse_bad_settings(self.recipe, self.config)
+        if not isinstance(self.recipe, Recipe):
+            raise ConfigError("check takes a Recipe")
         return check(self.recipe, self.config)
 
     def stop(self) -> None:
@@ -183,12 +199,23 @@ class ElasticTrainer:
             curves.close(min(timeout, 10.0))
 
 
+def _takes_a_job(function: object) -> bool:
+    if not callable(function) or hasattr(function, "state_dict"):  # A module is callable too.
+        return False
+    try:
+        signature = inspect.signature(function)
+        [name] = signature.bind(None).arguments
+    except (TypeError, ValueError):
+        return False
+    return signature.parameters[name].default is inspect.Parameter.empty
+
+
 def _warn_of_damage(damaged: list[tuple[Commit, str]], bus: EventBus) -> None:
     for commit, reason in damaged:
         bus.warn(f"the checkpoint of step {commit.step} is damaged, and is kept for inspection: {reason}")
 
 
-def _on_ray(recipe: Recipe, config: Config) -> OnRay:
+def _on_ray(recipe: Program, config: Config) -> OnRay:
     # Imported only now: Ray takes seconds to load, and in_process and check work where it is not installed.
     try:
         from elastic_fsdp.cluster.on_ray import OnRay

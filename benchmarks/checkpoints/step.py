@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from benchmarks.checkpoints.measuring import gathered, launch, table
 from elastic_fsdp.config import Config
 from elastic_fsdp.recipe import Recipe
-from elastic_fsdp.training.engine import Engine
+from tests.support.stepper import Stepper
 
 HAND = "hand-written FSDP2"
 GLOBAL_BATCH, MICRO_BATCH, LENGTH, WIDTH, LAYERS = 16, 4, 128, 256, 4
@@ -79,7 +79,7 @@ def _engine(scratch, exact):
     recipe = Recipe(model=Transformer, optimizer=_optimizer, data=_data, loss=_loss)
     batches = {"global_batch": GLOBAL_BATCH, "micro_batch": MICRO_BATCH}
     config = Config(run=f"{scratch}/unused", steps=10**6, max_grad_norm=1.0, exact=exact, **batches)
-    engine = Engine(recipe, config, "cpu", notify=print)
+    engine = Stepper(recipe, config, "cpu", notify=print)
     engine.initialize()
     return engine
 

@@ -17,9 +17,9 @@ from elastic_fsdp.data.loader import Loader
 from elastic_fsdp.data.terms import Terms
 from elastic_fsdp.recipes import gpt
 from elastic_fsdp.storage import Storage
-from elastic_fsdp.training.engine import Engine
 from tests.support.corpora import ids_of, write_parquet, write_tokens
 from tests.support.ranks import run_ranks
+from tests.support.stepper import Stepper
 
 WORKERS = 4
 SEQ_LEN = 2048
@@ -123,7 +123,7 @@ def _train(recipe, config, steps):
         return model.loss(module, {name: batch[name] % 256 for name in ("input_ids", "targets")})
 
     with closing(
-        Engine(replace(recipe, model=model.model, collate=None, loss=loss), config, "cpu", notify=print)
+        Stepper(replace(recipe, model=model.model, collate=None, loss=loss), config, "cpu", notify=print)
     ) as engine:
         engine.initialize()
         first = engine.train_step(tuple, lambda: None).data_wait

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from elastic_fsdp.config import Config
 from elastic_fsdp.recipes import hf_model, language
-from elastic_fsdp.training.engine import Engine
+from tests.support.stepper import Stepper
 
 ROUNDS = 2  # Micro-batches in a step, for each rank.
 
@@ -74,8 +74,7 @@ def engine_for(llama, device, shard_size=None):
         shard_size=shard_size,
         loaders=0,
     )
-    engine = Engine(recipe, config, "cuda", notify=lambda _: None)
-    engine.activate(device)
+    engine = Stepper(recipe, config, device, notify=lambda _: None)
     engine.initialize()
     return engine
 

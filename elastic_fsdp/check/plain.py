@@ -52,7 +52,7 @@ class PlainLoop:
         _materialize(model, device)
         if self.borrowed:
             self._load(start)
-        self._bf16 = Bf16(model, find_blocks(model, recipe)) if config.precision == "bf16" else None
+        self._bf16 = Bf16(model, find_blocks(model, recipe.blocks)) if config.precision == "bf16" else None
 
         seed_all(config.seed, 0, 0, "optimizer")
         built = recipe.optimizer(model)

@@ -1,6 +1,6 @@
 """One rank of the real engine, which records each step."""
 
-from contextlib import closing
+from collections.abc import Generator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -19,6 +19,9 @@ from elastic_fsdp.distributed.collectives import all_gather_object
 from elastic_fsdp.distributed.fqn import parameters
 from elastic_fsdp.storage import Storage
 from elastic_fsdp.training.engine import Engine
+from elastic_fsdp.training.host import Host
+from elastic_fsdp.training.program import run_program
+from elastic_fsdp.training.step import Step
 
 
 @dataclass(frozen=True)
@@ -48,18 +51,11 @@ def _train(line: Line, plan: Plan, leg: Leg) -> Trace:
     )
     recorder = Recorder(trace.directory, rank)
     recipe = plan.load_recipe()
-    extras: dict[str, Any] = {}
     batches: set[int] = set()
 
     def loss(model: Any, batch: Any) -> Any:
         batches.add(digest(batch))
         return recipe.loss(model, batch)
-
-    def build_extras(model: Any) -> Any:
-        built = recipe.extras(model) if recipe.extras else {}
-        if hasattr(built, "items"):  # The engine refuses anything else.
-            extras.update(built)
-        return built
 
     def record_gradients() -> None:
         if engine.step < leg.gradients_until:
@@ -72,25 +68,26 @@ def _train(line: Line, plan: Plan, leg: Leg) -> Trace:
         inductor.fallback_random = True  # Compiled dropout then draws the plain loop's masks.
     # A rank that enters a collective alone then waits in the user's line, instead of meeting the next step's.
     meet = partial(dist.barrier, dist.new_group(backend="gloo"))
-    observed = replace(recipe, loss=loss, extras=build_extras if recipe.extras else None)
-    engine = Engine(observed, config, plan.device_type, local_rank=rank, local_world=leg.world, notify=line.notify)
-    with closing(engine):
-        engine.activate(torch.device("cpu") if plan.device_type == "cpu" else torch.device("cuda", rank))
+
+    def steps(engine: Engine) -> Generator[Step, None, None]:
         storage = Storage(str(plan.directory / "checkpoint"))
         if leg.resumes:
             engine.restore(Checkpoint.open(storage))
         else:
             engine.initialize()
         meet()
-        recorder.write(f"state-{engine.step}", live_tensors(engine.model, extras))
+        recorder.write(f"state-{engine.step}", live_tensors(engine.model, engine.extras))
         while engine.step < leg.until:
             step = engine.step + 1
             line.enter(f"step {step}")
             batches.clear()
-            trace.metrics[step] = dict(engine.train_step(list, record_gradients).metrics)
+            yield engine.begin_step(list, record_gradients)
+            done = engine.end_step()
+            assert done
+            trace.metrics[step] = dict(done.metrics)
             meet()
             trace.batches[step] = set(batches)
-            recorder.write(f"state-{step}", live_tensors(engine.model, extras))
+            recorder.write(f"state-{step}", live_tensors(engine.model, engine.extras))
             if plan.evaluates(step):
                 line.enter(f"the evaluation after step {step}")
                 trace.evaluations[step] = engine.evaluate()
@@ -99,6 +96,10 @@ def _train(line: Line, plan: Plan, leg: Leg) -> Trace:
                 line.enter("the save")
                 _save(engine, storage)
         trace.exact = engine.exact
+
+    device = torch.device("cpu") if plan.device_type == "cpu" else torch.device("cuda", rank)
+    engine = Engine(config, device, local_rank=rank, local_world=leg.world, notify=line.notify)
+    run_program(replace(recipe, loss=loss), engine, Host(steps, resumes=leg.resumes))
     return trace
 
 

@@ -1,5 +1,6 @@
 """What passes between the driver, the slots and the workers, beside the loop's own reports."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -85,6 +86,14 @@ class Proved:
 @dataclass(frozen=True)
 class Built:
     factory_seconds: float
+
+
+@dataclass(frozen=True)
+class Settled:
+    """What a training function's data is."""
+
+    terms: bytes = field(repr=False)  # Pickled, for the later generations.
+    described: Mapping[str, Any]  # For the manifests.
 
 
 @dataclass(frozen=True)
@@ -202,6 +211,7 @@ class Join:
     source: FromSnapshot | Commit | None
     restores_all: bool  # The source has every parameter, so the model need not be given values.
     skip: tuple[tuple[int, int], ...]  # Parts of the sample stream that rollbacks have left out.
+    terms: bytes | None = field(default=None, repr=False)  # For rank 0, those that a generation has `Settled`.
 
 
 @dataclass(frozen=True)

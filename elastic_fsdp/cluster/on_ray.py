@@ -31,7 +31,7 @@ from elastic_fsdp.distributed.torch_settings import changed_settings
 from elastic_fsdp.errors import RecipeError, TrainingFailed
 from elastic_fsdp.observe.event_writer import EventWriter
 from elastic_fsdp.observe.events import EventBus
-from elastic_fsdp.recipe import Recipe
+from elastic_fsdp.recipe import Program
 from elastic_fsdp.storage import portable_environment, redact
 from elastic_fsdp.storage.filesystems import describe_filesystem
 
@@ -39,7 +39,7 @@ from elastic_fsdp.storage.filesystems import describe_filesystem
 class OnRay:
     room: int | None = None  # The most workers that the job can ever have, where that is known.
 
-    def __init__(self, recipe: Recipe, config: Config) -> None:
+    def __init__(self, recipe: Program, config: Config) -> None:
         self._config = config
         try:  # Before the driver reads the data, which may leave a dataset with files open.
             self._job = pickle_code((recipe, config), cloudpickle.Pickler)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -14,7 +14,9 @@ from elastic_fsdp.data.stream.stream import Stream, as_stream
 from elastic_fsdp.data.terms import Terms, under
 from elastic_fsdp.distributed.seeding import seeded
 from elastic_fsdp.errors import DataError
-from elastic_fsdp.recipe import Recipe
+from elastic_fsdp.recipe import Program, Recipe
+
+P = TypeVar("P", bound=Program)
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,12 @@ class _Bound:
             return self.factory()
 
 
-def bind(recipe: Recipe, terms: Terms) -> Recipe:
-    """The recipe, with data that is built under a job's terms."""
+def bind(recipe: P, terms: Terms) -> P:
+    """The recipe, with data that is built under a job's terms. A function gets those from its generation."""
+    if not isinstance(recipe, Recipe):
+        return recipe
     eval_data = None if recipe.eval_data is None else _Bound(recipe.eval_data, terms)
-    return replace(recipe, data=_Bound(recipe.data, terms), eval_data=eval_data)
+    return cast(P, replace(recipe, data=_Bound(recipe.data, terms), eval_data=eval_data))
 
 
 def build_datasets(recipe: Recipe, seed: int) -> Datasets:
@@ -46,15 +50,18 @@ def build_datasets(recipe: Recipe, seed: int) -> Datasets:
 
 
 def build_training(factory: Callable[[], Any], seed: int) -> Any:
+    return checked_training(_call(factory, seed), "Recipe.data returned")
+
+
+def checked_training(data: Any, subject: str) -> Any:
     """Return a dataset with an index, a `Mixture` of those, or a `Stream`."""
-    data = _call(factory, seed)
     if isinstance(data, Mixture):
         for name, source in data.sources.items():
             _check(source, f"the Mixture's source {name!r} is", "mix streams inside one Stream, or index them")
     elif not isinstance(data, Stream):
         if stream := as_stream(data):
             return stream
-        _check(data, "Recipe.data returned", "return Stream(open_lane), which gives each lane its share of it")
+        _check(data, subject, "return Stream(open_lane), which gives each lane its share of it")
     return data
 
 
@@ -64,11 +71,18 @@ def build_evaluation(factory: Callable[[], Any] | None, seed: int) -> dict[str, 
     data = _call(factory, seed)
     sets = dict(data) if has_named_sets(data) else {ALONE: data}
     for name, dataset in sets.items():
-        found = f"Recipe.eval_data's set {name!r} is" if name else "Recipe.eval_data returned"
-        if has_named_sets(data) and not re.fullmatch("[^/:]+", name):
-            raise DataError(f"Recipe.eval_data has a set named {name!r}; give a name without / or :, for its metrics")
-        _check(dataset, found, "for a stream, make a list of its first samples")
+        if has_named_sets(data) and not name:
+            raise DataError("Recipe.eval_data has a set named ''; give it a name, for its metrics")
+        checked_evaluation(dataset, name, "Recipe.eval_data")
     return sets
+
+
+def checked_evaluation(dataset: Any, name: str, owner: str) -> Any:
+    if not isinstance(name, str) or not re.fullmatch("[^/:]*", name):
+        raise DataError(f"{owner} has a set named {name!r}; give a name without / or :, for its metrics")
+    found = f"{owner}'s set {name!r} is" if name else f"{owner} has"
+    _check(dataset, found, "for a stream, make a list of its first samples")
+    return dataset
 
 
 def has_named_sets(data: Any) -> bool:
@@ -86,7 +100,7 @@ def _check(dataset: Any, subject: str, advice: str) -> None:
     kind = type(dataset)
     found = f"{subject} a {kind.__name__}"
     if isinstance(dataset, DataLoader):
-        raise DataError(f"{found}; return its dataset instead, and pass its collate_fn as Recipe.collate")
+        raise DataError(f"{found}; give its dataset instead, and its collate_fn as collate")
     if isinstance(dataset, str | bytes | os.PathLike):
         raise DataError(f"{found}; return the samples, for example ParquetDataset(path)")
     if isinstance(dataset, Mixture):

@@ -1,17 +1,45 @@
-"""Tells the user what a resume does about data that has changed."""
+"""Describes a job's data, and tells the user what a resume does about data that has changed."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from elastic_fsdp.config import Config
 from elastic_fsdp.data import inventory
-from elastic_fsdp.data.fingerprint import Print, by_source, differences, known_sources, match_sources, still_holds
+from elastic_fsdp.data.fingerprint import (
+    Print,
+    by_source,
+    describe,
+    differences,
+    known_sources,
+    match_sources,
+    still_holds,
+)
 from elastic_fsdp.data.groups import groups_of
+from elastic_fsdp.data.loader import refuse_other_lanes
 from elastic_fsdp.data.mixture import sources_of
 from elastic_fsdp.data.order.carry_over import old_samples
 from elastic_fsdp.data.order.line import Ranges, Span
+from elastic_fsdp.data.stream.checks import vet
+from elastic_fsdp.data.stream.stream import Stream
+from elastic_fsdp.data.terms import Terms
 from elastic_fsdp.text import count, listing
 
 _UNSAFE = "goes on from the same place in other data, so this epoch may repeat or skip samples"
+
+
+def settle(data: Any, config: Config, terms: Terms) -> Print:
+    """Try the training data, and make its fingerprint part of the `terms`."""
+    if isinstance(data, Stream):
+        vet(data, config.micro_batches, config.seed)
+    terms.fingerprint = describe(data, config, terms.edition) | {"kept": terms.kept}
+    return terms.fingerprint
+
+
+def changes(saved: Print, current: Print, data: Any, config: Config) -> list[str]:
+    """What a resume needs leave for. What none can make up for is refused."""
+    if isinstance(data, Stream):
+        refuse_other_lanes(saved.get("lanes"), config)
+    return [*differences(saved, current), *changed_files(saved, current, data)]
 
 
 def changed_files(saved: Print, current: Print, data: Any) -> Iterator[str]:
@@ -49,6 +77,11 @@ def consequences(saved: Print, current: Print, data: Any) -> Iterator[str]:
         else:
             where = "those of the old files" if files else f"the first {was['length']:,}"
             yield f"{subject} {_UNSAFE}: the old samples are no longer {where}"
+    if current.get("set_epoch") and any("set_epoch" not in each for each in by_source(saved).values()):
+        yield (
+            "the release that saved this run never called the dataset's set_epoch. This one does, so samples that "
+            "depend on the epoch differ from now on"
+        )
 
 
 def _sources(saved: Print, current: Print, data: Any) -> Iterator[tuple[str, Print, Print, Any]]:

@@ -65,7 +65,7 @@ class Loader:
         self.position = self._completed(Position())  # After the step that `next_step` last returned.
         self._stream: Iterator[Fetched] | None = None
         if not config.loaders:  # As early as a fork is made: a recipe's extra may change its dataset from now on.
-            self._verify()
+            self.verify()
 
     @property
     def lanes(self) -> list[int]:
@@ -138,6 +138,13 @@ class Loader:
                 figures[name or "data"] = {"samples": course.samples, "epochs": course.epochs, **tokens}
         return figures
 
+    def epoch_at(self, position: Position) -> int | None:
+        """The passes over the data that are complete there. A mixture's sources and a stream's lanes have their own."""
+        if self._streams or len(self._epochs) > 1:
+            return None
+        assert position.order
+        return int(Course.from_state(position.order["courses"][next(iter(self._epochs))], None).epochs)
+
     def close(self) -> None:
         if self._prefetcher:
             self._prefetcher.close()
@@ -195,14 +202,15 @@ class Loader:
     def _open_feed(self, process: int, step: int, position: Position) -> feeds.Feed:
         # Not in the worker before it forks: a dataset may open, on its first use, what each process needs its own of.
         if not process:
-            self._verify()
+            self.verify()
         share = self._share_at(position)
         if self._streams:
             yield from feeds.streamed(self._data, self._collate, share, process, step, position)
         else:
             yield from feeds.indexed(self._data, self._epochs, self._collate, share, process, step, position)
 
-    def _verify(self) -> None:
+    def verify(self) -> None:
+        """Refuse data that is not what the job began with."""
         if self._terms.fingerprint and not self._terms.verified:
             fingerprint.verify(self._data, self._epochs, self._config, self._terms.fingerprint)
             self._terms.verified = True

@@ -3,7 +3,7 @@
 import hashlib
 import random
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -21,14 +21,27 @@ def seed_all(seed: int, step: int, index: int, purpose: str) -> None:
 @contextmanager
 def seeded(seed: int, step: int, index: int, purpose: str) -> Iterator[None]:
     """Seed the host's global generators for the length of a block, then put them back as they were."""
-    torch_state, numpy_state, python_state = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    put_back = remember_generators(cuda=False)
     seed_host(seed, step, index, purpose)
     try:
         yield
     finally:
+        put_back()
+
+
+def remember_generators(*, cuda: bool) -> Callable[[], None]:
+    """Returns a function that puts the global generators back as they are now."""
+    torch_state, numpy_state, python_state = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    cuda_state = torch.cuda.get_rng_state() if cuda else None
+
+    def put_back() -> None:
         torch.set_rng_state(torch_state)
         np.random.set_state(numpy_state)
         random.setstate(python_state)
+        if cuda_state is not None:
+            torch.cuda.set_rng_state(cuda_state)
+
+    return put_back
 
 
 def seed_host(seed: int, step: int, index: int, purpose: str) -> int:

@@ -39,8 +39,12 @@ class Control:
         self._changed = threading.Condition()
 
     def enter(self, activity: Activity) -> None:
-        self.activity = (activity, time.monotonic())
+        self.note(activity)
         self.refresh()
+
+    def note(self, activity: Activity) -> None:
+        """`enter`, where the rank cannot take orders."""
+        self.activity = (activity, time.monotonic())
 
     def refresh(self) -> None:
         """Called where the rank can take orders."""
@@ -63,7 +67,7 @@ class Control:
         self.wake()
 
     def wait_until_ended(self) -> None:
-        self.activity = ("idle", time.monotonic())
+        self.note("idle")
         with self._changed:
             self._changed.wait_for(lambda: self.ended)
 

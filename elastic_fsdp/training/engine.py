@@ -1,21 +1,24 @@
-"""One rank's model, optimizers and data. All ranks call each method together."""
+"""One rank's models, optimizers and data. All ranks call each method together."""
 
-import functools
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import nn
 
 from elastic_fsdp.checkpoint.format import values
 from elastic_fsdp.checkpoint.format.manifest import dotted
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
-from elastic_fsdp.checkpoint.state import Key, finish_model, model_state
+from elastic_fsdp.checkpoint.state import Key, model_state
 from elastic_fsdp.config import Config
-from elastic_fsdp.data.build import Datasets, build_datasets
+from elastic_fsdp.data.feeds import Collate
 from elastic_fsdp.data.loader import Loader
 from elastic_fsdp.data.order.position import Position
+from elastic_fsdp.data.terms import Terms
+from elastic_fsdp.distributed.collectives import all_gather_object
 from elastic_fsdp.distributed.mesh import (
     connect,
     data_parallel_group,
@@ -24,149 +27,204 @@ from elastic_fsdp.distributed.mesh import (
     global_rank,
 )
 from elastic_fsdp.errors import RecipeError
-from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.text import listing
 from elastic_fsdp.training import exact
-from elastic_fsdp.training.extras import build_extras, extras_state
+from elastic_fsdp.training.extras import extras_state
 from elastic_fsdp.training.gpu_memory import Footprint, check_fit, explaining_shortage
-from elastic_fsdp.training.model import meta_init
-from elastic_fsdp.training.model.factory import NeedsCuda, build_model, without_cuda
-from elastic_fsdp.training.model.sharding import PreparedModel, shard
-from elastic_fsdp.training.model.warm_start import describe_export, load_sources
+from elastic_fsdp.training.model.blocks import Blueprint
+from elastic_fsdp.training.model.sharding import PreparedModel, ShardedModel, shard
+from elastic_fsdp.training.model.warm_start import WarmStart, describe_export
 from elastic_fsdp.training.module_state import ModuleState
+from elastic_fsdp.training.optim.accumulation import Accumulation
 from elastic_fsdp.training.optim.container import Optimizers
+from elastic_fsdp.training.optim.factory import Construction
 from elastic_fsdp.training.optim.probe import Verdicts
+from elastic_fsdp.training.optim.schedule import Schedule
+from elastic_fsdp.training.passes.explain import explained
+from elastic_fsdp.training.reports import Evaluated
 from elastic_fsdp.training.restore import STATE_VERSION, restore
-from elastic_fsdp.training.step import StepResult, StepRunner
-
-
-@dataclass(frozen=True)
-class Supplies:
-    """What an engine gets from a process that outlives it, and would otherwise build itself."""
-
-    datasets: Datasets
-    build_model: Callable[..., PreparedModel]  # It takes `blank`: whether the parameters may come without values.
-    blank: bool  # Whether they may at first. It is the same on all ranks.
-    verdicts: Verdicts
+from elastic_fsdp.training.runner import StepRunner
+from elastic_fsdp.training.step import Step, StepParts, StepResult, Watch
 
 
 class Engine:
-    """The constructor does all that can be done before the GPU is free and the checkpoint is known."""
+    """It is built in this order: `add_model` for each model, `join_models`, `add_optimizers`, and `initialize` or
+    `restore`. `open_data` may come at any time before the last.
+    """
+
+    loader: Loader
+    sharded: ShardedModel
+    optimizers: Optimizers
+    runner: StepRunner
 
     def __init__(
         self,
-        recipe: Recipe,
         config: Config,
-        device_type: str,
+        device: torch.device,
         *,
         local_rank: int = 0,
         local_world: int = 1,
         notify: Callable[[str], None],
-        supplies: Supplies | None = None,
+        verdicts: Verdicts | None = None,
     ) -> None:
-        """With `supplies`, the model is left to `activate`."""
+        self.config = config
+        self.device = device
+        self.local_rank = local_rank
+        self.local_world = local_world
+        self.notify = notify
         self.step = 0  # Steps completed.
-        self._recipe = recipe
-        self._config = config
-        self._notify = notify
-        self._build_model = functools.partial(build_model, recipe, config, local_rank, local_world, notify)
-        self._supplies = supplies
-        self._extras: dict[str, Any] | None = None
-        self._prepared: PreparedModel | None = None
-        self._active = False
+        self.current: Step | None = None
+        self.stopping = False  # Whether the run is to end before `config.steps`.
+        self.models: dict[str, ShardedModel] = {}
+        self.warm_start = WarmStart(config, notify)
+        self.build_extras: Callable[[], dict[str, Any]] = dict  # It is called once the weights have their values.
+        self.extras: dict[str, Any] = {}
+        self.evaluation: Callable[[], object] | None = None  # What `eval_every` asks for.
+        self.watch = Watch()
+        self._verdicts = verdicts
+        self._filled = 0  # The number of models that have their initial values.
+        self._exports: dict[str, Any] = {}
+        self._has_extras = False
+        self._evaluations: dict[int, Evaluated] = {}  # By step, those that have not been taken.
         self._footprint: Footprint | None = None
-        # The loader forks, so it comes while the process is still small.
-        data = supplies.datasets if supplies else build_datasets(recipe, config.seed)
-        rank, world = data_parallel_rank(), data_parallel_size()
-        self.loader = Loader(data.train, recipe.collate, config, rank=rank, world=world, terms=data.terms)
-        self._eval_sets = data.evaluation
-        if supplies:
-            exact.choose_kernels(config, device_type)
-            return
-        try:
-            exact.choose_kernels(config, device_type)
-            if device_type == "cpu":
-                self.activate(torch.device("cpu"))
-            else:
-                with suppress(NeedsCuda), without_cuda():
-                    self._prepared = self._build_model()
-        except BaseException:
-            self.close()
-            raise
+        exact.choose_kernels(config, device.type)
+
+    @property
+    def model(self) -> nn.Module:
+        return self.sharded.model
 
     @property
     def has_eval(self) -> bool:
-        return self._recipe.eval_data is not None
+        return self.evaluation is not None
+
+    @property
+    def finished(self) -> bool:
+        return self.stopping or self.step >= self.config.steps
 
     @property
     def exact(self) -> bool:
         """Whether the weights are bit-identical at every world size. What a pass does can end that."""
-        return self._ordered and not self._modules.findings.obstacles
+        return self.runner.ordered and not self._modules.findings.obstacles
 
-    def activate(self, device: torch.device) -> None:
-        """Shard the model and build the optimizers. On the CPU, the constructor has done so."""
-        if self._active:
-            return
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
+    def open_data(self, data: Any, collate: Collate | None, terms: Terms) -> None:
+        """The loader forks, so it is cheapest while the process is still small."""
+        rank, world = data_parallel_rank(), data_parallel_size()
+        self.loader = Loader(data, collate, self.config, rank=rank, world=world, terms=terms)
+
+    def connect(self) -> None:
+        """Take the GPU, before any model does."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
             connect(data_parallel_group())
-        with explaining_shortage(None, self._config):
-            self._build(device, blank=bool(self._supplies and self._supplies.blank))
-            if self._supplies and self._supplies.blank and self._optimizers.read_weights:
-                # What the recipe has worked out from them must be the same as in any other generation.
-                del self.model, self._sharded, self._modules, self._optimizers
-                self._build(device, blank=False)
-        recipe, config, sharded = self._recipe, self._config, self._sharded
-        if device.type == "cuda":
-            self._footprint = Footprint.of(sharded, self._optimizers, config)
-            check_fit(self._footprint, config, device, self._notify)
-        self._ordered = exact.decide_exact(config, sharded, self._optimizers.inexact(), self._notify)
-        self._runner = StepRunner(sharded, self._modules, self._optimizers, recipe, config, ordered=self._ordered)
+
+    def add_model(self, name: str, prepared: PreparedModel, blueprint: Blueprint) -> None:
+        mesh = next((model.mesh for model in self.models.values()), None)
+        self._exports[name] = describe_export(prepared.model)  # Sharding may change a model's config.
+        self.models[name] = shard(prepared, blueprint, self.config, self.device, self.notify, mesh)
+
+    def fill_models(self) -> None:
+        """Give the models that have been added their initial values. Otherwise only `initialize` does."""
+        for name in list(self.models)[self._filled :]:
+            self.warm_start.fill(self.models[name], self._filled)
+            self.models[name] = replace(self.models[name], uninitialized=frozenset())
+            self._filled += 1
+
+    def forget_models(self) -> None:
+        self.models, self._filled = {}, 0
+        for name in ("sharded", "_modules", "optimizers", "runner", "_parts"):
+            vars(self).pop(name, None)
+
+    def join_models(self) -> None:
+        self.sharded = ShardedModel.join(self.models)
+        self._modules = ModuleState(self.sharded, self._checked_model_state(), self.config, self.notify)
+
+    def add_optimizers(
+        self,
+        optimizers: list[Any],
+        schedule_of: Callable[[Any], Schedule | None],
+        construction: Construction | None = None,
+        flops: Callable[[Any], float] | None = None,
+    ) -> None:
+        config, sharded, notify = self.config, self.sharded, self.notify
+        options: dict[str, Any] = {"exact": bool(config.exact), "known": self._verdicts, "construction": construction}
+        self.optimizers = Optimizers(optimizers, schedule_of, sharded, config.seed, notify, **options)
+        if self.device.type == "cuda":
+            self._footprint = Footprint.of(sharded, self.optimizers, config)
+            check_fit(self._footprint, config, self.device, notify)
+        ordered = exact.decide_exact(config, sharded, self.optimizers.inexact(), notify)
+        self.runner = StepRunner(sharded, self._modules, config, ordered, flops)
         with torch.no_grad():
             for parameter in {(p.shape, p.dtype): p for p in sharded.parameters.values()}.values():
                 # A restore's operations, so that DTensor has cached their sharding before training pauses for one.
                 torch.empty_like(parameter.copy_(parameter), dtype=parameter.dtype)
-        self._active = True
 
     def initialize(self) -> None:
         """Start a new run."""
-        state = model_state(self.model)
-        loaded = load_sources(self._sharded, state, self._optimizers, self._config, self._notify)
-        meta_init.initialize(self._sharded, [state[name] for name in loaded], self._recipe, self._config.seed)
-        if loaded:
-            finish_model(self.model, state)
-        self._optimizers.start(new_weights=bool(loaded or self._sharded.uninitialized))
+        filled_late = self._filled < len(self.models)
+        self.fill_models()
+        self.warm_start.finish(self.sharded, self.optimizers)
+        self.optimizers.start(new_weights=filled_late and self.warm_start.changed_weights)
         self.step = 0
         self.loader.seek(0, Position())
-        self._build_extras()
+        self._extras_once()
         for key, value in self.state().items():
             if not isinstance(value, torch.Tensor | values.Owned):
                 values.dump(dotted(key), value)  # What cannot be saved is refused now, not at the first save.
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Go on from a checkpoint. If it turns out to be damaged, another may be tried."""
-        parts = (self._sharded, self._modules, self._optimizers, self.loader, self._build_extras)
-        with explaining_shortage(None, self._config):
-            self.step, conditions = restore(checkpoint, self._recipe, self._config, *parts, self._notify)
+        parts = (self.sharded, self._modules, self.optimizers, self.loader, self._extras_once)
+        self.step, conditions = restore(checkpoint, self.config, *parts, self.notify)
         if self.exact:
-            exact.report_changes(conditions, exact.conditions(self._config, self._sharded.device), self._notify)
+            exact.report_changes(conditions, exact.conditions(self.config, self.device), self.notify)
 
-    def train_step(self, poll: Callable[[], Sequence[int]], before_update: Callable[[], None]) -> StepResult:
-        """Run one step. What `poll` returns comes back in the result's `votes`, summed over the ranks."""
-        with explaining_shortage(self._footprint, self._config):
-            result = self._runner.train(self.step, self.loader.next_step(), poll, before_update)
-            self.step += 1
-            self._runner.after_step(self._extras or {}, self.step)
+    def begin_step(self, poll: Callable[[], Sequence[int]], before_update: Callable[[], None]) -> Step:
+        """What `poll` returns comes back in the result's `votes`, summed over the ranks."""
+        if not hasattr(self, "_parts"):
+            accumulation = Accumulation(self.sharded.parameters)
+            self._parts = StepParts(self.runner, self.optimizers, self.loader, accumulation, self.watch)
+        self.current = Step(self._parts, self.step + 1, poll, before_update)
+        return self.current
+
+    def end_step(self) -> StepResult | None:
+        """None for a step at whose beginning the loop has stopped."""
+        assert self.current
+        result = self.current._result(may_be_empty=self.stopping)
+        self.optimizers.refuse_eval_mode()
+        self.drop_step()
+        self.step += result is not None
         return result
 
+    def drop_step(self) -> None:
+        if self.current:
+            self.current._close()
+        self.current = None
+
     def evaluate(self) -> dict[str, float]:
-        """The metrics of a named set are called SET/NAME."""
-        metrics: dict[str, float] = {}
-        with explaining_shortage(self._footprint, self._config), self._optimizers.evaluating():
-            for name, dataset in self._eval_sets.items():
-                found = self._runner.evaluate(self.loader.eval_batches(dataset))
-                metrics |= {f"{name}/{key}" if name else key: value for key, value in found.items()}
-        return metrics
+        """Run `evaluation`, and return what it has logged on rank 0, without the prefix `eval/`."""
+        assert self.evaluation
+        self.evaluation()
+        own = self._evaluations.get(self.step)
+        logged = all_gather_object(own.metrics if own and global_rank() == 0 else {})[0]
+        return {name.removeprefix("eval/"): value for name, value in logged.items()}
+
+    def note_evaluation(self, metrics: Mapping[str, float], began: float | None = None) -> None:
+        """Log metrics of the weights as they are now. Their evaluation `began` at this `time.perf_counter()`."""
+        step = self.step + bool(self.current and self.current._walks)
+        before = self._evaluations.get(step, Evaluated(step, {}, 0.0))
+        seconds = before.seconds + (0.0 if began is None else time.perf_counter() - began)
+        self._evaluations[step] = Evaluated(
+            step, before.metrics | {f"eval/{k}": v for k, v in metrics.items()}, seconds
+        )
+
+    @property
+    def seconds_evaluated(self) -> float:
+        """In the evaluations that have not been taken."""
+        return sum(each.seconds for each in self._evaluations.values())
+
+    def take_evaluations(self) -> list[Evaluated]:
+        taken, self._evaluations = list(self._evaluations.values()), {}
+        return taken
 
     def state(self) -> dict[Key, Any]:
         """Everything that a checkpoint holds, as live tensors. It is collective."""
@@ -175,55 +233,56 @@ class Engine:
         left_out = {id(buffer) for buffer in self.model.buffers() if type(buffer) is torch.Tensor and global_rank()}
         state: dict[Key, Any] = {("model", name): value for name, value in model.items() if id(value) not in left_out}
         state |= self._modules.state(model)
-        if self._sharded.device.type == "cuda":
+        if self.device.type == "cuda":
             # The next forward pass changes buffers while a side stream may still be copying the state.
             copies = {id(buffer): buffer.clone() for buffer in self._modules.buffers.live}
             state = {key: copies.get(id(value), value) for key, value in state.items()}
-        state |= self._optimizers.state(state) | extras_state(self._extras or {})
+        state |= self.optimizers.state(state) | extras_state(self.extras)
         state["step",] = self.step
-        conditions = exact.conditions(self._config, self._sharded.device)
+        conditions = exact.conditions(self.config, self.device)
         position = self.loader.position.to_state()
         state["engine",] = {"version": STATE_VERSION, "position": position, "conditions": conditions}
         state |= {("lanes", lane): values.Owned(list(place)) for lane, place in self.loader.own_lanes().items()}
-        if self._export:
-            state["export", "hf"] = self._export
+        if len(self.models) == 1 and (export := self._exports[next(iter(self.models))]):
+            state["export", "hf"] = export
         return state
 
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Add the cause and the way out to those errors of torch's that have a known one."""
+        with (
+            explaining_shortage(lambda: self._footprint if hasattr(self, "_parts") else None, self.config),
+            explained(),
+        ):
+            yield
+
     def close(self) -> None:
-        self.loader.close()
+        self.drop_step()
+        if hasattr(self, "loader"):
+            self.loader.close()
 
     def parts(self) -> dict[str, list[Any]]:
         """By kind, what has been built that the user's code could keep a reference to."""
-        parts: dict[str, list[Any]] = {"model": [], "extras": list((self._extras or {}).values())}
-        if sharded := getattr(self, "_sharded", None):
-            parts["model"] = [*sharded.root.modules(), *sharded.parameters.values()]
+        parts: dict[str, list[Any]] = {"model": [], "extras": list(self.extras.values())}
+        for sharded in self.models.values():
+            parts["model"] += [*sharded.roots[0].modules(), *sharded.parameters.values()]
             parts["device mesh"] = [sharded.mesh]
-        if optimizers := getattr(self, "_optimizers", None):
-            parts["optimizer"] = optimizers.optimizers
+        if hasattr(self, "optimizers"):
+            parts["optimizer"] = self.optimizers.optimizers
         return parts
-
-    def _build(self, device: torch.device, *, blank: bool) -> None:
-        recipe, config = self._recipe, self._config
-        prepared = self._supplies.build_model(blank=blank) if self._supplies else self._prepared or self._build_model()
-        self._prepared = None
-        self.model = prepared.model
-        self._export = describe_export(self.model)
-        self._sharded = sharded = shard(prepared, recipe, config, device, self._notify)
-        self._modules = ModuleState(sharded, self._checked_model_state(), recipe, config, self._notify)
-        known = self._supplies.verdicts if self._supplies else None
-        self._optimizers = Optimizers(recipe, sharded, config.seed, self._notify, exact=bool(config.exact), known=known)
 
     def _checked_model_state(self) -> dict[str, Any]:
         state = model_state(self.model)
         saved = {id(value) for value in state.values()}
-        trained = {name: p for name, p in self._sharded.parameters.items() if p.requires_grad}
+        trained = {name: p for name, p in self.sharded.parameters.items() if p.requires_grad}
         if lost := [name for name, p in trained.items() if id(p) not in saved and name not in state]:
             raise RecipeError(f"the model's state_dict() leaves out {listing(lost)}, so their training would be lost")
         return state
 
-    def _build_extras(self) -> dict[str, Any]:
-        if self._extras is None:
+    def _extras_once(self) -> dict[str, Any]:
+        if not self._has_extras:
             with self._modules.shards.running():
-                self._extras = build_extras(self._recipe.extras, self.model, self._config.seed)
+                self.extras = self.build_extras()
             self._modules.mark_built()
-        return self._extras
+            self._has_extras = True
+        return self.extras

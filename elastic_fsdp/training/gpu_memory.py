@@ -37,7 +37,7 @@ class Footprint:
             unit: _nbytes((getattr(*place) for place in places.values()), itemsize)
             for unit, places in sharded.units.items()
         }
-        outermost = units.pop(sharded.root) + units.pop(sharded.model, 0)
+        outermost = sum(units.pop(unit) for unit in sharded.outermost)
         return cls(
             weights=_nbytes(parameters),
             gradients=_nbytes(parameter for parameter in parameters if parameter.requires_grad),
@@ -77,13 +77,13 @@ def check_fit(footprint: Footprint, config: Config, device: torch.device, notify
 
 
 @contextmanager
-def explaining_shortage(footprint: Footprint | None, config: Config) -> Iterator[None]:
+def explaining_shortage(footprint: Callable[[], Footprint | None], config: Config) -> Iterator[None]:
     """Add to a GPU's lack of memory what held it, and which setting helps. With no footprint, all is state."""
     try:
         yield
     except torch.OutOfMemoryError as error:
         if torch.cuda.is_initialized():  # The traceback still holds the activations.
-            error.args = (f"{_explain(footprint, config)}\n{error}",)
+            error.args = (f"{_explain(footprint(), config)}\n{error}",)
         raise
 
 

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from elastic_fsdp.checkpoint.state import Key, Stored, layout_of
 from elastic_fsdp.config import Config
 from elastic_fsdp.distributed.collectives import all_gather_object
-from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.training.model import buffer_diff
 from elastic_fsdp.training.model.sharding import ShardedModel
 from elastic_fsdp.training.passes.attributes import Attributes
@@ -34,7 +33,6 @@ class ModuleState:
         self,
         sharded: ShardedModel,
         state: dict[str, Any],
-        recipe: Recipe,
         config: Config,
         notify: Callable[[str], None],
     ) -> None:
@@ -53,7 +51,7 @@ class ModuleState:
         self._config = config
         self._notify = notify
         self._layouts = {name: layout_of(value) for name, value in state.items()}
-        self._declared = buffer_diff.declare(sharded, self.buffers.non_persistent, recipe, config.seed)
+        self._declared = buffer_diff.declare(sharded, self.buffers.non_persistent, config.seed)
         self._sketches = self._declared  # What is saved. A resume leaves out those that do not apply.
 
     def mark_built(self) -> None:
@@ -63,10 +61,10 @@ class ModuleState:
 
     @contextmanager
     def running_extras(self) -> Iterator[None]:
-        """Run the extras' `after_step` or `load_state_dict`."""
+        """Run the extras' `after_step` or `load_state_dict`, or the code of a loop between its passes."""
         self.hooks.collect()
         hooks = self.hooks.count()
-        with self.attributes.extras(self.findings):
+        with self.attributes.extras(self.findings, [root.model for root in self._sharded.roots]):
             yield
         self.hooks.collect()
         self._extras_hooks += self.hooks.count() - hooks

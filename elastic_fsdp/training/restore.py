@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from elastic_fsdp.checkpoint.state import (
     model_state,
     read_model,
 )
-from elastic_fsdp.config import Config
+from elastic_fsdp.config import Change, Config
 from elastic_fsdp.data.loader import Loader
 from elastic_fsdp.data.order.position import LanePlace, Position
 from elastic_fsdp.distributed.collectives import raise_on_all_ranks
@@ -57,6 +57,21 @@ def check_resume(recipe: Recipe, config: Config, checkpoint: Checkpoint) -> list
     return differences(state, stored) or heads
 
 
+def refuse_or_allow(
+    found: Mapping[Change, list[str]], config: Config, step: int, notify: Callable[[str], None]
+) -> None:
+    if refused := [kind for kind, lines in found.items() if lines and kind not in config.allow_changes]:
+        lines = "".join(f"\n  {kind}: {line}" for kind in refused for line in found[kind])
+        raise ResumeMismatch(
+            f"cannot resume {config.run}, because this job differs from the one that saved step {step}:{lines}\n"
+            "Undo the change, start a new run in another location, or resume on purpose with "
+            f"--allow-changes {' '.join([*config.allow_changes, *refused])} (allow_changes in Config)."
+        )
+    for kind in ("seed", "data"):
+        for line in found.get(kind, ()):
+            notify(f"resuming with changed {kind}, as allowed: {line}")
+
+
 def _other_heads(model: Any, stored: Stored) -> list[str]:
     """Another number of attention heads changes a transformers model, but often none of its shapes."""
     if ("export", "hf") not in stored.entries or not hasattr(getattr(model, "config", None), "attribute_map"):
@@ -69,7 +84,6 @@ def _other_heads(model: Any, stored: Stored) -> list[str]:
 
 def restore(
     checkpoint: Checkpoint,
-    recipe: Recipe,
     config: Config,
     sharded: ShardedModel,
     modules: ModuleState,
@@ -116,7 +130,7 @@ def restore(
     if changes:
         notify(f"the model has changed, and only what fits was loaded: {changes}")
     non_persistent = modules.load_buffers(saved_modules)
-    meta_init.initialize(sharded, [*(state[name] for name in fitting), *non_persistent], recipe, config.seed)
+    meta_init.initialize(sharded, [*(state[name] for name in fitting), *non_persistent], config.seed)
     finish_model(sharded.model, state)
     optimizers.reset()
     extras = {name: extra for name, extra in build_extras().items() if hasattr(extra, "state_dict")}

@@ -1,294 +1,236 @@
-"""One training step, and one evaluation."""
+"""One training step, as a loop sees it."""
 
-import functools
 import math
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-import torch.distributed as dist
+from torch import Tensor
 
-from elastic_fsdp.config import Config
-from elastic_fsdp.data.loader import StepBatches
+from elastic_fsdp.data.loader import Loader, StepBatches
 from elastic_fsdp.data.shares import MicroBatch
-from elastic_fsdp.distributed.fqn import reshard
-from elastic_fsdp.distributed.mesh import data_parallel_rank, data_parallel_size, world_size
+from elastic_fsdp.distributed.mesh import data_parallel_size
 from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.errors import RecipeError
-from elastic_fsdp.recipe import Recipe
-from elastic_fsdp.text import listing
-from elastic_fsdp.training.batches import Uploader
-from elastic_fsdp.training.measure.flops import FlopMeter, peak_flops
-from elastic_fsdp.training.model.precision import losses_in_float32
-from elastic_fsdp.training.model.sharding import ShardedModel
-from elastic_fsdp.training.module_state import ModuleState
+from elastic_fsdp.training.optim.accumulation import Accumulation
 from elastic_fsdp.training.optim.container import Optimizers
-from elastic_fsdp.training.optim.gradients import NORM_BINS, GradientReducer, init_gradient_dtypes
-from elastic_fsdp.training.passes.collectives import Collective, watch_collectives
-from elastic_fsdp.training.passes.compiler import compiled_graphs
-from elastic_fsdp.training.passes.explain import explained
-from elastic_fsdp.training.passes.order_check import OrderCheck, Stop
-from elastic_fsdp.training.passes.parameters import Parameters
+from elastic_fsdp.training.optim.gradients import clip_factor, scale_gradients
+from elastic_fsdp.training.optim.state import OptimizerState
+from elastic_fsdp.training.passes.explain import user_line
 from elastic_fsdp.training.reports import GpuWork
-from elastic_fsdp.training.step_metrics import StepMetrics, loss_sums
+from elastic_fsdp.training.runner import StepRunner, Walked
 
-_UNEVEN_MEANS = (
-    "Recipe.loss returns a mean over a number of terms that varies between micro-batches, as a transformers model's "
-    ".loss does for padded batches. It is weighted by the samples, so the gradient is not that of the step's mean, and "
-    "depends on micro_batch. Return (loss * n, n), where n is the number of terms: for a causal language model, "
-    "n = (labels[:, 1:] != -100).sum()"
+_WALK_ALL = (
+    "A step's gradient is complete, and the workers are in step, only once `for batch in step` has run to its end"
 )
-_SUM_OVER_SHARDS = (
-    "sums over a sharded tensor before weights or gradients are changed, and that sum's rounding depends on the "
-    "shards. Sum over its .full_tensor(), or for clipping set max_grad_norm"
-)
-_NOT_COMPILED = (
-    "compile is set, but the compiler has given up on every block; TORCH_LOGS=graph_breaks shows why. With both exact "
-    "and activation_checkpointing it gives up more often"
-)
-_COMPILED = "the recipe's compiled code picks kernels by the shapes that a worker has seen, unless exact is set"
 
 
 @dataclass(frozen=True)
 class StepResult:
-    metrics: dict[str, float]  # loss, grad_norm (before clipping), lr (of the first group) and the recipe's own.
+    metrics: dict[str, float]  # loss, grad_norm (before clipping), lr (of the first group) and the user's own.
     samples: int
     weight: float
     data_wait: float  # Seconds that this rank waited for its micro-batches.
-    skipped: bool  # The loss or the gradient was not finite, so weights, buffers and optimizer state are unchanged.
+    skipped: bool  # A loss or a gradient was not finite, and from then on the step changed nothing.
     votes: tuple[int, ...]
     gpu: GpuWork | None
 
 
+class Watch:
+    """What looks after a loop's own code. A recipe's loop is ours, and needs nothing."""
+
+    writes = 0  # How often that code has changed a tensor in place.
+    walks_again = False  # Whether it may.
+
+    def paused(self, *, for_passes: bool = False) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
 @dataclass
-class StepRunner:
-    sharded: ShardedModel
-    modules: ModuleState
+class StepParts:
+    """What all steps of a generation share."""
+
+    runner: StepRunner
     optimizers: Optimizers
-    recipe: Recipe
-    config: Config
-    ordered: bool  # Whether gradients are summed in an order that no world size changes.
+    loader: Loader
+    accumulation: Accumulation
+    watch: Watch
+    updates: int = 0  # A checksum of the optimizers' steps so far.
 
-    def __post_init__(self) -> None:
-        self._buffers = self.modules.buffers
-        self._findings = self.modules.findings
-        self._order_check = OrderCheck(self.sharded, compiled=self.config.compile)
-        self._parameters = Parameters(self.sharded, self.config, self._order_check, self.modules.hooks, self._findings)
-        # The newer hook runs first, and the reducer's must see FSDP's own parameters.
-        self._reducer = GradientReducer(self.sharded, ordered=self.ordered)
-        self._metrics = StepMetrics(self.sharded.device)
-        self._upload = Uploader(self.sharded.device)
-        self._losses = losses_in_float32 if self.config.precision == "bf16" else nullcontext
-        self._first_pass = True
-        self._meter: FlopMeter | None = None
-        if self.sharded.device.type == "cuda":
-            stated = self.recipe.flops and functools.partial(self.recipe.flops, self.sharded.model)
-            self._meter = FlopMeter(stated, may_count=not self.ordered)
-            self._peak_flops = peak_flops(torch.cuda.get_device_name(self.sharded.device))
 
-    def train(
-        self, step: int, batches: StepBatches, poll: Callable[[], Sequence[int]], before_update: Callable[[], None]
-    ) -> StepResult:
-        """Train on `batches`, with `step` steps completed."""
-        reducer, parameters = self._reducer, self._parameters
-        self._begin()
-        reducer.clear()
-        graphs = compiled_graphs()
-        with (
-            self.modules.attributes.passes(batches.count, self._findings, lambda: parameters.has_writes),
-            watch_collectives(self._collective_in_training),
-            self._losses(),
-            explained(),
-        ):
-            data_wait = self._accumulate(step, batches)
-        reducer.finish()
-        if compiled_graphs() > graphs and self.ordered and not self.config.exact:
-            self._findings.add("compiled", _COMPILED, obstacle=True)
-        if self.config.compile and not compiled_graphs():
-            self._findings.add("not compiled", _NOT_COMPILED)
+class Step:
+    """One step's samples. `for batch in step` *walks* it: it gives this worker's micro-batches, on the device.
 
-        # One all-reduce carries all that the ranks must agree on.
-        on_device = torch.cat([reducer.squared_norm(self.sharded.device), self._buffers.device_flags()])
-        on_host = [poll(), reducer.used, self._buffers.host_flags(), [parameters.has_writes, self._findings.pending]]
-        own_flops = [self._meter.end_step(), self._peak_flops] if self._meter else []
-        totals = self._metrics.all_reduce(batches.count, [*on_host, own_flops], on_device)
-        votes, used, buffer_flags, (has_writes, has_findings), flops = totals.host
-        squares, buffers_changed = totals.device[:NORM_BINS], totals.device[NORM_BINS:]
-        norm = math.sqrt(math.fsum(squares)) / totals.weight if totals.weight > 0 else math.nan
-        metrics = {**totals.means, "grad_norm": norm, "lr": self.optimizers.learning_rate()}
-        skipped = not (math.isfinite(norm) and math.isfinite(metrics["loss"]) and math.isfinite(totals.weight))
-        if totals.uneven_means:
-            has_findings += self._findings.add("uneven means", _UNEVEN_MEANS)
-        if has_findings:
-            self._findings.share()
+    When a walk ends, the gradient of the mean loss over all workers' micro-batches has been added to the parameters.
+    A step may be walked again, and a walk inside `torch.no_grad()` trains nothing.
+    """
 
-        before_update()
-        seed_all(self.config.seed, step, 0, "update")
-        if not skipped:
-            limit = self.config.max_grad_norm
-            clip = 1.0 if limit is None else min(1.0, limit / (norm + 1e-6))  # As in torch's clip_grad_norm_.
-            reducer.drop_unused(used)
-            reducer.scale(clip / totals.weight)
-            self._buffers.finish_step(buffer_flags, buffers_changed, batches.count, self._findings)
-            if has_writes:
-                parameters.keep_writes()
-            self.optimizers.step(around_hook=self._on_shards)
-        reducer.clear()
-        self.optimizers.step_schedulers(skipped=skipped)
-        gpu = GpuWork(*(value if math.isfinite(value) else None for value in flops)) if flops else None
-        return StepResult(metrics, batches.samples, totals.weight, data_wait, skipped, tuple(map(int, votes)), gpu)
+    number: int
+    """It counts from 1."""
+    skipped: bool
+    """Whether a walk has had no finite loss or gradient. The optimizers then do nothing for the rest of the step."""
 
-    def after_step(self, extras: Mapping[str, Any], step: int) -> None:
-        """Tell the extras that have an `after_step`."""
-        told = {name: extra for name, extra in extras.items() if hasattr(extra, "after_step")}
-        if not told:
-            return
-        with (
-            self.modules.running_extras(),
-            self._parameters.whole_on_call(),
-            watch_collectives(self._collective_in_extra),
-            explained(),
-        ):
-            for name, extra in told.items():
-                with self._order_check.extra(name), self._on_shards():
-                    extra.after_step(step)
+    def __init__(
+        self, parts: StepParts, number: int, poll: Callable[[], Sequence[int]], before_update: Callable[[], None]
+    ) -> None:
+        self.number = number
+        self.skipped = False
+        self._parts = parts
+        self._config = parts.runner.config
+        self._poll = poll
+        self._before_update = before_update
+        self._position = parts.loader.position
+        self._batches: StepBatches | None = None
+        self._kept: list[MicroBatch] = []
+        self._walking: Generator[Any, None, None] | None = None
+        self._walks: list[Walked] = []
+        self._logged: dict[str, float] = {}
+        self._rate: float | None = None
+        self._reached: list[Tensor] = []  # The parameters that the last walk gave a gradient.
+        self._known_norm: tuple[float, object] | None = None  # Of those, and what it was true for.
+        parts.accumulation.begin_step()
+        seed_all(self._config.seed, number - 1, 0, "step")
 
-    def evaluate(self, batches: StepBatches) -> dict[str, float]:
-        root = self.sharded.root
-        modes = {module: module.training for module in root.modules()}
-        self._begin()
-        root.eval()
-        try:
-            with (
-                torch.no_grad(),
-                self.modules.attributes.evaluation(batches.count, self._findings),
-                watch_collectives(self._collective_in_evaluation),
-                self._losses(),
-                explained(),
-            ):
-                for micro in batches:
-                    with self._micro_batch(None, batches.count):
-                        self._forward(micro, 0, batches, "evaluation")
-        finally:
-            # Parents come first, so each module ends up as it was. `train` may do more than set the flag.
-            for module, training in modes.items():
-                if module.training != training:
-                    module.train(training)
-        reshard(root)
-        totals = self._metrics.all_reduce(batches.count, [[self._findings.pending]])
-        [[has_findings]] = totals.host
-        if has_findings:
-            self._findings.share()
-        return totals.means
+    @property
+    def epoch(self) -> int:
+        """The passes over the data that were complete before this step. A mixture or a stream has no such number."""
+        epoch = self._parts.loader.epoch_at(self._position)
+        if epoch is None:
+            raise RecipeError("step.epoch needs one dataset with a length; go by step.number")
+        return epoch
 
-    def _begin(self) -> None:
-        if self._first_pass:
-            init_gradient_dtypes(self.sharded)
-            self._first_pass = False
-        self._buffers.begin()
-        self._parameters.begin()
+    @property
+    def metrics(self) -> dict[str, float]:
+        """`loss`, `grad_norm` and the other metrics of the walks so far, which are the same on all workers.
 
-    def _accumulate(self, step: int, batches: StepBatches) -> float:
-        """Run each micro-batch forward and backward. Returns the seconds spent waiting for them."""
-        world = data_parallel_size()
-        waited = 0.0
-        waiting_since = time.perf_counter()
-        for number, micro in enumerate(batches):
-            waited += time.perf_counter() - waiting_since
-            self._reducer.filler = micro.index is None
-            self._reducer.contributors = min(world, batches.count - number * world)
-            metered = self._meter.micro_batch(micro) if self._meter else nullcontext()
-            with self._micro_batch(micro.index, batches.count), metered:
-                total = self._forward(micro, step, batches, "forward")
-                if not total.requires_grad:
-                    raise RecipeError(
-                        "the loss does not depend on any trainable parameter. Compute it from the model's output in "
-                        "every micro-batch, and give a micro-batch that should not count the weight 0"
-                    )
-                self._reducer.before_backward(last=(number + 1) * world >= batches.count)
-                total.backward()
-                del total
-                self._reducer.add_whole(self._parameters.copy_gradients())
-            waiting_since = time.perf_counter()
-        return waited
+        The losses of several walks are added up, and are also given as `loss/1`, `loss/2` and so on.
+        """
+        metrics = {name: value for walk in self._walks for name, value in walk.metrics.items()}
+        if len(trained := [walk.metrics for walk in self._walks if "loss" in walk.metrics]) > 1:
+            metrics["loss"] = sum(each["loss"] for each in trained)
+            metrics["grad_norm"] = math.hypot(*(each["grad_norm"] for each in trained))
+            metrics |= {f"loss/{number}": each["loss"] for number, each in enumerate(trained, 1)}
+        return metrics
 
-    @contextmanager
-    def _micro_batch(self, index: int | None, count: int) -> Iterator[None]:
-        """With no `index`, what the micro-batch does to buffers and parameters leaves no trace."""
-        self.modules.attributes.next_pass()
-        with self._buffers.micro_batch(index, count):
-            yield
-        self._parameters.end_pass(index, count)
+    def __iter__(self) -> Iterator[Any]:
+        self._refuse_in_walk("walks the step again")
+        self._walking = self._walk()  # Held here, so that one which is left early is closed in its turn.
+        return self._walking
 
-    def _forward(self, micro: MicroBatch, step: int, batches: StepBatches, purpose: str) -> torch.Tensor:
-        """The summed loss of one of the micro-batches of `batches`."""
-        batch = self._upload(micro.batch)
-        hooks = self._parameters.hooks
+    def backward(self, loss: Any) -> None:
+        """Run the micro-batch's backward pass. `loss` is its mean, `(sum, weight)` or `(sum, weight, {name: sum})`."""
+        self._parts.runner.backward(loss)
 
-        def run() -> torch.Tensor:
-            hooks.divisor = None if micro.index is None else 1.0
-            with self._parameters.forward():
-                result = self.recipe.loss(self.sharded.model, batch)
-                sums = loss_sums(result, micro.size)
-            if micro.index is not None:
-                self._metrics.add(micro.index, sums)
-                is_mean = isinstance(result, torch.Tensor)
-                hooks.divisor = batches.samples if is_mean else 1.0
-                hooks.report(self._findings, count=batches.count, loss_is_mean=is_mean)
-            return sums["loss"]
+    def clip_grad_norm(self, max_norm: float, parameters: Iterable[Tensor] | None = None) -> float:
+        """Clip as torch's `clip_grad_norm_` does, but alike at every world size. Returns the norm before.
 
-        # A filler repeats the last micro-batch, down to its random choices.
-        seed_all(self.config.seed, step, batches.count - 1 if micro.index is None else micro.index, purpose)
-        with self._order_check.forward(purpose):
-            return self.sharded.root(run)
+        By default it takes the parameters to which the last walk gave a gradient.
+        """
+        self._refuse_in_walk("clips")
+        if not self._walks:
+            raise RecipeError(f"{user_line()} clips before the step has been walked; do so after `for batch in step`")
+        given = [parameters] if isinstance(parameters, Tensor) else self._reached if parameters is None else parameters
+        chosen = {id(p): p for p in given if p.grad is not None}
+        if not chosen.keys() <= set(map(id, self._parts.runner.sharded.parameters.values())):
+            raise RecipeError("step.clip_grad_norm takes only parameters of the models that job.shard has sharded")
+        self._parts.accumulation.refuse_carried(chosen.values())
+        norm, known_for = self._known_norm or (0.0, None)
+        with self._parts.watch.paused():
+            if known_for != self._gradients_now(chosen.values()):
+                norm = self._parts.runner.gradient_norm(chosen.values())
+            if (factor := clip_factor(max_norm, norm)) < 1:
+                scale_gradients(chosen.values(), factor)
+                self._known_norm = None
+        return norm
 
-    def _on_shards(self) -> AbstractContextManager[None]:
-        """For the user's code that works on the sharded model."""
+    # The rest is for the engine.
 
-        def on_rounding(line: str) -> None:
-            if self.ordered:
-                self._findings.add(f"sum at {line}", f"{line} {_SUM_OVER_SHARDS}", obstacle=True)
+    def _walk(self) -> Generator[Any, None, None]:
+        parts, count = self._parts, len(self._walks)
+        with parts.watch.paused(for_passes=True):
+            parts.accumulation.set_aside()
+            walked = yield from parts.runner.walk(
+                self._micro_batches(),
+                self.number - 1,
+                f"forward {count}" if count else "forward",
+                lambda: [parts.updates, *self._poll()],
+                self._before_update,
+                skipped=self.skipped,
+            )
+            self._reached, alone = parts.accumulation.add_back()
+        if walked.sums[0] != parts.updates * data_parallel_size():
+            raise RecipeError(
+                "the workers have stepped different optimizers; call each step() on all of them or on none"
+            )
+        self._walks.append(walked)
+        self._walking = None
+        self.skipped = walked.skipped
+        norm = walked.metrics.get("grad_norm", 0.0)
+        norm *= clip_factor(self._config.max_grad_norm, norm)
+        self._known_norm = (norm, self._gradients_now(self._reached)) if alone and not walked.skipped else None
+        seed_all(self._config.seed, self.number - 1, count, "update")
 
-        return self.modules.shards.running(on_rounding)
+    def _micro_batches(self) -> StepBatches:
+        if self._batches:
+            return replace(self._batches, _batches=iter(self._kept))
+        self._batches = fresh = self._parts.loader.next_step()
 
-    def _collective_in_training(self, call: Collective) -> None:
-        if self._reach(call):
-            self._findings.add(
-                call.line,
-                f"{call.line} calls a collective ({call.name}) in a pass. It joins the micro-batches that happen to "
-                "run side by side, and the fillers of idle workers. Have the layer or the loss work on its own "
-                "micro-batch, as with BatchNorm for SyncBatchNorm; for more negatives, raise micro_batch",
-                obstacle=True,
+        def keeping() -> Iterator[MicroBatch]:
+            for micro in fresh:
+                self._kept.append(micro)
+                yield micro
+
+        return replace(fresh, _batches=keeping()) if self._parts.watch.walks_again else fresh
+
+    def _gradients_now(self, parameters: Iterable[Tensor]) -> object:
+        return self._parts.watch.writes, self._parts.updates, {id(p): id(p.grad) for p in parameters}
+
+    def _update(self, state: OptimizerState, *args: Any, **kwargs: Any) -> None:
+        """Step one optimizer."""
+        parts = self._parts
+        self._refuse_in_walk("steps an optimizer")
+        parts.accumulation.refuse_carried(p for group in state.optimizer.param_groups for p in group["params"])
+        if self._rate is None:
+            self._rate = parts.optimizers.learning_rate()
+        parts.updates = (parts.updates * 31 + parts.optimizers.states.index(state) + 1) % 2**31
+        if not self.skipped:
+            with parts.watch.paused():
+                if not self._walks:
+                    self._before_update()
+                parts.optimizers.step(state, parts.runner.on_shards, *args, **kwargs)
+
+    def _log(self, values: Mapping[str, float]) -> None:
+        self._logged |= values
+
+    def _refuse_in_walk(self, what: str) -> None:
+        if self._walking:
+            raise RecipeError(
+                f"{user_line()} {what} before all micro-batches of step {self.number} have been walked. {_WALK_ALL}: "
+                "do this after that loop, and do not leave it early"
             )
 
-    def _collective_in_evaluation(self, call: Collective) -> None:
-        if self._reach(call):
-            self._findings.add(
-                call.line,
-                f"{call.line} calls a collective ({call.name}) in an evaluation, whose result may therefore depend on "
-                "the number of workers. Return sums from Recipe.loss, which are added over all of them",
+    def _result(self, *, may_be_empty: bool) -> StepResult | None:
+        """None for a step that the loop has not begun."""
+        if self._walking or not (self._walks or may_be_empty):
+            raise RecipeError(f"step {self.number} ends, but its micro-batches were not all walked. {_WALK_ALL}")
+        if not self._batches:
+            return None
+        trained = [walk for walk in self._walks if "loss" in walk.metrics]
+        if not trained:
+            raise RecipeError(
+                f"step {self.number} ends without a call of step.backward; walk it outside torch.no_grad()"
             )
+        rate = self._parts.optimizers.learning_rate() if self._rate is None else self._rate
+        last = self._walks[-1]
+        flops = [walk.gpu.flops if walk.gpu else None for walk in trained]
+        gpu = last.gpu and replace(last.gpu, flops=None if None in flops else sum(filter(None, flops)))
+        metrics = {**self.metrics, "lr": rate, **self._logged}
+        waited = sum(walk.data_wait for walk in self._walks)
+        votes = tuple(map(int, last.sums[1:]))
+        return StepResult(metrics, self._batches.samples, trained[0].weight, waited, self.skipped, votes, gpu)
 
-    def _collective_in_extra(self, call: Collective) -> None:
-        if not self._reach(call) or not self._buffers.counters or call.name == "broadcast":
-            return
-        if call.name == "allreduce" and self._buffers.counter_at(call.arguments[0][0]):
-            # The extra takes each worker's buffer for a part of the sum, but it is the whole sum already.
-            if call.arguments[1].reduceOp == dist.ReduceOp.SUM and data_parallel_rank() > 0:
-                call.arguments[0][0].zero_()
-            return
-        self._findings.add_obstacle(
-            f"{call.line} calls a collective ({call.name}), but the buffers {listing(self._buffers.counters)} hold the "
-            "sum over all workers already. If it adds up a copy of those, leave it out"
-        )
-
-    def _reach(self, call: Collective) -> bool:
-        """Wait until all ranks are at this collective, if it needs all. True if it mixes their data."""
-        size = call.group.size() if call.group else self.sharded.mesh.size(-1)
-        if size == world_size():
-            what = "gathered or reduced a sharded tensor" if call.by_dtensor else f"called {call.name}"
-            self._order_check.reach(Stop(what, call.line))
-        return not call.by_dtensor and call.name != "barrier"
+    def _close(self) -> None:
+        if self._walking:
+            self._walking.close()
+        self._kept = []

@@ -25,6 +25,7 @@ from elastic_fsdp.training.batches import Uploader
 from elastic_fsdp.training.reports import GpuWork
 from tests.support.cuda_stub import DEVICE, counted, on_stub, started, step, variable
 from tests.support.engines import recipe, save
+from tests.support.stepper import Stepper
 from tests.support.token_files import random_documents, write_megatron
 
 
@@ -104,7 +105,7 @@ def test_a_batch_is_pinned_and_copied_beside_the_computing():
 def test_the_built_in_optimizer_is_fused_unless_the_run_is_exact():
     def fused(exact):
         with mock.patch("elastic_fsdp.training.optim.checks.check_rows"):  # It compares values.
-            return started(gpt(), exact=exact)._optimizers.optimizers[0].defaults["fused"]
+            return started(gpt(), exact=exact).optimizers.optimizers[0].defaults["fused"]
 
     assert [on_stub(fused, exact, world=2) for exact in (None, True)] == [True, None]
 
@@ -157,8 +158,7 @@ def test_a_spare_touches_no_device_and_a_worker_that_has_left_holds_no_memory(tm
             store, collectives = open_store("127.0.0.1"), nccl.Collectives()
             groups.join(Membership("127.0.0.1", store.port, 0, 1, 0, 1, 0), "cuda")
             torch.cuda.set_device(DEVICE)
-            engine = preparation.engine(restores_all=bool(source), local_rank=0, local_world=1, notify=print)
-            engine.activate(DEVICE)
+            engine = Stepper.prepared(preparation, DEVICE, restores_all=bool(source), local_rank=0, local_world=1)
             engine.restore(Checkpoint.open(Storage(str(source)))) if source else engine.initialize()
             step(engine)
             save(engine, tmp_path / str(engine.step - 1))

@@ -11,9 +11,9 @@ from elastic_fsdp import Config, ElasticTrainer, load_full
 from elastic_fsdp.cluster.worker import nccl
 from elastic_fsdp.cluster.worker.failure_report import describe_exception
 from elastic_fsdp.recipes import gpt, language
-from elastic_fsdp.training.engine import Engine
 from tests.support.engines import config, recipe
 from tests.support.ranks import run_ranks
+from tests.support.stepper import Stepper
 
 # They run on the CPU too, so that a failure on a GPU is the GPU's.
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -70,8 +70,7 @@ def report_of(loss):
         dist.destroy_process_group()
         nccl.configure(None)
         dist.init_process_group("cpu:gloo,cuda:nccl", store=dist.HashStore(), rank=0, world_size=1)
-        engine = Engine(replace(recipe(), loss=loss), config(), "cuda", notify=print)
-        engine.activate(torch.device("cuda", 0))
+        engine = Stepper(replace(recipe(), loss=loss), config(), "cuda:0", notify=print)
         engine.initialize()
         with pytest.raises(Exception) as raised:
             engine.train_step(lambda: (), lambda: None)

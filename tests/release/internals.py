@@ -7,9 +7,9 @@ from elastic_fsdp.cli import main
 from elastic_fsdp.cluster.driver.preflight import preflight
 from elastic_fsdp.data.build import bind
 from elastic_fsdp.storage import Storage
-from elastic_fsdp.training.engine import Engine
 from tests.release.recording import tensors_of
 from tests.support.ranks import run_ranks
+from tests.support.stepper import Stepper
 
 
 def tool(*arguments):
@@ -25,7 +25,7 @@ def resume_without_ray(recipe, config):
 
     def train():
         node = {"local_rank": dist.get_rank(), "local_world": dist.get_world_size()}
-        engine = Engine(recipe, config, "cpu", notify=print, **node)
+        engine = Stepper(recipe, config, "cpu", notify=print, **node)
         try:
             engine.restore(Checkpoint.open(Storage(config.run).child(directory), checksum))
             metrics = [engine.train_step(tuple, lambda: None).metrics for _ in range(engine.step, config.steps)]

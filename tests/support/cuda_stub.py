@@ -12,9 +12,9 @@ import torch.testing._internal.distributed.fake_pg
 
 from elastic_fsdp.cluster.worker import nccl
 from elastic_fsdp.config import Config
-from elastic_fsdp.training.engine import Engine
 from elastic_fsdp.training.step_metrics import StepMetrics
 from tests.support.ranks import run_ranks
+from tests.support.stepper import Stepper
 
 IS_LOADED = "cuda-stub" in os.environ.get("LD_PRELOAD", "")
 DEVICE = torch.device("cuda", 3)
@@ -84,8 +84,7 @@ def started(recipe, notify=print, **settings):
     """An engine that is ready for its first step."""
     world = dist.get_world_size()
     defaults = {"run": "unused", "steps": 100, "workers": world, "global_batch": world, "micro_batch": 1, "loaders": 0}
-    engine = Engine(recipe, Config(**defaults | settings), "cuda", notify=notify)
-    engine.activate(DEVICE)
+    engine = Stepper(recipe, Config(**defaults | settings), DEVICE, notify=notify)
     engine.initialize()
     return engine
 

@@ -24,6 +24,8 @@ from elastic_fsdp.errors import ElasticError
 from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.storage import Storage
 from elastic_fsdp.training.engine import Engine
+from elastic_fsdp.training.host import Host
+from elastic_fsdp.training.program import run_program
 from tests.support.plain import train_plain
 from tests.support.ranks import run_ranks
 
@@ -79,7 +81,7 @@ def config(**settings):
 class Leg:
     """One engine's life: start or resume, train up to step `until`, and save."""
 
-    recipe: Recipe
+    recipe: Recipe | Callable
     until: int
     settings: dict = field(default_factory=dict)
     after: Callable | None = None
@@ -99,6 +101,8 @@ class Outcome:
     exact: bool | None = None
     observed: list = field(default_factory=list)
     """What `after` returned on each rank."""
+    evaluations: dict = field(default_factory=dict)
+    """By step, what the loop itself has evaluated or logged."""
     directory: str = ""
 
     @property
@@ -161,17 +165,23 @@ def _run_on_rank(legs, latest, directory, device):
 def _run_leg(leg, source, directory, device, outcome):
     rank, world = dist.get_rank(), dist.get_world_size()
     settings = config(**{"workers": world, **leg.settings})
-    engine = Engine(leg.recipe, settings, device, local_rank=rank, local_world=world, notify=outcome.notices.append)
-    engine.activate(torch.device("cpu") if device == "cpu" else torch.device(device, rank))
-    engine.restore(Checkpoint.open(Storage(source))) if source else engine.initialize()
-    while engine.step < leg.until:
-        outcome.steps.append(engine.train_step(lambda: (1, rank), lambda: None))
-    outcome.exact = engine.exact
-    if leg.after:
-        outcome.observed.append(leg.after(engine))
-    save(engine, directory)
-    outcome.directory = str(directory)
-    engine.close()
+
+    def steps(engine):
+        engine.restore(Checkpoint.open(Storage(source))) if source else engine.initialize()
+        while engine.step < leg.until and not engine.stopping:
+            yield engine.begin_step(lambda: (1, rank), lambda: None)
+            outcome.steps.append(engine.end_step())
+        yield None
+        outcome.exact = engine.exact
+        outcome.evaluations = {report.step: report.metrics for report in engine.take_evaluations()}
+        if leg.after:
+            outcome.observed.append(leg.after(engine))
+        save(engine, directory)
+        outcome.directory = str(directory)
+
+    place = torch.device("cpu") if device == "cpu" else torch.device(device, rank)
+    engine = Engine(settings, place, local_rank=rank, local_world=world, notify=outcome.notices.append)
+    run_program(leg.recipe, engine, Host(steps, resumes=bool(source)))
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from elastic_fsdp.distributed.dtensor import gathered
 from elastic_fsdp.storage import Storage
 from tests.support.engines import save
 from tests.support.ranks import _CONTEXT
+from tests.support.stepper import Stepper
 
 HOST = "127.0.0.1"
 
@@ -38,11 +39,12 @@ class Served:
 
     def start(self, membership, source=None):
         self.groups.join(membership, "cpu")
-        self.engine = self.preparation.engine(
+        self.engine = Stepper.prepared(
+            self.preparation,
+            "cpu",
             restores_all=source is not None,
             local_rank=membership.rank,
             local_world=membership.world,
-            notify=lambda _: None,
         )
         self.engine.restore(Checkpoint.open(Storage(str(source)))) if source else self.engine.initialize()
 

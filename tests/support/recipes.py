@@ -4,8 +4,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from elastic_fsdp.training.engine import Engine
 from tests.support.ranks import run_ranks
+from tests.support.stepper import Stepper
 
 SENTENCES = [
     f"the {who} {does} the {what}"
@@ -62,9 +62,8 @@ def train_on_ranks(world, *runs):
 
 
 def _train(recipe, config):
-    engine = Engine(recipe, config, "cpu", local_rank=dist.get_rank(), local_world=dist.get_world_size(), notify=print)
+    engine = Stepper(recipe, config, "cpu", local_rank=dist.get_rank(), local_world=dist.get_world_size(), notify=print)
     try:
-        engine.activate(torch.device("cpu"))
         engine.initialize()
         before = engine.evaluate() if engine.has_eval else None
         losses = [engine.train_step(list, lambda: None).metrics["loss"] for _ in range(config.steps)]

@@ -106,11 +106,10 @@ def undisturbed(steps, recipe_arguments=None, **settings):
     from tests.support.ranks import run_ranks
 
     def train():
-        from elastic_fsdp.training.engine import Engine
+        from tests.support.stepper import Stepper
 
         config = Config(run="unused", steps=steps, loaders=0, **(SETTINGS | settings))
-        engine = Engine(recipe(**(recipe_arguments or {})), config, "cpu", notify=print)
-        engine.activate(torch.device("cpu"))
+        engine = Stepper(recipe(**(recipe_arguments or {})), config, "cpu", notify=print)
         engine.initialize()
         while engine.step < steps:
             engine.train_step(tuple, lambda: None)

@@ -13,10 +13,10 @@ from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.errors import CheckpointDamaged, CheckpointError, RecipeError, ResumeMismatch
 from elastic_fsdp.storage import Storage
 from elastic_fsdp.training.batches import Uploader
-from elastic_fsdp.training.engine import Engine
 from elastic_fsdp.training.restore import check_resume
 from tests.support.engines import Leg, Net, Outcome, assert_identical, config, mse, recipe, run_legs, save
 from tests.support.ranks import run_ranks
+from tests.support.stepper import Stepper
 
 
 class Counter:
@@ -46,7 +46,7 @@ BROKEN = {
     "stranger": (recipe(optimizer=lambda model: torch.optim.SGD(Net().parameters())), "not parameters of the model"),
     "plateau": (recipe(scheduler=torch.optim.lr_scheduler.ReduceLROnPlateau), "needs a metric"),
     "function for a scheduler": (recipe(scheduler=lambda optimizer: abs), "LambdaLR"),
-    "float loss": (recipe(loss=lambda model, batch: 1.0), "but returned a float"),
+    "float loss": (recipe(loss=lambda model, batch: 1.0), "but is a float"),
     "unreduced": (recipe(loss=lambda model, batch: model(batch["x"])), "a tensor of shape [2, 1]"),
     "detached": (recipe(loss=lambda model, batch: mse(model, batch).detach()), "does not depend on any trainable"),
     "reserved": (recipe(loss=lambda model, batch: (mse(model, batch), 1, {"lr": 1})), "a metric named 'lr'"),
@@ -100,7 +100,7 @@ class DamagedOnRankOne:
 
 
 def recover_and_roll_back(early, late, directory):
-    engine, calls = Engine(COUNTED, config(), "cpu", notify=print), []
+    engine, calls = Stepper(COUNTED, config(), "cpu", notify=print), []
     newest = Checkpoint.open(Storage(late))
     with pytest.raises(CheckpointDamaged) as damage:
         engine.restore(Checkpoint(DamagedOnRankOne(Storage(late)), newest.manifest))
@@ -117,22 +117,6 @@ def test_all_ranks_see_one_ranks_damage_and_can_restore_again_and_again(runs, tm
     first, second = run_ranks(2, recover_and_roll_back, early.directory, late.directory, tmp_path)
     assert first == second and first[1:] == (["poll", "update"] * 4, {"steps": [1, 2, 3, 4]})
     assert_identical(Outcome(directory=str(tmp_path)), late)
-
-
-def prepare_for_cuda():
-    calls = []
-
-    def model(place):
-        calls.append(place)
-        return Net().to(place)
-
-    early = Engine(recipe(model=lambda: model("cpu")), config(), "cuda", notify=print)
-    late = Engine(recipe(model=lambda: model("cuda")), config(), "cuda", notify=print)
-    return calls, early._prepared.shards["stem.weight"].shape, late._prepared, torch.cuda.is_initialized()
-
-
-def test_before_it_has_its_gpu_an_engine_keeps_only_its_rows_and_leaves_cuda_alone():
-    assert run_ranks(2, prepare_for_cuda) == [(["cpu", "cuda"], (rows, 5), None, False) for rows in (4, 3)]
 
 
 def test_the_driver_finds_differences_where_it_can_build_the_model(runs):

@@ -18,6 +18,8 @@ from elastic_fsdp.storage import Storage
 from elastic_fsdp.training import loop, save_policy
 from elastic_fsdp.training.control import Control, GenerationEnded, Permit
 from elastic_fsdp.training.engine import Engine
+from elastic_fsdp.training.host import Host
+from elastic_fsdp.training.program import run_program
 from elastic_fsdp.training.reports import Evaluated, Halted, Notice, Snapshotted
 from elastic_fsdp.training.saver import Saver
 from tests.support import workload
@@ -61,7 +63,7 @@ class PatientSaver(Saver):
         return super().vote()
 
 
-def train(run, script=lambda step, driver: None, slow=False, crowded=False, **settings):
+def train(run, script=lambda step, driver: None, slow=False, crowded=False, function=None, **settings):
     """Returns this rank's reports. `script` runs at the end of each step, after the rank has voted."""
     driver = Driver(run, slow, crowded)
 
@@ -75,11 +77,15 @@ def train(run, script=lambda step, driver: None, slow=False, crowded=False, **se
         extras=lambda model: {"script": Script()},
     )
     config = Config(run=run, loaders=0, **({"steps": 9} | workload.SETTINGS | settings))
-    engine = Engine(recipe, config, "cpu", notify=print)
-    engine.initialize()
-    saver = PatientSaver(engine, driver, driver.control, paced=False, on_cpu=True)
-    with closing(driver.store), closing(saver):
-        loop.train(engine, config, driver.control, saver, torch.device("cpu"))
+
+    def steps(engine):
+        engine.initialize()
+        with closing(PatientSaver(engine, driver, driver.control, paced=False, on_cpu=True)) as saver:
+            yield from loop.steps(engine, config, driver.control, saver)
+
+    with closing(driver.store):
+        engine = Engine(config, torch.device("cpu"), notify=print)
+        run_program(function or recipe, engine, Host(steps, control=driver.control))
     return driver.reports
 
 

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import save_file
 
 from elastic_fsdp.checkpoint.state_dict import get_model_state
-from elastic_fsdp.training.engine import Engine
 from tests.support.ranks import run_ranks
+from tests.support.stepper import Stepper
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 
@@ -22,7 +22,7 @@ def run_page(blocks, directory):
         exec(block, names)
         if names["recipe"] is not seen:
             seen = names["recipe"]
-            engine = Engine(seen, names["config"].model_copy(update={"loaders": 0}), "cpu", notify=print)
+            engine = Stepper(seen, names["config"].model_copy(update={"loaders": 0}), "cpu", notify=print)
             engine.initialize()
             before = get_model_state(engine.model, full=True)["head.weight"].clone()
             engine.train_step(tuple, tuple)

@@ -165,7 +165,7 @@ class Historian:
 
 
 def averaged(engine):
-    state = engine._extras["average"].state
+    state = engine.extras["average"].state
     return state | {"weights": {name: tensor.full_tensor() for name, tensor in state["weights"].items()}}
 
 

@@ -124,6 +124,9 @@ class Inbox:
             case messages.Built():
                 self.workers.factory_seconds = message.factory_seconds
                 self.reporter.ready(generation, self.now - generation.began)
+            case messages.Settled():
+                self.manager.terms = message.terms
+                self.recovery.describe_data(message.described)
             case messages.Restored():
                 generation.restored = True
                 generation.step = message.step

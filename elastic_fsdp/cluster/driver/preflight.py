@@ -15,27 +15,21 @@ from elastic_fsdp.cluster.console import notices_to
 from elastic_fsdp.cluster.driver.takeover import Sighting, sight
 from elastic_fsdp.config import Change, Config
 from elastic_fsdp.data.build import bind, build_datasets
-from elastic_fsdp.data.changes import changed_files, consequences
+from elastic_fsdp.data.changes import changes, consequences, settle
 from elastic_fsdp.data.fingerprint import (
-    by_source,
-    describe,
-    differences,
     edition_of,
     fingerprint,
     terms_after,
     with_dropped,
 )
-from elastic_fsdp.data.loader import refuse_other_lanes
-from elastic_fsdp.data.stream.checks import vet
-from elastic_fsdp.data.stream.stream import Stream
 from elastic_fsdp.data.terms import Terms
 from elastic_fsdp.errors import CheckpointDamaged, ConfigError, DataError, ElasticError, RecipeError, ResumeMismatch
-from elastic_fsdp.recipe import Recipe
+from elastic_fsdp.recipe import Program, Recipe
 from elastic_fsdp.storage import Storage
 from elastic_fsdp.text import listing
 from elastic_fsdp.tracebacks import user_traceback
 from elastic_fsdp.training.exact import check_settings
-from elastic_fsdp.training.restore import check_resume
+from elastic_fsdp.training.restore import check_resume, refuse_or_allow
 
 _SAMPLE_ORDER = ("seed", "shuffle")
 _START = {"init_from", "init_optimizer", "seed"}  # The settings that decide the state at step 0.
@@ -66,14 +60,14 @@ class Plan:
     data: Any  # The training data, as the driver has built it, for as long as the plan may be made again.
 
 
-def refuse_bad_settings(recipe: Recipe, config: Config) -> None:
+def refuse_bad_settings(recipe: Program, config: Config) -> None:
     check_settings(config)
-    for name in ("eval_every", "keep_best"):
-        if getattr(config, name) is not None and recipe.eval_data is None:
-            raise ConfigError(f"{name} is set, but the recipe has no eval_data; add it, or leave {name} out")
+    if isinstance(recipe, Recipe) and recipe.eval_data is None and (name := config.needs_evaluation):
+        raise ConfigError(f"{name} is set, but the recipe has no eval_data; add it, or leave {name} out")
 
 
-def preflight(recipe: Recipe, config: Config, notify: Callable[[str], None]) -> Plan:
+def preflight(recipe: Program, config: Config, notify: Callable[[str], None]) -> Plan:
+    """A training function is not called here, so its data and its models are checked by its first workers."""
     refuse_bad_settings(recipe, config)
     storage = Storage(config.run)
     storage.check()
@@ -82,16 +76,16 @@ def preflight(recipe: Recipe, config: Config, notify: Callable[[str], None]) -> 
     predecessor = sight(log)
 
     terms = terms_after(newest[1].manifest.info["data"] if newest[1] else None)
-    with running_users_code(config, notify):
-        datasets = build_datasets(bind(recipe, terms), config.seed)
-        if isinstance(datasets.train, Stream):
-            vet(datasets.train, config.micro_batches, config.seed)
-        terms.fingerprint = describe(datasets.train, config, terms.edition) | {"kept": terms.kept}
-        _check_evaluation(datasets.evaluation, config)
-    return _plan(recipe, config, log, newest, terms, datasets.train, predecessor, notify)
+    data = None
+    if isinstance(recipe, Recipe):
+        with running_users_code(config, notify):
+            datasets = build_datasets(bind(recipe, terms), config.seed)
+            settle(data := datasets.train, config, terms)
+            _check_evaluation(datasets.evaluation, config)
+    return _plan(recipe, config, log, newest, terms, data, predecessor, notify)
 
 
-def replan(plan: Plan, recipe: Recipe, config: Config, notify: Callable[[str], None]) -> Plan:
+def replan(plan: Plan, recipe: Program, config: Config, notify: Callable[[str], None]) -> Plan:
     """The plan for the checkpoints that its log holds by now. The data is not read again."""
     if plan.log.commits == plan.commits:
         return plan
@@ -99,7 +93,7 @@ def replan(plan: Plan, recipe: Recipe, config: Config, notify: Callable[[str], N
 
 
 def _plan(
-    recipe: Recipe,
+    recipe: Program,
     config: Config,
     log: RunLog,
     newest: _Newest,
@@ -109,30 +103,23 @@ def _plan(
     notify: Callable[[str], None],
 ) -> Plan:
     start, checkpoint, damaged = newest
-    assert terms.fingerprint
-    described = with_dropped(terms.fingerprint, checkpoint.manifest.info["data"] if checkpoint else None)
-    info: dict[str, Any] = {"config": config.model_dump(mode="json"), "data": described}
+    info: dict[str, Any] = {"config": config.model_dump(mode="json")}
+    if terms.fingerprint:
+        info["data"] = with_dropped(terms.fingerprint, checkpoint.manifest.info["data"] if checkpoint else None)
     with running_users_code(config, notify):
         if checkpoint is not None:
             saved = checkpoint.manifest.info
-            if edition_of(saved["data"]) != terms.edition:
-                raise ResumeMismatch(f"another release has begun {config.run} meanwhile; submit the job again")
-            if isinstance(data, Stream):
-                refuse_other_lanes(saved["data"].get("lanes"), config)
-            found = compare(saved, info)
-            found["data"] += changed_files(saved["data"], info["data"], data)
-            found["model"] = check_resume(recipe, config, checkpoint)
-            _refuse_or_allow(found, config, saved["step"], notify)
-            for line in consequences(saved["data"], info["data"], data):
+            found: dict[Change, list[str]] = {"seed": changed_order(saved["config"], info["config"])}
+            if isinstance(recipe, Recipe):
+                if edition_of(saved["data"]) != terms.edition:
+                    raise ResumeMismatch(f"another release has begun {config.run} meanwhile; submit the job again")
+                found["data"] = changes(saved["data"], info["data"], data, config)
+                found["model"] = check_resume(recipe, config, checkpoint)
+            refuse_or_allow(found, config, saved["step"], notify)
+            for line in consequences(saved["data"], info["data"], data) if "data" in info else ():
                 notify(line)
             for line in changed_settings(saved["config"], info["config"]):
                 notify(line)
-            never_called = any("set_epoch" not in each for each in by_source(saved["data"]).values())
-            if never_called and info["data"].get("set_epoch"):
-                notify(
-                    "the release that saved this run never called the dataset's set_epoch. This one does, so samples "
-                    "that depend on the epoch differ from now on"
-                )
         elif config.init_from is not None:
             check_source(config.init_from, trust=config.trust_pickles)
     own_start = config.model_dump(mode="json", include=_START)
@@ -153,12 +140,8 @@ def _check_evaluation(sets: Mapping[str, Any], config: Config) -> None:
         )
 
 
-def compare(saved: Mapping[str, Any], current: Mapping[str, Any]) -> dict[Change, list[str]]:
-    old, new = saved["config"], current["config"]
-    return {
-        "seed": [f"{name} was {old[name]}, and is {new[name]}" for name in _SAMPLE_ORDER if old[name] != new[name]],
-        "data": differences(saved["data"], current["data"]),
-    }
+def changed_order(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    return [f"{name} was {old[name]}, and is {new[name]}" for name in _SAMPLE_ORDER if old[name] != new[name]]
 
 
 def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
@@ -167,21 +150,6 @@ def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str
 
     names = [name for name in new if name in old and name not in _NOT_ANNOUNCED and old[name] != new[name]]
     return [f"{name} changes from {show(name, old[name])} to {show(name, new[name])}" for name in names]
-
-
-def _refuse_or_allow(
-    found: Mapping[Change, list[str]], config: Config, step: int, notify: Callable[[str], None]
-) -> None:
-    if refused := [kind for kind, lines in found.items() if lines and kind not in config.allow_changes]:
-        lines = "".join(f"\n  {kind}: {line}" for kind in refused for line in found[kind])
-        raise ResumeMismatch(
-            f"cannot resume {config.run}, because this job differs from the one that saved step {step}:{lines}\n"
-            "Undo the change, start a new run in another location, or resume on purpose with "
-            f"--allow-changes {' '.join([*config.allow_changes, *refused])} (allow_changes in Config)."
-        )
-    for kind in ("seed", "data"):
-        for line in found[kind]:
-            notify(f"resuming with changed {kind}, as allowed: {line}")
 
 
 def newest_readable(log: RunLog) -> _Newest:

@@ -10,12 +10,15 @@ from typing import NoReturn
 from torch import Tensor, nn
 
 from elastic_fsdp.errors import RecipeError
-from elastic_fsdp.recipe import Recipe
+from elastic_fsdp.recipe import Program, Recipe
 
 
 @contextmanager
-def copying_captured_modules(recipe: Recipe) -> Iterator[Recipe]:
+def copying_captured_modules(recipe: Program) -> Iterator[Program]:
     """Yield `recipe` with a model that shares no module with the caller, since sharding changes modules for good."""
+    if not isinstance(recipe, Recipe):  # `job.shard` must return the module that it is given.
+        yield recipe
+        return
 
     def build() -> nn.Module:
         older = {id(each): each for each in gc.get_objects() if issubclass(type(each), nn.Module)}

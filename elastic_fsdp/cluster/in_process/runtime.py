@@ -22,7 +22,7 @@ from elastic_fsdp.data.terms import Terms
 from elastic_fsdp.errors import ConfigError
 from elastic_fsdp.observe.event_writer import EventWriter
 from elastic_fsdp.observe.events import EventBus
-from elastic_fsdp.recipe import Recipe
+from elastic_fsdp.recipe import Program
 
 # None of these changes what is trained. A loader's process would hide a breakpoint in the dataset.
 _ONE_WORKER: dict[str, object] = {
@@ -40,7 +40,7 @@ _ONE_WORKER: dict[str, object] = {
 class InProcess:
     room = 1  # The most workers that the job can ever have.
 
-    def __init__(self, recipe: Recipe, config: Config) -> None:
+    def __init__(self, recipe: Program, config: Config) -> None:
         if dist.is_initialized():
             raise ConfigError(
                 "in_process forms its own process group, but this process already has one; start it without "

@@ -1,10 +1,11 @@
 """The one worker of an in-process job. It runs on the calling thread, and gives the driver its turns there."""
 
+import functools
 import gc
 import math
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -21,7 +22,8 @@ from elastic_fsdp.cluster.worker.failure_report import describe_exception
 from elastic_fsdp.cluster.worker.life import serve
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import TrainingFailed
-from elastic_fsdp.recipe import Recipe
+from elastic_fsdp.recipe import Program
+from elastic_fsdp.training import exact
 from elastic_fsdp.training.control import Control, GenerationEnded
 from elastic_fsdp.training.engine import Engine
 from elastic_fsdp.training.reports import Notice
@@ -44,7 +46,7 @@ class _TakingTurns(Control):
 
 
 class LocalWorker:
-    def __init__(self, recipe: Recipe, config: Config, device_type: str, slots: LocalSlots) -> None:
+    def __init__(self, recipe: Program, config: Config, device_type: str, slots: LocalSlots) -> None:
         self._recipe = recipe
         self._config = config
         self._device_type = device_type
@@ -93,15 +95,13 @@ class LocalWorker:
             tell(Notice(text))
 
         try:
-            with (
-                notices_to(notify),
-                closing(Engine(self._recipe, self._config, self._device_type, notify=notify)) as engine,
-            ):
+            with notices_to(notify):
+                exact.choose_kernels(self._config, self._device_type)  # Before CUDA starts.
                 on_gpu = self._device_type == "cuda"
                 device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-                engine.activate(device)
-                tell(messages.Built(0.0))
-                serve(engine, self._config, device, join, control, self, self._open_snapshot)
+                engine = Engine(self._config, device, notify=notify)
+                built = functools.partial(tell, messages.Built(0.0))
+                serve(self._recipe, engine, None, join, control, self, self._open_snapshot, built)
         except Exception as error:
             tell(self._report(error))
         control.wait_for(lambda: False)

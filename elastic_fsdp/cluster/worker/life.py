@@ -1,43 +1,57 @@
-"""The life of one rank in one generation: restore, train, and do as the driver says."""
+"""The life of one rank in one generation: build, restore, train, and do as the driver says."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import closing
-
-import torch
+from dataclasses import replace
 
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster import messages
-from elastic_fsdp.config import Config
+from elastic_fsdp.cluster.worker.data_terms import DataTerms
+from elastic_fsdp.recipe import Program, Recipe
 from elastic_fsdp.storage import Storage
+from elastic_fsdp.training import loop
 from elastic_fsdp.training.control import Control
 from elastic_fsdp.training.engine import Engine
-from elastic_fsdp.training.loop import train
+from elastic_fsdp.training.host import Host
+from elastic_fsdp.training.program import run_program
+from elastic_fsdp.training.recipe_loop import Supplies
 from elastic_fsdp.training.saver import Keeper, Saver
+from elastic_fsdp.training.step import Step
 
 
 def serve(
+    program: Program,
     engine: Engine,
-    config: Config,
-    device: torch.device,
+    supplies: Supplies | None,
     join: messages.Join,
     control: Control,
     keeper: Keeper,
     open_snapshot: Callable[[messages.FromSnapshot], Checkpoint],
+    on_built: Callable[[], None],
 ) -> None:
     """Return once the rank has halted."""
-    control.enter("restore")
-    engine.loader.left_out = join.skip
-    source = join.source
+    config, source = engine.config, join.source
+    saved = None
     if isinstance(source, Commit):
-        history = _restore(engine, Checkpoint.open(Storage(config.run).child(source.directory), source.checksum))
-    else:
-        history = _restore(engine, open_snapshot(source) if source else None)
-    if join.rank == 0:
-        control.send(messages.Restored(engine.step, history))
-    paced = config.snapshot_every is None
-    with closing(Saver(engine, keeper, control, paced=paced, on_cpu=device.type == "cpu")) as saver:
-        train(engine, config, control, saver, device)
+        saved = Checkpoint.open(Storage(config.run).child(source.directory), source.checksum)
+
+    def steps(engine: Engine) -> Generator[Step | None, None, None]:
+        on_built()
+        control.enter("restore")
+        engine.loader.left_out = join.skip
+        history = _restore(engine, open_snapshot(source) if isinstance(source, messages.FromSnapshot) else saved)
+        if join.rank == 0:
+            control.send(messages.Restored(engine.step, history))
+        paced = config.snapshot_every is None
+        with closing(Saver(engine, keeper, control, paced=paced, on_cpu=engine.device.type == "cpu")) as saver:
+            yield from loop.steps(engine, config, control, saver)
+
+    host = Host(steps, resumes=source is not None, control=control)
+    if not isinstance(program, Recipe):
+        data = DataTerms(join, saved, config, control)
+        host = replace(host, terms=data.terms, settle=data.settle)
+    run_program(program, engine, host, supplies)
 
 
 def _restore(engine: Engine, checkpoint: Checkpoint | None) -> dict[str, list[object]] | None:

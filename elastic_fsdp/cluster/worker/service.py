@@ -29,7 +29,7 @@ from elastic_fsdp.config import Config
 from elastic_fsdp.data.build import bind
 from elastic_fsdp.distributed.torch_settings import apply_settings
 from elastic_fsdp.errors import ConfigError, RecipeError
-from elastic_fsdp.recipe import Recipe
+from elastic_fsdp.recipe import Program
 from elastic_fsdp.storage import Storage, redact
 from elastic_fsdp.training.control import Control, GenerationEnded
 from elastic_fsdp.training.reports import Notice
@@ -127,18 +127,19 @@ class Service:
             torch.cuda.reset_peak_memory_stats(device)
             self._link.memory = lambda: torch.cuda.max_memory_reserved(device)
         preparation = self._preparation
-        engine = preparation.engine(
-            restores_all=join.restores_all, local_rank=join.local_rank, local_world=join.local_world, notify=notify
-        )
-        engine.activate(device)
-        speaks_for_a_node = device.type == "cuda" and join.local_rank == 0 and join.local_world < join.world
-        if speaks_for_a_node and (transport := nccl.describe_transport()):
-            control.send(Notice(transport))
-        if join.rank == 0:
-            control.send(messages.Built(preparation.factory_seconds))
+        node = {"local_rank": join.local_rank, "local_world": join.local_world}
+        program, engine, supplies = preparation.begin(device, restores_all=join.restores_all, notify=notify, **node)
+
+        def on_built() -> None:
+            speaks_for_a_node = device.type == "cuda" and join.local_rank == 0 and join.local_world < join.world
+            if speaks_for_a_node and (transport := nccl.describe_transport()):
+                control.send(Notice(transport))
+            if join.rank == 0:
+                control.send(messages.Built(preparation.factory_seconds))
+
         keeper = SlotKeeper(self._link.slot, self._link.group, join.generation, join.local_world)
         opener = functools.partial(open_snapshot, peers=self._peers, node=ray.get_runtime_context().get_node_id())
-        serve(engine, preparation.config, device, join, control, keeper, opener)
+        serve(program, engine, supplies, join, control, keeper, opener, on_built)
 
     def _prove(self, order: messages.Prove) -> None:
         # The witness's GPU is in use, and needs no proof.
@@ -165,7 +166,7 @@ def device_index(gpu: str, environment: Mapping[str, str]) -> int:
     return names.index(gpu)
 
 
-def _unpack(setup: messages.Setup) -> tuple[Recipe, Config]:
+def _unpack(setup: messages.Setup) -> tuple[Program, Config]:
     try:
         recipe, config = pickle.loads(setup.job)
         return bind(recipe, pickle.loads(setup.terms)) if setup.terms else recipe, config

@@ -1,15 +1,24 @@
 """Which modules are sharded one by one, and which models cannot be sharded at all."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
 from elastic_fsdp.distributed.fqn import cleaner
 from elastic_fsdp.errors import RecipeError
-from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.text import listing
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What is known of a model besides the module itself."""
+
+    factory: Callable[[], nn.Module] | None  # Each call builds the same model.
+    blocks: Callable[[Any], Iterable[nn.Module]] | None = None
+    called_once: bool = False  # Whether each pass is known to call the model, and none of its parts, exactly once.
 
 
 def check_model(model: nn.Module) -> None:
@@ -17,9 +26,9 @@ def check_model(model: nn.Module) -> None:
     clean = cleaner(model)
     named = {clean(name): parameter for name, parameter in model.named_parameters()}
     if not named:
-        raise RecipeError("Recipe.model returned a model with no parameters, so there is nothing to train")
+        raise RecipeError("the model has no parameters, so there is nothing to train")
     if lazy := [name for name, p in named.items() if isinstance(p, nn.UninitializedParameter)]:
-        raise RecipeError(f"{listing(lazy)} have no shape yet; run one forward pass inside Recipe.model")
+        raise RecipeError(f"{listing(lazy)} have no shape yet; run one forward pass where the model is built")
     embeddings = nn.Embedding | nn.EmbeddingBag
     if sparse := [clean(path) for path, m in model.named_modules() if isinstance(m, embeddings) and m.sparse]:
         raise RecipeError(f"FSDP cannot reduce sparse gradients: {listing(sparse)}. Pass sparse=False")
@@ -30,13 +39,13 @@ def has_rows(parameter: Tensor) -> bool:
     return parameter.dim() > 0 and parameter.numel() > 0
 
 
-def find_blocks(model: nn.Module, recipe: Recipe) -> list[nn.Module]:
+def find_blocks(model: nn.Module, listed: Callable[[Any], Iterable[nn.Module]] | None) -> list[nn.Module]:
     """The blocks, each after the blocks inside it."""
     paths = {module: path for path, module in model.named_modules()}
-    if recipe.blocks is None:
+    if listed is None:
         blocks = list(_default_blocks(model))
     else:
-        blocks = list(recipe.blocks(model))
+        blocks = list(listed(model))
         for block in blocks:
             if not isinstance(block, nn.Module) or block not in paths:
                 raise RecipeError(f"Recipe.blocks must list modules of the model, but lists a {type(block).__name__}")
@@ -49,12 +58,12 @@ def find_blocks(model: nn.Module, recipe: Recipe) -> list[nn.Module]:
     return sorted(blocks, key=lambda block: -paths[block].count("."))
 
 
-def vocabulary_layers(model: Any, recipe: Recipe) -> tuple[nn.Module | None, nn.Module | None]:
+def vocabulary_layers(model: Any, blueprint: Blueprint) -> tuple[nn.Module | None, nn.Module | None]:
     """A transformers model's embedding and head, if they may be units beside the blocks.
 
     That takes a loss which says that it `calls_model_once`. Another may call the head a varying number of times.
     """
-    wanted = recipe.blocks is None and getattr(recipe.loss, "calls_model_once", False)
+    wanted = blueprint.blocks is None and blueprint.called_once
     if not (wanted and hasattr(model, "get_output_embeddings")):
         return None, None
     return model.get_input_embeddings(), model.get_output_embeddings()

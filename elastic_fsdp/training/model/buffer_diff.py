@@ -14,7 +14,6 @@ from elastic_fsdp.config import Config
 from elastic_fsdp.distributed.collectives import all_gather_object
 from elastic_fsdp.distributed.fqn import cleaner
 from elastic_fsdp.errors import ResumeMismatch
-from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.text import listing
 from elastic_fsdp.training.model import meta_init
 from elastic_fsdp.training.model.sharding import ShardedModel
@@ -25,14 +24,14 @@ _SAMPLES = 16  # Sketches are stored: never change how they are made.
 _TOLERANCE = 1e-5  # Two machines may round a power or a cosine differently.
 
 
-def declare(sharded: ShardedModel, non_persistent: Mapping[Key, Tensor], recipe: Recipe, seed: int) -> Sketches:
+def declare(sharded: ShardedModel, non_persistent: Mapping[Key, Tensor], seed: int) -> Sketches:
     """Sketch the non-persistent buffers as the recipe builds them. It is collective."""
     buffers = {str(key[1]): buffer for key, buffer in non_persistent.items()}
     on_meta = {id(buffer) for buffer in buffers.values()} & sharded.uninitialized
     if on_meta:
         others = [t for t in (*sharded.model.parameters(), *sharded.model.buffers()) if id(t) not in on_meta]
         with suppress(Exception):  # Their values may depend on weights that are not loaded yet.
-            meta_init.initialize(sharded, others, recipe, seed)
+            meta_init.initialize(sharded, others, seed)
             on_meta = set()
     own = {name: _sketch(buffer) for name, buffer in buffers.items() if id(buffer) not in on_meta}
     # Values that no seed fixes tell nothing of an edit. All ranks must come to the same verdict.

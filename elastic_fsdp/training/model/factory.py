@@ -1,6 +1,5 @@
 """Runs the model's factory without the GPU, and without more copies of the model than a node can hold."""
 
-import functools
 import gc
 import math
 from collections.abc import Callable, Iterator
@@ -48,37 +47,50 @@ class _ZeroWhatIsEmpty(TorchFunctionMode):
         return result
 
 
-def call_factory(recipe: Recipe, seed: int) -> nn.Module:
-    """The recipe's model, built under `seed`, without DDP."""
+def seed_for_models(seed: int) -> None:
     seed_all(seed, 0, 0, "model")
     # This is torch.manual_seed, less the seeds that it would queue for GPUs that are not ours.
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(seed)
+
+
+def call_factory(recipe: Recipe, seed: int) -> nn.Module:
+    """The recipe's model, built under `seed`, in training mode."""
+    seed_for_models(seed)
+    model = construct(recipe.model, "Recipe.model")
+    if not model.training:
+        model.train()
+    return model
+
+
+def construct(factory: Callable[[], Any], name: str) -> nn.Module:
     with _ZeroWhatIsEmpty():
-        model = recipe.model()
+        model = factory()
     if not isinstance(model, nn.Module):
-        raise RecipeError(f"Recipe.model must return a torch.nn.Module, but returned a {type(model).__name__}")
+        raise RecipeError(f"{name} must return a torch.nn.Module, but returned a {type(model).__name__}")
+    return without_ddp(model)
+
+
+def without_ddp(model: nn.Module) -> nn.Module:
     model = model.module if isinstance(model, DistributedDataParallel) else model
     _undo_replicate(model)
     return model
 
 
 def build_model(
-    recipe: Recipe,
+    call: Callable[[], nn.Module],
     config: Config,
     local_rank: int,
     local_world: int,
     notify: Callable[[str], None],
     *,
-    call: Callable[[], nn.Module] | None = None,
     ready: PreparedModel | None = None,
 ) -> PreparedModel:
     """Build the model on every rank and keep only the rank's rows, taking turns if memory is short.
 
-    `call` takes the place of `call_factory`. A rank whose model is `ready` only keeps in step with the others.
+    Each `call` must build the same. A rank whose model is `ready` only keeps in step with the others.
     """
-    call = call or functools.partial(call_factory, recipe, config.seed)
     # One limit stops all ranks at the same line of the factory.
     limit = min(all_gather_object(memory_share(local_world)))
     prepared = ready

@@ -21,10 +21,8 @@ from elastic_fsdp.distributed.dtensor import fill, gathered
 from elastic_fsdp.distributed.fqn import WRAPPERS, cleaner
 from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.errors import RecipeError
-from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.text import listing
 from elastic_fsdp.training.batches import tensors_in
-from elastic_fsdp.training.model.factory import call_factory
 from elastic_fsdp.training.model.sharding import ShardedModel, find_tensors
 
 InitMethods = Iterator[tuple[str, Callable[[], object]]]  # Each with the label that seeds it, which must never change.
@@ -38,21 +36,26 @@ _CONSTRUCTORS = {
 }
 
 
-def initialize(sharded: ShardedModel, loaded: Iterable[Any], recipe: Recipe, seed: int) -> None:
-    """Fill the tensors that the factory left without values, except the `loaded` ones. It is collective."""
+def initialize(sharded: ShardedModel, loaded: Iterable[Any], seed: int, first: int = 0) -> None:
+    """Fill the tensors that the factory left without values, except the `loaded` ones. It is collective.
+
+    `first` is the number of the first of these models among the job's. Each draws other values.
+    """
     # A state_dict hook may have shown a copy of a tensor, which gets its values when the copy is loaded.
     uninitialized = sharded.uninitialized - {id(value) for value in loaded}
     if not uninitialized:
         return
-    left = _run_init_methods(sharded.model, uninitialized, seed, sharded.device)
-    if left:
-        left = _take_from_constructors(left, recipe, seed)
-    if left:
-        names = map(cleaner(sharded.model), left)
-        raise RecipeError(
-            f"the model is on the meta device, and nothing gives values to {listing(names)}. "
-            "Set them in a reset_parameters() method of their module, or load them through init_from"
-        )
+    for number, root in enumerate(sharded.roots, first):
+        left = _run_init_methods(root.model, uninitialized, seed, number, sharded.device)
+        if left and root.rebuild:
+            left = _take_from_constructors(left, root.rebuild)
+        if left:
+            names = map(cleaner(root.model), left)
+            other_way = "" if root.rebuild else "give job.shard a function that builds the model, "
+            raise RecipeError(
+                f"the model is on the meta device, and nothing gives values to {listing(names)}. "
+                f"Set them in a reset_parameters() method of their module, {other_way}or load them through init_from"
+            )
 
 
 @dataclass
@@ -109,7 +112,9 @@ class _Pager(TorchDispatchMode):
 
 
 @torch.no_grad()
-def _run_init_methods(model: nn.Module, wanted: Collection[int], seed: int, device: torch.device) -> dict[str, Tensor]:
+def _run_init_methods(
+    model: nn.Module, wanted: Collection[int], seed: int, number: int, device: torch.device
+) -> dict[str, Tensor]:
     """Initialize the tensors whose ids are `wanted`. Returns those that are still without values."""
     tensors = find_tensors(model, nn.Module.named_parameters) | find_tensors(model, nn.Module.named_buffers)
     methods = list(_init_methods(model, "", None, wanted))
@@ -126,7 +131,7 @@ def _run_init_methods(model: nn.Module, wanted: Collection[int], seed: int, devi
     try:
         with _Pager(pages.values()) as pager:
             for label, method in methods:
-                seed_all(seed, 0, 0, f"initial values of {label}")
+                seed_all(seed, 0, number, f"initial values of {label}")
                 method()
         pager.evict()
         for name, page in pages.items():
@@ -197,7 +202,7 @@ class _ConstructOnCpu(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _take_from_constructors(wanted: dict[str, Tensor], recipe: Recipe, seed: int) -> dict[str, Tensor]:
+def _take_from_constructors(wanted: dict[str, Tensor], factory: Callable[[], nn.Module]) -> dict[str, Tensor]:
     """Build the model again for tensors that only `__init__` computes, such as rotary tables. Returns the rest."""
     attributes = {name.rpartition(".")[2] for name in wanted}
     budget = _REBUILT_BYTES
@@ -213,7 +218,7 @@ def _take_from_constructors(wanted: dict[str, Tensor], recipe: Recipe, seed: int
 
     try:
         with register_module_parameter_registration_hook(keep_small), _ConstructOnCpu():
-            rebuilt = call_factory(recipe, seed)
+            rebuilt = factory()
     except Exception:
         return wanted
     found = dict(rebuilt.named_parameters()) | dict(rebuilt.named_buffers())

@@ -1,9 +1,9 @@
 """From the factory's model to a sharded one. Until `shard`, nothing here needs the device or the other ranks."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +16,15 @@ from elastic_fsdp.distributed.dtensor import chunk, local
 from elastic_fsdp.distributed.fqn import parameters
 from elastic_fsdp.distributed.mesh import build_mesh, data_parallel_size, own_shard
 from elastic_fsdp.errors import ConfigError, RecipeError
-from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.text import listing
-from elastic_fsdp.training.model.blocks import check_model, find_blocks, has_rows, self_contained, vocabulary_layers
+from elastic_fsdp.training.model.blocks import (
+    Blueprint,
+    check_model,
+    find_blocks,
+    has_rows,
+    self_contained,
+    vocabulary_layers,
+)
 from elastic_fsdp.training.model.precision import cast_inputs
 from elastic_fsdp.training.model.proxy import make_proxy
 from elastic_fsdp.training.model.recompute import recomputed, recomputed_with_state
@@ -54,19 +60,35 @@ class PlacedTensor(NamedTuple):
 
 
 class Root(nn.Module):
-    """The outermost FSDP unit. The recipe's loss runs inside it, so it may call submodules directly."""
+    """The outermost FSDP unit. A pass runs between `enter` and `leave`, so it may call submodules directly.
 
-    def __init__(self, model: nn.Module) -> None:
+    The pass is the body of the user's loop, and no function that a `forward` could call. So FSDP's two hooks are run
+    from here, although nothing public lists them.
+    """
+
+    def __init__(self, model: nn.Module, factory: Callable[[], nn.Module] | None) -> None:
         super().__init__()
         self.model = model
+        self.rebuild = functools.partial(factory) if factory else None  # A module would become a child.
+        self.started = False  # Whether FSDP has fixed its types and streams, which it does in the first pass.
         # Stands in for the forward hooks of a model that is a unit of its own, which the loss may never call.
         self.after_unshard: Callable[[], None] = lambda: None
 
-    def forward(self, run: Callable[[], Tensor | None]) -> Tensor | None:
+    def enter(self) -> None:
+        self.started = True
+        for hook in self._forward_pre_hooks.values():
+            hook(self, (), {})
         if isinstance(self.model, FSDPModule):
             self.model.unshard()
             self.after_unshard()
-        return run()
+
+    def leave(self, loss: Tensor | None) -> Any:
+        for hook in self._forward_hooks.values():
+            loss = hook(self, (), loss)
+        return loss
+
+    def forward(self) -> None:
+        """FSDP takes only modules that have this method."""
 
 
 @dataclass(frozen=True)
@@ -79,13 +101,35 @@ class PreparedModel:
 
 @dataclass(frozen=True)
 class ShardedModel:
+    """One model, or several as the members of a `ModuleDict`."""
+
     model: nn.Module
-    root: Root
+    roots: tuple[Root, ...]  # One for each.
     mesh: DeviceMesh
     device: torch.device
     parameters: dict[str, nn.Parameter]  # By clean name.
     units: dict[nn.Module, dict[str, Place]]  # Each FSDP unit, with the parameters that it gathers.
     uninitialized: frozenset[int]  # The ids of the tensors that have memory, but no values from the factory.
+
+    @classmethod
+    def join(cls, parts: Mapping[str, "ShardedModel"]) -> "ShardedModel":
+        first, *others = parts.values()
+        if not others:
+            return first
+        model = nn.ModuleDict({name: part.model for name, part in parts.items()})
+        roots = tuple(root for part in parts.values() for root in part.roots)
+        units = {unit: places for part in parts.values() for unit, places in part.units.items()}
+        uninitialized = frozenset().union(*(part.uninitialized for part in parts.values()))
+        return cls(model, roots, first.mesh, first.device, parameters(model), units, uninitialized)
+
+    @functools.cached_property
+    def outermost(self) -> list[Any]:
+        """The units that stay whole throughout a pass."""
+        return [unit for root in self.roots for unit in (root, root.model) if unit in self.units]
+
+    def reshard(self) -> None:
+        for unit in self.units:
+            cast(FSDPModule, unit).reshard()
 
 
 def prepare(model: nn.Module, config: Config, *, blank: bool = False) -> PreparedModel:
@@ -94,8 +138,6 @@ def prepare(model: nn.Module, config: Config, *, blank: bool = False) -> Prepare
     A `blank` model keeps no rows, and so suits any rank.
     """
     check_model(model)
-    if not model.training:
-        model.train()
     shards = {}
     if _is_plain(model):
         for name, placed in find_tensors(model, nn.Module.named_parameters).items():
@@ -118,14 +160,19 @@ def can_be_blank(model: nn.Module) -> bool:
 
 
 def shard(
-    prepared: PreparedModel, recipe: Recipe, config: Config, device: torch.device, notify: Callable[[str], None]
+    prepared: PreparedModel,
+    blueprint: Blueprint,
+    config: Config,
+    device: torch.device,
+    notify: Callable[[str], None],
+    shared_mesh: DeviceMesh | None = None,
 ) -> ShardedModel:
-    """Apply FSDP, and put this rank's rows in their place. It is collective."""
+    """Apply FSDP, on the mesh of any earlier model, and put this rank's rows in their place. It is collective."""
     model = prepared.model
     unsharded = find_tensors(model, nn.Module.named_parameters)
-    blocks = find_blocks(model, recipe)
+    blocks = find_blocks(model, blueprint.blocks)
     _wrap_forwards(blocks or [model], config)
-    embedding, head = vocabulary_layers(model, recipe)
+    embedding, head = vocabulary_layers(model, blueprint)
     blocks = [*(layer for layer in (embedding, head) if layer is not None and layer not in blocks), *blocks]
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
@@ -133,11 +180,13 @@ def shard(
             module.flatten_parameters = lambda: None  # type: ignore[method-assign]
     mesh = _recipe_mesh(model, config, device, notify)
     if mesh is None:
-        mesh = build_mesh(device.type, config.shard_size)
+        mesh = shared_mesh or build_mesh(device.type, config.shard_size)
+    elif shared_mesh and mesh.shape != shared_mesh.shape:
+        raise RecipeError(f"one model is sharded on {shared_mesh}, and another on {mesh}; use one mesh for all")
     else:
         blocks = []  # The recipe has chosen its units.
 
-    root = Root(model)
+    root = Root(model, blueprint.factory)
     in_bf16 = _apply_fsdp(root, blocks, mesh, config)
     for placed in unsharded.values():
         if not has_rows(placed.tensor):
@@ -155,7 +204,7 @@ def shard(
     for name, placed in unsharded.items():
         if type(placed.tensor) is nn.Parameter:
             placed.hand_over(name)
-    return ShardedModel(model, root, mesh, device, parameters(model), units, uninitialized)
+    return ShardedModel(model, (root,), mesh, device, parameters(model), units, uninitialized)
 
 
 def find_tensors(model: nn.Module, members: Callable[..., Iterator[tuple[str, Tensor]]]) -> dict[str, PlacedTensor]:

@@ -1,4 +1,4 @@
-"""A new run's weights from elsewhere: `Config.init_from`, and the files that a module names as `initial_weights`."""
+"""A new run's weights: from `Config.init_from`, a module's `initial_weights`, or the meta device's rules."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -12,39 +12,82 @@ from elastic_fsdp.checkpoint.importers import Source, open_together
 from elastic_fsdp.checkpoint.state import (
     check_ties,
     describe,
+    finish_model,
     follows_parameter,
     is_extra_state,
     layout_of,
+    model_state,
     read_model,
     sets_of,
 )
 from elastic_fsdp.config import Config
 from elastic_fsdp.distributed.collectives import raise_on_all_ranks
 from elastic_fsdp.distributed.fqn import cleaner
-from elastic_fsdp.errors import CheckpointError
+from elastic_fsdp.errors import CheckpointError, ConfigError
 from elastic_fsdp.text import listing
+from elastic_fsdp.training.model import meta_init
 from elastic_fsdp.training.model.sharding import ShardedModel
 from elastic_fsdp.training.optim.container import Optimizers
 
 Notify = Callable[[str], None]
 
 
-def load_sources(
-    sharded: ShardedModel, state: dict[str, Any], optimizers: Optimizers, config: Config, notify: Notify
-) -> set[str]:
-    """Fill `state` from the sources, shard by shard. Returns the names that got values. It is collective."""
-    named = sharded.parameters
-    loaded: set[str] = set()
-    if config.init_from is not None:
-        groups = [[group["params"] for group in each.groups()] for each in optimizers.states]
-        source = open_together(config.init_from, state, groups, trust=config.trust_pickles)
-        with raise_on_all_ranks():
-            if config.init_optimizer and source.optimizer_problem:
-                raise CheckpointError(source.optimizer_problem)
-            loaded = _load(source, state, set(state), config, notify, pretrained=False)
-            if config.init_optimizer:
-                _load_optimizers(source, optimizers, {n: p for n, p in named.items() if n in loaded}, notify)
+class WarmStart:
+    """Gives a job's models their initial values, each as soon as that is asked for. It is collective."""
 
+    def __init__(self, config: Config, notify: Notify) -> None:
+        self.changed_weights = False
+        self._config = config
+        self._notify = notify
+        self._source: str | None = None  # What `init_from` led to, once a model has been filled from it.
+        self._taken: set[int] = set()  # The ids of the tensors that came from there.
+
+    def applies_to(self, sharded: ShardedModel) -> bool:
+        """Whether `fill` may change the values that the model was built with."""
+        named_files = any("initial_weights" in vars(module) for module in sharded.model.modules())
+        return bool(sharded.uninitialized or named_files or self._config.init_from)
+
+    def fill(self, sharded: ShardedModel, number: int) -> None:
+        """Fill the job's model of this `number`. `init_from` is for the first that has trainable parameters."""
+        config = self._config
+        state = model_state(sharded.model)
+        loaded: set[str] = set()
+        trained = any(parameter.requires_grad for parameter in sharded.parameters.values())
+        if config.init_from is not None and self._source is None and trained:
+            source = open_together(config.init_from, state, trust=config.trust_pickles)
+            with raise_on_all_ranks():
+                loaded = _load(source, state, set(state), config, self._notify, pretrained=False)
+            # A run that is still training may have a newer checkpoint by the time that the optimizers are read.
+            self._source = source.uri if "/checkpoints/step-" in source.uri else config.init_from
+            self._taken = {id(sharded.parameters[name]) for name in loaded & sharded.parameters.keys()}
+        loaded = _load_named_files(sharded, state, loaded, config, self._notify)
+        meta_init.initialize(sharded, [state[name] for name in loaded], config.seed, number)
+        if loaded:
+            finish_model(sharded.model, state)
+        self.changed_weights |= bool(loaded or sharded.uninitialized)
+
+    def finish(self, sharded: ShardedModel, optimizers: Optimizers) -> None:
+        """Call once all models are filled. It reads what `init_optimizer` asks for."""
+        config = self._config
+        if config.init_from is not None and self._source is None:
+            raise ConfigError("init_from fills a model that has trainable parameters, but there is none; leave it out")
+        if self._source is None or not config.init_optimizer:
+            return
+        groups = [[group["params"] for group in each.groups()] for each in optimizers.states]
+        source = open_together(self._source, model_state(sharded.model), groups, trust=config.trust_pickles)
+        with raise_on_all_ranks():
+            if source.optimizer_problem:
+                raise CheckpointError(source.optimizer_problem)
+            named = {name: p for name, p in sharded.parameters.items() if id(p) in self._taken}
+            _load_optimizers(source, optimizers, named, self._notify)
+        for notice in source.notices:
+            self._notify(notice)
+
+
+def _load_named_files(
+    sharded: ShardedModel, state: dict[str, Any], loaded: set[str], config: Config, notify: Notify
+) -> set[str]:
+    """Fill what is not `loaded` yet from the modules' `initial_weights`. Returns all names that have values."""
     clean = cleaner(sharded.model)
     for path, module in sharded.model.named_modules():
         uri = vars(module).get("initial_weights")

@@ -12,17 +12,24 @@ import torch
 from torch.optim.lr_scheduler import LambdaLR
 
 from elastic_fsdp.checkpoint.outline import Outliner
-from elastic_fsdp.checkpoint.state import Group, Key, Stored, hyperparameters, match_groups, set_options
+from elastic_fsdp.checkpoint.state import (
+    Group,
+    Key,
+    Stored,
+    hyperparameters,
+    match_groups,
+    optimizer_groups,
+    set_options,
+)
 from elastic_fsdp.distributed.collectives import all_gather_object
 from elastic_fsdp.distributed.dtensor import local
 from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.errors import RecipeError, ResumeMismatch
-from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.text import listing
 from elastic_fsdp.training.model.sharding import ShardedModel
 from elastic_fsdp.training.optim.attributes import has_modes
 from elastic_fsdp.training.optim.exchange import Exchange
-from elastic_fsdp.training.optim.factory import build_optimizers
+from elastic_fsdp.training.optim.factory import Construction
 from elastic_fsdp.training.optim.probe import Placement, Verdicts, is_torchs, probe
 from elastic_fsdp.training.optim.resume_diff import FLAG, Changes, compare, declare, reorder
 from elastic_fsdp.training.optim.schedule import Schedule
@@ -59,27 +66,34 @@ class Optimizers:
 
     def __init__(
         self,
-        recipe: Recipe,
+        optimizers: list[Any],
+        schedule_of: Callable[[Any], Schedule | None],
         sharded: ShardedModel,
         seed: int,
         notify: Notify,
         *,
         exact: bool,
         known: Verdicts | None = None,
+        construction: Construction | None = None,
     ) -> None:
-        """Build the optimizers, and choose how each runs. It is collective."""
+        """Choose how each optimizer runs. It is collective."""
         self._named = named = sharded.parameters
         self._mesh = sharded.mesh
         self._seed = seed
         self._notify = notify
         self._exact = exact
-        self.optimizers, self._construction = build_optimizers(recipe, sharded, seed)
+        self.optimizers = optimizers
+        for optimizer in optimizers:
+            optimizer_groups(optimizer, named)  # Refuses tensors that are not the model's.
         model = ModelTensors(sharded.model)
+        self._construction = construction or Construction(model)
         decide = functools.partial(known.recall_or_probe, tuple(sharded.mesh.shape)) if known else probe
-        self.verdicts = [decide(optimizer, named, model, exact=exact) for optimizer in self.optimizers]
+        self.verdicts = []
+        for optimizer in optimizers:
+            with _unscheduled(optimizer):
+                self.verdicts.append(decide(optimizer, named, model, exact=exact))
         seed_all(seed, 0, 0, "optimizer")
-        schedulers = [(recipe.scheduler(each) if recipe.scheduler else None, each) for each in self.optimizers]
-        self._schedules = [None if pair[0] is None else Schedule(*pair) for pair in schedulers]
+        self._schedules = list(map(schedule_of, optimizers))
         self.states = [OptimizerState(o, named, v.classes) for o, v in zip(self.optimizers, self.verdicts, strict=True)]
         for state, verdict in zip(self.states, self.verdicts, strict=True):
             self._place(state, verdict.placement, f"cannot run on shards (it {verdict.reason})")
@@ -87,13 +101,9 @@ class Optimizers:
         self._declared = list(self._initial)  # What is saved. A resume may put the checkpoint's declaration here.
         self._initially_frozen = self._frozen()
         self._with_modes = [state for state in self.states if has_modes(state.optimizer)]
+        self._switched: set[OptimizerState] = set()  # Those on which the loop itself has called `eval()`.
         self.taken: dict[int, LoadedState] = {}  # By optimizer, state from elsewhere for `start` to load.
         self._trained: set[int] = set()  # The ids of the parameters that may have state, which `eval()` may move.
-
-    @property
-    def read_weights(self) -> bool:
-        """Whether the recipe looked at the values of the weights while it built the optimizers."""
-        return self._construction._read_weights
 
     def inexact(self) -> str | None:
         """Why the bits of the updates depend on the world size, if they do."""
@@ -130,9 +140,11 @@ class Optimizers:
             state.call("train")
 
     def learning_rate(self) -> float:
-        return float(self.optimizers[0].param_groups[0].get("lr") or 0.0)
+        return float(self.optimizers[0].param_groups[0].get("lr") or 0.0) if self.optimizers else 0.0
 
-    def step(self, around_hook: Callable[[], AbstractContextManager[None]]) -> None:
+    def step(
+        self, state: OptimizerState, around_hook: Callable[[], AbstractContextManager[None]], *args: Any, **kwargs: Any
+    ) -> None:
         def wrap(hook: Callable[..., Any]) -> Callable[..., Any]:
             def run(*args: Any, **kwargs: Any) -> Any:
                 with around_hook():
@@ -142,9 +154,18 @@ class Optimizers:
 
         if self._with_modes:
             self._trained |= {id(parameter) for parameter in self._named.values() if parameter.requires_grad}
-        for state in self.states:
-            with state.parts.wrapping_hooks(wrap):
-                state.call("step")
+        with state.parts.wrapping_hooks(wrap):
+            state.call("step", *args, **kwargs)
+
+    def switch(self, state: OptimizerState, mode: str) -> None:
+        """Call `train` or `eval` for a loop that does so itself."""
+        state.call(mode)
+        self._switched = self._switched | {state} if mode == "eval" else self._switched - {state}
+
+    def refuse_eval_mode(self) -> None:
+        if self._switched:
+            name = type(next(iter(self._switched)).optimizer).__name__
+            raise RecipeError(f"a step ends with the {name} in eval mode; call its train() again within the step")
 
     def step_schedulers(self, *, skipped: bool) -> None:
         for schedule in filter(None, self._schedules):
@@ -162,10 +183,11 @@ class Optimizers:
         # `train()` comes back to the weights only up to rounding.
         shards = [local(self._named[name]) for name in self._with_two_weights()]
         copies = [shard.detach().clone() for shard in shards]
-        for state in self._with_modes:
+        in_training = [state for state in self._with_modes if state not in self._switched]
+        for state in in_training:
             state.call("eval")
         yield
-        for state in reversed(self._with_modes):
+        for state in reversed(in_training):
             state.call("train")
         with torch.no_grad():
             for shard, original in zip(shards, copies, strict=True):
@@ -279,6 +301,7 @@ class Optimizers:
             state.load(saved.state)
             for key, value in saved.record.get("shared", {}).items():  # Where older checkpoints have it.
                 optimizer.state[key] = value
+        step = schedule.steps_in(saved.record["scheduler"], step) if schedule else step
         take_recipe = allowed and bool(changes.values or changes.function_changed)
         if schedule and (changes.conflicts or take_recipe or changes.new_groups or schedule.holds_code()):
             schedule.step_quietly(step)
@@ -324,6 +347,22 @@ class Optimizers:
 
     def _frozen(self) -> list[str]:
         return [name for name, parameter in self._named.items() if not parameter.requires_grad]
+
+
+@contextmanager
+def _unscheduled(optimizer: Any) -> Iterator[None]:
+    """Undo what a scheduler has done to an optimizer. At a warm-up's rate of 0, trial steps would show nothing."""
+    rates = [(group, group["lr"]) for group in optimizer.param_groups if "initial_lr" in group and "lr" in group]
+    counted = hasattr(vars(optimizer).get("step"), "_wrapped_by_lr_sched")  # The mark of torch's schedulers.
+    wrapper = {"step": vars(optimizer).pop("step")} if counted else {}
+    for group, _ in rates:
+        group["lr"] = group["initial_lr"]
+    try:
+        yield
+    finally:
+        vars(optimizer).update(wrapper)
+        for group, rate in rates:
+            group["lr"] = rate
 
 
 def _check_shared(optimizer: Any, entries: Mapping[Key, Any]) -> None:

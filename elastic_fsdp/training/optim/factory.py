@@ -1,15 +1,13 @@
 """Runs `Recipe.optimizer`, once, before the weights have their values."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode  # Its documented home, despite the underscore.
 
-from elastic_fsdp.checkpoint.state import optimizer_groups
 from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.errors import RecipeError
-from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.training.model.sharding import ShardedModel
 from elastic_fsdp.training.optim.attributes import is_optimizer
 from elastic_fsdp.training.optim.watch import ModelTensors, operands, reads_values, written_by
@@ -22,16 +20,14 @@ class Construction(TorchDispatchMode):
         super().__init__()
         self._model = model
         self._operations: list[tuple[Any, Any, Any, Any]] = []
-        self._read_weights = False
+        self.read_weights = False  # Whether the factory looked at their values.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if not func.is_view and not any(tensor in self._model for tensor in written_by(func, args, kwargs)):
             self._operations.append((func, args, kwargs, result))
-            self._read_weights |= reads_values(func) and any(
-                t in self._model for t in operands(*args, *kwargs.values())
-            )
+            self.read_weights |= reads_values(func) and any(t in self._model for t in operands(*args, *kwargs.values()))
         return result
 
     @torch.no_grad()
@@ -49,19 +45,17 @@ class Construction(TorchDispatchMode):
                     old.copy_(new)
 
     def forget(self, *, unless_needed: bool = False) -> None:
-        if not (unless_needed and self._read_weights):
+        if not (unless_needed and self.read_weights):
             self._operations = []
 
 
-def build_optimizers(recipe: Recipe, sharded: ShardedModel, seed: int) -> tuple[list[Any], Construction]:
+def build_optimizers(factory: Callable[[Any], Any], sharded: ShardedModel, seed: int) -> tuple[list[Any], Construction]:
     seed_all(seed, 0, 0, "optimizer")
     with Construction(ModelTensors(sharded.model)) as construction:
-        built = recipe.optimizer(sharded.model)
+        built = factory(sharded.model)
     construction.forget(unless_needed=True)
     optimizers = list(built) if isinstance(built, Sequence) else [built]
     if not optimizers or not all(map(is_optimizer, optimizers)):
         found = [type(each).__name__ for each in optimizers] if isinstance(built, Sequence) else type(built).__name__
         raise RecipeError(f"Recipe.optimizer must return a torch optimizer or a list of them, but returned {found}")
-    for optimizer in optimizers:
-        optimizer_groups(optimizer, sharded.parameters)  # Refuses tensors that are not the model's.
     return optimizers, construction

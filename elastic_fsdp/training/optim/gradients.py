@@ -2,17 +2,16 @@
 
 import functools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Shard
 
 from elastic_fsdp.distributed.dtensor import chunk, local
-from elastic_fsdp.distributed.fqn import reshard
 from elastic_fsdp.distributed.mesh import data_parallel_group, is_first_replica, shard_of_each_rank
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.training.model.blocks import has_rows
@@ -20,7 +19,7 @@ from elastic_fsdp.training.model.sharding import Place, ShardedModel, hook_besid
 
 NORM_BINS = 256  # The squared norm travels as one sum for each exponent of a float32.
 _ELEMENTS_AT_ONCE = {"cpu": 2**17, "cuda": 2**24}  # Converted to float64 for a norm, which makes a copy.
-_FROZEN_WITHIN_A_STEP = "parameters were frozen or unfrozen within a step; do that in an extra's after_step"
+_FROZEN_WITHIN_A_STEP = "parameters were frozen or unfrozen between micro-batches; do that after the last one"
 
 
 class GradientReducer:
@@ -36,6 +35,7 @@ class GradientReducer:
         self._unsharded: dict[int, Tensor] = {}  # The whole parameters that have our hooks, by number.
         self._zero_grads: dict[int, Tensor] = {}
         self._past_fsdp: dict[int, Tensor] = {}  # This rank's part of the sums that `add_whole` was given, by number.
+        self._summed_past_fsdp: set[int] = set()
         # In torch 2.11, FSDP reduces only the parameters that have a gradient.
         self._reduces_unused = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
 
@@ -54,13 +54,14 @@ class GradientReducer:
                 unit.set_custom_reduce_scatter(self._reduce_scatters[-1])  # type: ignore[arg-type]
             after_unshard = functools.partial(self._after_unshard, numbered)
             hook_beside_fsdp(unit, "after gathering", after_unshard)
-            if unit is sharded.model:
-                sharded.root.after_unshard = after_unshard
+            for root in sharded.roots:
+                if unit is root.model:
+                    root.after_unshard = after_unshard
         self.parameters += [p for p in sharded.parameters.values() if isinstance(p, DTensor) and not has_rows(p)]
         self._numbers = {id(parameter): number for number, parameter in enumerate(self.parameters)}
         self._shard_of_rank = shard_of_each_rank(sharded.mesh)
         self._device = sharded.device
-        self._root: Any = sharded.root
+        self._roots: Any = sharded.roots
         # Sums that await their all-reduce stay on the device, which is what offloading is there to prevent.
         offloaded = any(parameter.device.type != sharded.device.type for parameter in self.parameters)
         self._holds_back = sharded.mesh.ndim > 1 and not offloaded
@@ -77,7 +78,8 @@ class GradientReducer:
             for number, whole in self._unsharded.items():  # A unit that has not run in this round has sums too.
                 self._give_zeros(number, whole)
         self._held_back = {} if last else trained
-        self._root.set_requires_all_reduce(last)
+        for root in self._roots:
+            root.set_requires_all_reduce(last)
 
     def add_whole(self, gradients: Mapping[Any, Tensor | None]) -> None:
         """Sum, in order, one round's whole gradients that FSDP has not seen. They are keyed by sharded parameter."""
@@ -101,33 +103,33 @@ class GradientReducer:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
             local(parameter.grad).add_(total.to(parameter.device))
-
-    def clear(self) -> None:
-        self._past_fsdp = {}
-        self.used = [0] * len(self.parameters)
-        for parameter in self.parameters:
-            parameter.grad = None
+        self._summed_past_fsdp, self._past_fsdp = set(self._past_fsdp), {}
         for reduce_scatter in self._reduce_scatters:
             reduce_scatter.total = None
+
+    def begin(self) -> None:
+        """Call before a step's first round, with no gradients in the parameters."""
+        self.used = [0] * len(self.parameters)
         for number, whole in self._unsharded.items() if self._holds_back else ():
             whole.requires_grad_(self.parameters[number].requires_grad)  # FSDP does so only once the unit runs.
 
-    @torch.no_grad()
-    def scale(self, factor: float) -> None:
-        if shards := [local(p.grad) for p in self.parameters if isinstance(p.grad, DTensor)]:
-            torch._foreach_mul_(shards, factor)  # Documented, despite the underscore.
+    def zero(self) -> None:
+        for parameter in self.parameters:
+            if parameter.grad is not None:
+                local(parameter.grad).zero_()
 
     def drop_unused(self, used: Sequence[float]) -> None:
         """Take the zeros away from parameters that no rank used, so that optimizers pass over them."""
         for number, count in enumerate(used):
-            if not count and (number in self._unsharded or number in self._past_fsdp):
+            if not count and (number in self._unsharded or number in self._summed_past_fsdp):
                 self.parameters[number].grad = None
 
     @torch.no_grad()
-    def squared_norm(self, device: torch.device) -> Tensor:
+    def squared_norm(self, parameters: Iterable[Any]) -> Tensor:
         """This rank's part of the squared norm, in bins. Sum them over the ranks, and only then add them up."""
+        device = self._device
         bins = torch.zeros(NORM_BINS, dtype=torch.float64, device=device)
-        counted = [(local(p.grad), p) for p in self.parameters if p.grad is not None and is_first_replica(p)]
+        counted = [(local(p.grad), p) for p in parameters if p.grad is not None and is_first_replica(p)]
         counted = [(shard, parameter) for shard, parameter in counted if shard.numel()]
         if not counted:
             return bins
@@ -245,6 +247,16 @@ class _OrderedReduceScatter:
         self.total = output_tensor
 
 
+@torch.no_grad()
+def scale_gradients(parameters: Iterable[Tensor], factor: float) -> None:
+    if shards := [local(p.grad) for p in parameters if isinstance(p.grad, DTensor)]:
+        torch._foreach_mul_(shards, factor)  # Documented, despite the underscore.
+
+
+def clip_factor(limit: float | None, norm: float) -> float:
+    return 1.0 if limit is None else min(1.0, limit / (norm + 1e-6))  # As in torch's clip_grad_norm_.
+
+
 def _row_norms(shard: Tensor, parameter: DTensor) -> list[Tensor]:
     """The norms of the rows of a gradient's shard, in pieces. A row is a slice along the sharded dimension."""
     placement = parameter.placements[-1]
@@ -255,18 +267,3 @@ def _row_norms(shard: Tensor, parameter: DTensor) -> list[Tensor]:
     height = max(1, _ELEMENTS_AT_ONCE[shard.device.type] // rows.size(1))
     pieces = rows.split(height) if rows.size(0) > height else [rows]
     return [torch.linalg.vector_norm(piece, dim=1, dtype=torch.float64) for piece in pieces]
-
-
-def init_gradient_dtypes(sharded: ShardedModel) -> None:
-    """Let FSDP see each frozen unit as trainable once. It fixes a unit's gradient type at its first forward pass."""
-    frozen: list[nn.Parameter] = []
-    for places in sharded.units.values():
-        floats = [p for p in (getattr(*place) for place in places.values()) if p.is_floating_point()]
-        if floats and not any(p.requires_grad for p in floats):
-            frozen.append(floats[0].requires_grad_(True))
-    if frozen:
-        with torch.no_grad():
-            sharded.root(lambda: None)
-        reshard(sharded.root)
-        for parameter in frozen:
-            parameter.requires_grad_(False)

@@ -19,8 +19,10 @@ _COUNTERS = ("epoch", "step", "iter", "update")  # An argument with one of these
 
 
 class Schedule:
-    def __init__(self, scheduler: Any, optimizer: Any) -> None:
+    def __init__(self, scheduler: Any, optimizer: Any, *, by_loop: bool = False) -> None:
+        """`by_loop` says that a training function steps it, when and with what it likes."""
         self.scheduler = scheduler
+        self._by_loop = by_loop
         self._optimizer = optimizer
         self.steps = 0  # Completed.
         # timm's have both, and follow the one that they were built for.
@@ -31,7 +33,10 @@ class Schedule:
                 "return one, such as torch.optim.lr_scheduler.LambdaLR(optimizer, function)"
             )
         self._parts = Parts(scheduler)
-        self._takes_step = {name: self._check(name) for name in names}
+        if by_loop:  # It is stepped here only to catch up after a resume, which cannot make up arguments.
+            self._takes_step = {name: False for name in names if not self._needs(name)}
+        else:
+            self._takes_step = {name: self._check(name) for name in names}
         self._has_state_dict = hasattr(scheduler, "state_dict") and hasattr(scheduler, "load_state_dict")
         self._classes: dict[str, type] = {}
 
@@ -45,6 +50,10 @@ class Schedule:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             for _ in range(times):
                 self.step()
+
+    def steps_in(self, saved: dict[str, Any] | None, step: int) -> int:
+        """How often it had been stepped when the state `saved` was taken, at this `step` of the run."""
+        return saved.get("last_epoch", step) if self._by_loop and saved else step
 
     def state(self) -> dict[str, Any]:
         """A copy, in which functions and optimizers are only marked."""
@@ -77,10 +86,13 @@ class Schedule:
     def _live(self) -> dict[str, Any]:
         return dict(self.scheduler.state_dict() if self._has_state_dict else vars(self.scheduler))
 
+    def _needs(self, name: str) -> list[str]:
+        arguments = inspect.signature(getattr(self.scheduler, name)).parameters.values()
+        return [a.name for a in arguments if a.default is a.empty and a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD)]
+
     def _check(self, name: str) -> bool:
         """Whether this method takes the number of the step. One that needs anything else is refused."""
-        arguments = inspect.signature(getattr(self.scheduler, name)).parameters.values()
-        needed = [a.name for a in arguments if a.default is a.empty and a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD)]
+        needed = self._needs(name)
         counts = len(needed) == 1 and (needed[0] == "t" or any(word in needed[0] for word in _COUNTERS))
         if (needed and not counts) or any(isinstance(part, ReduceLROnPlateau) for part in self._parts.by_path.values()):
             raise RecipeError(

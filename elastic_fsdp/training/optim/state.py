@@ -1,6 +1,7 @@
 """All the state of one optimizer as checkpoint entries, wherever the optimizer keeps it, and the way back."""
 
 import copy
+import functools
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -56,9 +57,9 @@ class OptimizerState:
         self._initial = {path: outliner.outline(value) for path, value in self._attributes()}
         self._initial_keys = {id(key) for table in self.parts.tables().values() for key in table}
 
-    def call(self, name: str) -> None:
+    def call(self, name: str, *args: Any, **kwargs: Any) -> None:
         """Call `step`, `train` or `eval`."""
-        method = getattr(self.optimizer, name)
+        method = functools.partial(getattr(self.optimizer, name), *args, **kwargs)
         if self.whole:
             self.whole.call(method)
         else:

@@ -1,7 +1,7 @@
 """State that modules keep in plain attributes: it is saved, and named where it differs from rank to rank."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -103,26 +103,24 @@ class Attributes:
             self._report(carried, [], findings)
 
     @contextmanager
-    def extras(self, findings: Findings) -> Iterator[None]:
+    def extras(self, findings: Findings, models: Iterable[nn.Module]) -> Iterator[None]:
         """Watch the extras' `after_step`, to which scratch attributes show the last micro-batch of their rank."""
         accesses = Accesses(self._modules)
         hooks = self._hooks()
         scratch = [slot for slot in self._scratch if not isinstance(self._value(slot), bool)]
-        model = self._modules[""]
-        with (
-            accesses.watch(scratch if self._count > 1 and not compiled_graphs() else []),
-            # The model's own code may look at them, if an extra calls it.
-            model.register_forward_pre_hook(lambda *_: setattr(accesses, "paused", True), prepend=True),
-            model.register_forward_hook(lambda *_: setattr(accesses, "paused", False), always_call=True),
-        ):
+        with accesses.watch(scratch if self._count > 1 and not compiled_graphs() else []), ExitStack() as hooked:
+            for model in models:  # Its own code may look at them, if an extra calls it.
+                pause, go_on = (lambda *_, to=to: setattr(accesses, "paused", to) for to in (True, False))
+                hooked.enter_context(model.register_forward_pre_hook(pause, prepend=True))
+                hooked.enter_context(model.register_forward_hook(go_on, always_call=True))
             yield
         if self._hooks() > hooks:
             self._changes(self._latest, hooks)
         if names := listing(map(_name, sorted(accesses.read))):
             findings.add(
                 f"extras read {names}",
-                f"an extra reads {names}, which each worker has from its own last micro-batch. Unless that is only "
-                "for a log, add to a buffer in the forward pass, and read that",
+                f"an extra or the loop reads {names}, which each worker has from its own last micro-batch. Unless "
+                "that is only for a log, add to a buffer in the forward pass, and read that",
                 obstacle=True,
             )
 

@@ -15,7 +15,7 @@ _FEWER_BLOCKS = "or leave that block out of Recipe.blocks"
 _CAUSES = {
     ("mixed torch.Tensor and DTensor",): (
         "a sharded tensor, such as a copy of a parameter that an extra holds, meets an ordinary one. Call "
-        ".full_tensor() on it, on every worker"
+        ".full_tensor() on it, on every worker. Outside a micro-batch, call a model itself and not its parts"
     ),
     ("RegisterPostBackwardFunction", "inplace"): (
         f"a block changes its input in place, which FSDP does not allow. Use inplace=False, {_FEWER_BLOCKS}"
@@ -23,6 +23,7 @@ _CAUSES = {
     ("Found dtype Float but expected BFloat16",): (
         "a loss function is given the model's bf16 output beside float32 targets. Call .float() on the output"
     ),
+    ("Inference tensors",): "FSDP cannot run a model under torch.inference_mode(). Use torch.no_grad()",
     ("storage of size 0",): (
         "a block's parameter is used after FSDP has freed it: through a view of it that outlives the block's forward "
         f"pass, or by a result that the block does not return. Clone the view, return the result, {_FEWER_BLOCKS}"

@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from elastic_fsdp.training.model.sharding import ShardedModel
 
 TIMEOUT = 10.0  # Seconds that a rank which leaves the usual order waits for the others to leave it too.
 _STOP_BYTES = 512
+_POLL = timedelta(seconds=1)
 
 
 class Stop(NamedTuple):
@@ -27,6 +28,9 @@ class Stop(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.what} at {self.line}" if self.line else self.what
+
+
+LEFT = Stop("left the loop")
 
 
 class OrderCheck:
@@ -40,15 +44,17 @@ class OrderCheck:
         self._order: list[Stop] = []
         self._active = world_size() > 1
         self._group = side_group(self._device.type) if self._active else None
+        self._stretches = 0  # Those of the loop's own code that this rank has finished.
+        self._publish()
         clean = cleaner(sharded.model)
         for path, module in sharded.model.named_modules():
-            if module in sharded.units and module is not sharded.model and self._active:
+            if module in sharded.units and module not in sharded.outermost and self._active:
                 hook = functools.partial(self.reach, Stop(f"ran {clean(path)}"))
                 module.register_forward_pre_hook(torch.compiler.disable(hook), prepend=True)
 
     @contextmanager
     def forward(self, mode: str) -> Iterator[None]:
-        """Check one forward pass. Each `mode`, training or evaluation, has its own usual order."""
+        """Check one forward pass. Each `mode`, such as training or evaluation, has its own usual order."""
         with self._section(mode, Stop("finished the forward pass")):
             yield
         self._usual.setdefault(mode, self._order)
@@ -58,6 +64,14 @@ class OrderCheck:
         """Check an extra's `after_step`. It has no usual order, and one rank may take any time in it."""
         with self._section("extra", Stop(f"finished the after_step of the extra {name!r}")):
             yield
+
+    @contextmanager
+    def loop(self) -> Iterator[None]:
+        """Check a stretch of the loop's own code. One rank may take any time in it, and none waits at its end."""
+        with self._section("loop", None):
+            yield
+        self._stretches += 1
+        self._publish()
 
     def reach(self, stop: Stop, *_: Any) -> None:
         if self._mode is None:  # Nothing to compare, or a backward pass.
@@ -71,12 +85,13 @@ class OrderCheck:
         self._order.append(stop)
 
     @contextmanager
-    def _section(self, mode: str, end: Stop) -> Iterator[None]:
+    def _section(self, mode: str, end: Stop | None) -> Iterator[None]:
         self._mode = mode if self._active else None
         self._order = []
         try:
             yield
-            self.reach(end)
+            if end:
+                self.reach(end)
         finally:
             self._mode = None
 
@@ -89,6 +104,8 @@ class OrderCheck:
         everyone = own.new_empty(world_size(), _STOP_BYTES)
         work = dist.all_gather(list(everyone), own, self._group, async_op=True)
         began = time.monotonic()
+        if self._mode == "loop":
+            self._wait_unless_passed(work, stop)
         try:
             work.wait(timedelta(seconds=0 if expected is None else self._timeout))  # 0 is the group's own limit.
         except RuntimeError:
@@ -102,12 +119,35 @@ class OrderCheck:
             if other.what != stops[0].what:
                 raise _refusal("rank 0", stops[0], f"rank {rank}", other)
 
+    def _publish(self) -> None:
+        """Two ranks say how far they are, which costs no wait. Whichever one strays, the other shows it."""
+        if self._group and global_rank() < 2:
+            self._group.get_group_store().set(f"stretches/{global_rank()}", str(self._stretches))
+
+    def _wait_unless_passed(self, work: Any, stop: Stop) -> None:
+        assert self._group
+        passed = False
+        while True:
+            with suppress(RuntimeError):  # The time is up, or else the caller's own wait raises it again.
+                work.wait(_POLL)
+            if work.is_completed():
+                return
+            if passed:  # Not at once, since the others may just have been here.
+                raise _refusal(f"rank {global_rank()}", stop, "others", Stop("went on"))
+            store = self._group.get_group_store()
+            passed = any(int(store.get(f"stretches/{rank}")) > self._stretches for rank in range(2))
+
 
 def _refusal(who: str, stop: Stop, other: str, other_stop: Stop) -> RecipeError:
-    if stop.line or other_stop.line:
+    if LEFT.what in (stop.what, other_stop.what):
         advice = (
-            "Every worker must come to a collective, which gathering a sharded tensor is too. Call it on all of "
-            "them, and use its result on one"
+            "All workers must leave it in the same step, so decide from what they all know, such as step.metrics or "
+            "the result of job.evaluate, and not from a micro-batch, the rank or the clock"
+        )
+    elif stop.line or other_stop.line:
+        advice = (
+            "Every worker must come to a collective, which gathering a sharded tensor or calling a model is too. Call "
+            "it on all of them, and use its result on one"
         )
     else:
         advice = (

@@ -15,16 +15,16 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 
 from elastic_fsdp.config import Config
 from elastic_fsdp.distributed.dtensor import fill, gathered, local
-from elastic_fsdp.distributed.fqn import cleaner, reshard
+from elastic_fsdp.distributed.fqn import cleaner
 from elastic_fsdp.distributed.mesh import data_parallel_group, data_parallel_rank
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.text import listing
 from elastic_fsdp.training.batches import map_tensors, tensors_in
 from elastic_fsdp.training.model.blocks import has_rows
+from elastic_fsdp.training.model.calls import around_calls, whole_roots
 from elastic_fsdp.training.model.proxy import Need, make_proxy
 from elastic_fsdp.training.model.sharding import Place, ShardedModel, find_tensors, hook_beside_fsdp
 from elastic_fsdp.training.passes.explain import user_line
@@ -96,14 +96,14 @@ class Parameters:
         self._findings = findings
         clean = cleaner(sharded.model)
         found = find_tensors(sharded.model, nn.Module.named_parameters)
-        by_name = {name: _Parameter(clean(name), cast(nn.Parameter, p), places) for name, (p, places) in found.items()}
-        self._all = list(by_name.values())
+        by_id = {id(p): _Parameter(clean(name), cast(nn.Parameter, p), places) for name, (p, places) in found.items()}
+        self._all = list(by_id.values())
         self._replicated = [parameter for parameter in self._all if not has_rows(parameter.sharded)]
         self._outermost: list[_Parameter] = []  # Those that are whole throughout a pass.
         self._in_blocks: list[_Parameter] = []
         for unit, places in sharded.units.items():
-            members = [by_name[name] for name in places]
-            if unit in (sharded.root, sharded.model):
+            members = [by_id[id(getattr(*place))] for place in places.values()]
+            if unit in sharded.outermost:
                 self._outermost += members
             else:
                 self._in_blocks += members
@@ -142,7 +142,8 @@ class Parameters:
         self._note_writes_to_copies(list(self._copies))
         if self._differentiated:
             self._differentiated = False
-            self._root.set_requires_gradient_sync(True)
+            for root in self._roots:
+                root.set_requires_gradient_sync(True)
 
     def copy_gradients(self) -> dict[Tensor, Tensor | None]:
         """After the backward pass: the gradients that went past FSDP, by sharded parameter."""
@@ -155,7 +156,7 @@ class Parameters:
         if index == 0:
             self._kept = self._written
         if self._written or self._resident:
-            reshard(self._root)
+            self._sharded.reshard()
         for parameter in self._in_blocks:
             if parameter.current is parameter.proxy:
                 parameter.install(parameter.sharded)
@@ -186,29 +187,23 @@ class Parameters:
 
     @contextmanager
     def whole_on_call(self) -> Iterator[None]:
-        """Let code outside a step call the model."""
-        passes: list[Any] = []
+        """Let code outside a pass call the models."""
 
-        def begin(*_: Any) -> None:
-            self._root.unshard()
-            if isinstance(self._sharded.model, FSDPModule):
-                self._sharded.model.unshard()
-            passes.append(self.forward())
-            passes[-1].__enter__()
+        @contextmanager
+        def call() -> Iterator[None]:
+            self._order.reach(Stop("called a model", user_line()))
+            with whole_roots(self._sharded):
+                with self.forward():
+                    yield
+                self.end_pass(None, 1)
 
-        def end(*_: Any) -> None:
-            passes.pop().__exit__(None, None, None)
-            self.end_pass(None, 1)
-            reshard(self._root)
-
-        model = self._sharded.model
-        with model.register_forward_pre_hook(begin, prepend=True), model.register_forward_hook(end, always_call=True):
+        with around_calls(self._sharded, call):
             yield
-        reshard(self._root)
+        self._sharded.reshard()
 
     @property
-    def _root(self) -> Any:
-        return self._sharded.root
+    def _roots(self) -> Any:
+        return self._sharded.roots
 
     def _hook_block(self, block: nn.Module, members: list[_Parameter]) -> None:
         entered_with: dict[_Parameter, Tensor] = {}
@@ -380,9 +375,10 @@ class Parameters:
             # A gradient penalty. FSDP must not take this for the step's backward pass, nor free what the graph of
             # the gradient refers to.
             self._differentiated = self._resident = True
-            self._root.set_requires_gradient_sync(False)
-            self._root.set_reshard_after_backward(False)
-            self._root.set_reshard_after_forward(False)
+            for root in self._roots:
+                root.set_requires_gradient_sync(False)
+                root.set_reshard_after_backward(False)
+                root.set_reshard_after_forward(False)
             self._findings.add(
                 "gradient penalty",
                 "the loss differentiates through the model, so every block stays whole until its micro-batch ends, "

@@ -24,11 +24,16 @@ class ShardWork:
         self._aliases = WeakIdKeyDictionary()  # What `.data` has returned, each with the id of its source.
 
     @contextmanager
-    def running(self, on_rounding: Callable[[str], None] = lambda _: None) -> Iterator[None]:
-        """Run the user's code. `on_rounding` gets the line of a sum over shards after which it changed the model."""
+    def running(
+        self, on_rounding: Callable[[str], None] = lambda _: None, on_write: Callable[[], None] = lambda: None
+    ) -> Iterator[None]:
+        """Run the user's code. `on_write` is called before any tensor is changed in place.
+
+        `on_rounding` gets the line of a sum over shards after which the code changed the model.
+        """
         # A DTensor accepts `p.data = ...` and ignores it.
         data = property(self._get_data, self._set_data)
-        with patch.object(DTensor, "data", data, create=True), _AsWhole(self._parameters, on_rounding):
+        with patch.object(DTensor, "data", data, create=True), _AsWhole(self._parameters, on_rounding, on_write):
             yield
 
     def _get_data(self, tensor: DTensor) -> Tensor:
@@ -53,10 +58,13 @@ class _AsWhole(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, parameters: list[Tensor], on_rounding: Callable[[str], None]) -> None:
+    def __init__(
+        self, parameters: list[Tensor], on_rounding: Callable[[str], None], on_write: Callable[[], None]
+    ) -> None:
         super().__init__()
         self._parameters = parameters
         self._on_rounding = on_rounding
+        self._on_write = on_write
         self._summed_at = ""
         self._model: set[int] = set()  # The memory of the parameters and their gradients, once there has been a sum.
         self._gathered = WeakIdKeyDictionary()  # By the memory of a whole copy: the sharded tensor.
@@ -67,6 +75,8 @@ class _AsWhole(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if hasattr(func, "is_view") and func._schema.is_mutable:
+            self._on_write()
         inputs = operands(*args, *kwargs.values())
         has_shards = any(isinstance(tensor, DTensor) for tensor in inputs)
         if not (has_shards or self._summed_at) or not hasattr(func, "is_view"):  # Or an operator such as `cond`.

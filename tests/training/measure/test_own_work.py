@@ -6,10 +6,10 @@ import torch
 import torch.distributed as dist
 from torch._dynamo.utils import counters
 
-from elastic_fsdp.training.engine import Engine
 from elastic_fsdp.training.measure.own_work import WorkClock
 from tests.support import engines
 from tests.support.ranks import run_ranks
+from tests.support.stepper import Stepper
 
 PAUSE = 0.05  # For each of a rank's two micro-batches.
 PATCHED = (dist.Work, dist.ProcessGroup, torch.cuda.Stream)
@@ -47,8 +47,8 @@ def slowed(place, pause):
 
 def start(recipe, device="cpu", **settings):
     config = engines.config(workers=2, global_batch=4, micro_batch=1, **settings)
-    engine = Engine(recipe, config, device, local_rank=dist.get_rank(), local_world=2, notify=print)
-    engine.activate(torch.device(device, dist.get_rank()) if device == "cuda" else torch.device(device))
+    device = torch.device(device, dist.get_rank()) if device == "cuda" else device
+    engine = Stepper(recipe, config, device, local_rank=dist.get_rank(), local_world=2, notify=print)
     engine.initialize()
     engine.train_step(tuple, lambda: None)
     return engine

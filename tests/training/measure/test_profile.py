@@ -7,10 +7,10 @@ import torch.distributed as dist
 
 from elastic_fsdp.distributed.dtensor import local
 from elastic_fsdp.storage import Storage
-from elastic_fsdp.training.engine import Engine
 from elastic_fsdp.training.measure.profile import StepProfiler
 from tests.support import engines
 from tests.support.ranks import run_ranks
+from tests.support.stepper import Stepper
 
 
 def profiler_in(folder, rank=0):
@@ -36,7 +36,7 @@ def one_step(profiler, step):
 
 def train(folder, profiled):
     rank = dist.get_rank()
-    engine = Engine(engines.recipe(), engines.config(workers=2), "cpu", notify=print)
+    engine = Stepper(engines.recipe(), engines.config(workers=2), "cpu", notify=print)
     engine.initialize()
     profiler, done, failed = profiler_in(folder, rank)
     finishing = []

@@ -13,7 +13,6 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.nn.parallel import DistributedDataParallel
 
 from elastic_fsdp.errors import ConfigError, RecipeError
-from elastic_fsdp.training.engine import Engine
 from elastic_fsdp.training.exact import check_settings
 from elastic_fsdp.training.model.blocks import find_blocks
 from elastic_fsdp.training.passes import order_check
@@ -33,6 +32,7 @@ from tests.support.engines import (
 )
 from tests.support.plain import one_thread, train_plain
 from tests.support.ranks import run_ranks
+from tests.support.stepper import Stepper
 
 
 def mesh():
@@ -218,7 +218,7 @@ def test_replicas_add_the_gradients_of_a_unit_that_a_round_leaves_out(runs, name
 
 
 def test_replicas_refuse_to_add_gradients_of_parameters_that_change_within_a_step(runs):
-    assert runs["frozen by round"][0].refused(RecipeError, "frozen or unfrozen within a step")
+    assert runs["frozen by round"][0].refused(RecipeError, "frozen or unfrozen between micro-batches")
 
 
 def test_exact_with_hybrid_sharding_is_refused_on_the_driver():
@@ -262,7 +262,7 @@ def test_units_may_vary_if_all_ranks_agree_and_branches_inside_a_unit_are_free(r
 def test_a_rank_that_strays_late_and_alone_is_refused_rather_than_left_hanging():
     def train():
         order_check.TIMEOUT = 0.5
-        engine = Engine(routed(lambda ids: 18 in ids), config(**IN_ORDER), "cpu", notify=print)
+        engine = Stepper(routed(lambda ids: 18 in ids), config(**IN_ORDER), "cpu", notify=print)
         engine.initialize()
         for _ in range(3):
             engine.train_step(tuple, tuple)
@@ -279,8 +279,8 @@ def test_the_default_blocks_are_the_modules_that_run_in_the_outermost_lists():
         }
     )
     names = {module: name for name, module in model.named_modules()}
-    assert [names[block] for block in find_blocks(model, recipe())] == ["pairs.0.0", "pairs.1.a", "nets.0"]
+    assert [names[block] for block in find_blocks(model, None)] == ["pairs.0.0", "pairs.1.a", "nets.0"]
     with pytest.raises(RecipeError, match="pairs, a ModuleList that has no forward pass"):
-        find_blocks(model, recipe(blocks=lambda model: [model["pairs"]]))
+        find_blocks(model, lambda model: [model["pairs"]])
     with pytest.raises(RecipeError, match="must list modules of the model"):
-        find_blocks(model, recipe(blocks=lambda model: [Block()]))
+        find_blocks(model, lambda model: [Block()])

@@ -171,7 +171,7 @@ def runs(tmp_path_factory):
 
 @pytest.mark.parametrize("name", UNEVEN)
 def test_a_mean_over_a_varying_number_of_terms_is_told_what_to_return(runs, name):
-    assert_told(runs[name], ("depends on micro_batch", "Return (loss * n, n)"))
+    assert_told(runs[name], ("depends on micro_batch", "Give (loss * n, n)"))
 
 
 @pytest.mark.parametrize("name", QUIET)

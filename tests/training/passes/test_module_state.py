@@ -319,7 +319,7 @@ NOT_EXACT = {
     "a hidden state in several micro-batches": (RECURRENT, "carries blocks.0.hidden"),
     "scratch that an extra acts on": (
         stateful(attributes(), stash, extras=after_step(lambda block, step: block.last_size)),
-        "extra reads blocks.0.last_size",
+        "the loop reads blocks.0.last_size",
     ),
     "a carried buffer of changing shape": (RECENT, "carries blocks.0.memory"),
     "a scale from the first data": (stateful(attributes(scale=lambda: None), scale_from_data), "set blocks.0.scale"),

@@ -29,6 +29,7 @@ class GenerationManager:
         self.current: Generation | None = None
         self.numbers = itertools.count(1)
         self.exclusive = exclusive
+        self.terms: bytes | None = None  # Those of a training function's data, once a generation has settled them.
         self.on_end: list[Callable[[Generation], None]] = []
         self._lingering: dict[int, tuple[int, float]] = {}  # By slot, the group of such a worker, and its time limit.
         self._shard_size = shard_size
@@ -65,7 +66,9 @@ class GenerationManager:
         rendezvous = generation.rendezvous.enter_context(self._slots.provider.rendezvous())
         places = ((local, len(on_node), node) for node, on_node in enumerate(by_node) for local in range(len(on_node)))
         joins = (
-            messages.Join(id_, rendezvous, rank, len(workers), *place, own, restores_all, left_out)
+            messages.Join(
+                id_, rendezvous, rank, len(workers), *place, own, restores_all, left_out, None if rank else self.terms
+            )
             for rank, (place, own) in enumerate(zip(places, self._shares(source, len(workers)), strict=True))
         )
         self._workers.send_each(workers, joins)

@@ -56,6 +56,10 @@ class Committer:
         self._next_check = 0.0
         self._owed: deque[Callable[[], None]] = deque()  # Writes that are tried again ahead of each later one.
 
+    def describe_data(self, fingerprint: Mapping[str, Any]) -> None:
+        """For a training function, whose data only the workers know."""
+        self._info = {**self._info, "data": fingerprint}
+
     @property
     def what_is_saved(self) -> str:
         return f"with step {self.commits[-1].step} saved" if self.commits else "before the first checkpoint"

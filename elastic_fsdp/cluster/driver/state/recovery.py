@@ -29,6 +29,7 @@ class Recovery:
         self.saves = Saves(config, pool, committer, self.snapshots, self.bad_steps, lambda: self.latest, bus, now)
         self._config = config
         self._committer = committer
+        self.describe_data = committer.describe_data
         self._bus = bus
         self._rollback: Rollback | None = None
         self._passed_over: set[str] = set()

@@ -7,7 +7,8 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -19,12 +20,13 @@ from elastic_fsdp.cluster.worker.reuse.warm_up import import_compiler, warm_up
 from elastic_fsdp.config import Config
 from elastic_fsdp.data.build import Datasets, build_datasets
 from elastic_fsdp.distributed.collectives import all_gather_object
-from elastic_fsdp.recipe import Recipe
+from elastic_fsdp.recipe import Program, Recipe
 from elastic_fsdp.training import exact
-from elastic_fsdp.training.engine import Engine, Supplies
+from elastic_fsdp.training.engine import Engine
 from elastic_fsdp.training.model import factory
 from elastic_fsdp.training.model.sharding import PreparedModel, can_be_blank, prepare
 from elastic_fsdp.training.optim.probe import Verdicts
+from elastic_fsdp.training.recipe_loop import Supplies
 
 
 class Spent(Exception):
@@ -35,16 +37,16 @@ class Preparation:
     """Builds one engine for each generation. Call all methods on the thread that trains.
 
     There are three stages: loading the job, the datasets, and the model. Each is done ahead, unless it needs the rank,
-    the group or the GPU. Then all ranks do it inside the generation.
+    the group or the GPU. Then all ranks do it inside the generation. A training function builds the last two itself.
     """
 
     config: Config  # Once the job is loaded.
 
-    def __init__(self, load_job: Callable[[], tuple[Recipe, Config]], device_type: str) -> None:
+    def __init__(self, load_job: Callable[[], tuple[Program, Config]], device_type: str) -> None:
         self.factory_seconds = 0.0
         self._load_job = load_job
         self._device_type = device_type
-        self._recipe: Recipe | None = None
+        self._recipe: Program | None = None
         self._datasets: Datasets | None = None  # Only those that were built with no rank.
         self._blank: PreparedModel | None = None
         self._deferred: set[str] = set()  # The stages that need a generation.
@@ -72,6 +74,11 @@ class Preparation:
             self._leftovers = Leftovers()
         if self._recipe is None:
             return
+        if model and self.config.compile:
+            import_compiler()
+        if not isinstance(self._recipe, Recipe):
+            freeze_long_lived()
+            return
         if self._datasets is None and "data" not in self._deferred:
             with self._ahead("data"):
                 self._datasets = build_datasets(self._recipe, self.config.seed)
@@ -79,12 +86,18 @@ class Preparation:
             gc.collect()
             freeze_long_lived()
         if model:
-            if self.config.compile:
-                import_compiler()
             self._build_blank(local_world)
 
-    def engine(self, *, restores_all: bool, local_rank: int, local_world: int, notify: Callable[[str], None]) -> Engine:
-        """This generation's engine. `restores_all` says that every parameter will be loaded. It is collective."""
+    def begin(
+        self,
+        device: torch.device,
+        *,
+        restores_all: bool,
+        local_rank: int,
+        local_world: int,
+        notify: Callable[[str], None],
+    ) -> tuple[Program, Engine, Supplies | None]:
+        """What this generation runs. `restores_all` says that every parameter will be loaded. It is collective."""
         if self._spent:
             raise Spent(self._spent)
         self._warm = True
@@ -94,6 +107,10 @@ class Preparation:
             self._leftovers = Leftovers()
         recipe = self._recipe
         assert recipe
+        node = {"local_rank": local_rank, "local_world": local_world}
+        self._engine = engine = Engine(self.config, device, notify=notify, verdicts=self._verdicts, **node)
+        if not isinstance(recipe, Recipe):
+            return functools.partial(self._call_function, recipe), engine, None
         if self._blank and not restores_all:
             self._forget_model()
 
@@ -111,15 +128,7 @@ class Preparation:
             blank = not any(all_gather_object("model" in self._deferred))
 
         build = functools.partial(self._build_model, local_rank, local_world, notify)
-        supplies = Supplies(datasets, build, blank, self._verdicts)
-        self._engine = Engine(recipe, self.config, self._device_type, notify=notify, supplies=supplies)
-        if self._device_type == "cpu":
-            try:
-                self._engine.activate(torch.device("cpu"))
-            except BaseException:
-                self._engine.close()
-                raise
-        return self._engine
+        return recipe, engine, Supplies(datasets, build, blank)
 
     def release(self) -> str | None:
         """Call once the group is left and the engine dropped. Returns why this process cannot serve again, if so."""
@@ -152,8 +161,15 @@ class Preparation:
         if question.on_import:
             self._spent = self._spent or f"{question.line} reads the rank on import"
 
+    def _call_function(self, function: Callable[[Any], object], job: Any) -> object:
+        """What it imports is imported only once, and may keep a rank that a later generation does not have."""
+        with ExitStack() as set_up:
+            set_up.enter_context(watch_questions(self._note))
+            job._after_set_up = set_up.close
+            return function(job)
+
     def _call_factory(self) -> nn.Module:
-        assert self._recipe
+        assert isinstance(self._recipe, Recipe)
         began = time.monotonic()
         model = factory.call_factory(self._recipe, self.config.seed)
         self.factory_seconds = time.monotonic() - began
@@ -194,7 +210,6 @@ class Preparation:
     def _build_model(
         self, local_rank: int, local_world: int, notify: Callable[[str], None], *, blank: bool
     ) -> PreparedModel:
-        assert self._recipe
         if not blank and self._leftovers.has_tracked:
             self._blank_is_unsafe = True  # The generation has found that it needs the values.
             self._forget_model()
@@ -206,7 +221,7 @@ class Preparation:
             self._leftovers.track({"model": model.modules()})
             return model
 
-        return factory.build_model(self._recipe, self.config, local_rank, local_world, notify, call=call, ready=ready)
+        return factory.build_model(call, self.config, local_rank, local_world, notify, ready=ready)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from collections.abc import Generator
 from contextlib import suppress
 
 import torch
@@ -14,7 +15,10 @@ from elastic_fsdp.config import Config
 from elastic_fsdp.distributed.seeding import seeded
 from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.training.engine import Engine
+from elastic_fsdp.training.host import Host
 from elastic_fsdp.training.model.factory import NeedsCuda, without_cuda
+from elastic_fsdp.training.program import run_program
+from elastic_fsdp.training.step import Step
 
 
 def warm_up() -> None:
@@ -33,13 +37,17 @@ def warm_up() -> None:
     try:
         # Where there is a GPU, torch may ask it for its stream even in a step on the CPU.
         with seeded(0, 0, 0, "warm-up"), suppress(NeedsCuda), without_cuda():
-            engine = Engine(recipe, config, "cpu", notify=lambda _: None)
-            engine.initialize()
-            engine.train_step(tuple, lambda: None)
+            run_program(recipe, Engine(config, torch.device("cpu"), notify=lambda _: None), Host(_one_step))
     finally:
         dist.destroy_process_group()
         sys.excepthook = excepthook
         clear_mesh_caches()
+
+
+def _one_step(engine: Engine) -> Generator[Step, None, None]:
+    engine.initialize()
+    yield engine.begin_step(tuple, lambda: None)
+    engine.end_step()
 
 
 def import_compiler() -> None:

@@ -1,0 +1,53 @@
+"""Runs a recipe or a training function on one rank, for one generation."""
+
+import functools
+import gc
+import inspect
+from contextlib import closing, suppress
+
+from elastic_fsdp.data.terms import under
+from elastic_fsdp.errors import RecipeError
+from elastic_fsdp.recipe import Program, Recipe
+from elastic_fsdp.training.engine import Engine
+from elastic_fsdp.training.host import Host
+from elastic_fsdp.training.job import Halt, Job, NeedsInitialValues
+from elastic_fsdp.training.model.factory import seed_for_models
+from elastic_fsdp.training.recipe_loop import Supplies, train_recipe
+
+
+def run_program(program: Program, engine: Engine, host: Host, supplies: Supplies | None = None) -> None:
+    """Return once the run has ended, or the host has halted it."""
+    with closing(engine), engine.explaining(), suppress(Halt):
+        if isinstance(program, Recipe):
+            job = Job(engine, host, own_loop=False)
+            with job._running():
+                train_recipe(program, supplies, job)
+            return
+        engine.connect()
+        call = functools.partial(_call, program, engine, host)
+        with suppress(NeedsInitialValues):
+            call(fills=not host.resumes)
+            return
+        engine.notify(
+            "the function uses the weights before job.steps, so each resume first gives the model its initial values "
+            "again. If that is slow, move that use into the loop, under `if step.number == 1`"
+        )
+        engine.forget_models()
+        gc.collect()
+        call(fills=True)
+
+
+def _call(function: Program, engine: Engine, host: Host, *, fills: bool) -> None:
+    assert callable(function)
+    job = Job(engine, host, own_loop=True, fills=fills)
+    seed_for_models(engine.config.seed)
+    with under(host.terms), job._running():
+        try:
+            returned = function(job)
+        except AssertionError as error:
+            if "deepcopy" not in str(error):  # FSDP's refusal has no type of its own.
+                raise
+            raise RecipeError("a sharded model cannot be copied. Copy it before job.shard, and shard both") from error
+        if inspect.isgenerator(returned) or inspect.iscoroutine(returned):
+            returned.close()
+            raise RecipeError("the training function must be an ordinary one, without yield or async")

@@ -1,0 +1,98 @@
+"""A `Recipe` as a training function."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from elastic_fsdp.data.build import Datasets, build_datasets
+from elastic_fsdp.recipe import Recipe
+from elastic_fsdp.training.extras import build_extras
+from elastic_fsdp.training.model.blocks import Blueprint
+from elastic_fsdp.training.model.factory import build_model, call_factory
+from elastic_fsdp.training.model.sharding import PreparedModel
+from elastic_fsdp.training.optim.factory import Construction, build_optimizers
+from elastic_fsdp.training.optim.schedule import Schedule
+from elastic_fsdp.training.step import Step
+
+if TYPE_CHECKING:
+    from elastic_fsdp.training.job import Job
+
+
+@dataclass(frozen=True)
+class Supplies:
+    """What a recipe gets from a process that outlives its generations, and would otherwise build itself."""
+
+    datasets: Datasets
+    build_model: Callable[..., PreparedModel]  # It takes `blank`: whether the parameters may come without values.
+    blank: bool  # Whether they may at first. It is the same on all ranks.
+
+
+def train_recipe(recipe: Recipe, supplies: Supplies | None, job: Job) -> None:
+    loop = RecipeLoop(recipe, supplies, job)
+    for step in job._steps():
+        loop.train(step)
+
+
+class RecipeLoop:
+    """Factories allow an order that a function's own objects do not: the data first, and the weights' values last."""
+
+    def __init__(self, recipe: Recipe, supplies: Supplies | None, job: Job) -> None:
+        self._recipe = recipe
+        self._job = job
+        self._engine = engine = job._engine
+        config = engine.config
+        self._data = supplies.datasets if supplies else build_datasets(recipe, config.seed)
+        engine.open_data(self._data.train, recipe.collate, self._data.terms)
+        engine.connect()
+
+        blank = bool(supplies and supplies.blank)
+        optimizers, construction = self._build(supplies, blank=blank)
+        # What the recipe has worked out from the weights must be the same as in any other generation.
+        if blank and construction.read_weights:
+            del optimizers, construction
+            engine.forget_models()
+            optimizers, construction = self._build(supplies, blank=False)
+
+        flops = recipe.flops and functools.partial(recipe.flops, engine.model)
+        engine.add_optimizers(optimizers, self._schedule_of, construction, flops)
+        engine.build_extras = functools.partial(build_extras, recipe.extras, engine.model, config.seed)
+        engine.evaluation = self._evaluate if recipe.eval_data else None
+
+    def train(self, step: Step) -> None:
+        engine, model = self._engine, self._engine.model
+        for batch in step:
+            step.backward(self._recipe.loss(model, batch))
+        for optimizer in engine.optimizers.states:
+            step._update(optimizer)
+        for parameter in engine.sharded.parameters.values():
+            parameter.grad = None
+        engine.optimizers.step_schedulers(skipped=step.skipped)
+        if told := {name: extra for name, extra in engine.extras.items() if hasattr(extra, "after_step")}:
+            with engine.runner.between_passes():
+                for name, extra in told.items():
+                    with engine.runner.order_check.extra(name), engine.runner.on_shards():
+                        extra.after_step(step.number)
+
+    def _build(self, supplies: Supplies | None, *, blank: bool) -> tuple[list[Any], Construction]:
+        """Shard the model, and return its optimizers."""
+        recipe, engine, config = self._recipe, self._engine, self._engine.config
+        factory = functools.partial(call_factory, recipe, config.seed)
+        if supplies:
+            prepared = supplies.build_model(blank=blank)
+        else:
+            prepared = build_model(factory, config, engine.local_rank, engine.local_world, engine.notify)
+        blueprint = Blueprint(factory, recipe.blocks, getattr(recipe.loss, "calls_model_once", False))
+        engine.add_model("model", prepared, blueprint)
+        engine.join_models()
+        return build_optimizers(recipe.optimizer, engine.sharded, config.seed)
+
+    def _evaluate(self) -> None:
+        for name, dataset in self._data.evaluation.items():
+            self._job.evaluate(dataset, functools.partial(self._recipe.loss, self._engine.model), name=name)
+
+    def _schedule_of(self, optimizer: Any) -> Schedule | None:
+        scheduler = self._recipe.scheduler(optimizer) if self._recipe.scheduler else None
+        return None if scheduler is None else Schedule(scheduler, optimizer)
