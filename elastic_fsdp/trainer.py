@@ -28,6 +28,7 @@ from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ConfigError, Stopped, TakenOver
 from elastic_fsdp.observe.event_writer import EventWriter
 from elastic_fsdp.observe.events import Event, EventBus, guarded
+from elastic_fsdp.observe.media import MediaWriter
 from elastic_fsdp.observe.progress import ProgressDisplay
 from elastic_fsdp.observe.tensorboard import TensorBoardWriter
 from elastic_fsdp.recipe import Program, Recipe
@@ -150,7 +151,8 @@ class ElasticTrainer:
         events = EventWriter(log.storage, log.driver, log.summary.length)
         marker = os.path.join(log.storage.uri, events.first_file) if log.storage.is_local else None
         curves = TensorBoardWriter(log.storage, events.name)
-        for listener in (events, curves):
+        media = MediaWriter(log.storage, bus.notice)
+        for listener in (events, curves, media):
             bus.attach(listener)
         stop_metrics = runtime.publish_metrics(bus, events, log.commits)
         bus.emit(
@@ -195,6 +197,7 @@ class ElasticTrainer:
             failure = redact(str(sys.exception()) or repr(sys.exception())) if outcome == "failed" else ""
             bus.emit("end", message, outcome=outcome, step=step, error=failure)
             stop_metrics()
+            media.close(timeout)
             events.close(timeout)
             curves.close(min(timeout, 10.0))
 

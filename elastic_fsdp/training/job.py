@@ -3,7 +3,7 @@
 import functools
 import re
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
@@ -22,6 +22,7 @@ from elastic_fsdp.errors import ConfigError, RecipeError
 from elastic_fsdp.training.engine import Engine
 from elastic_fsdp.training.host import Host
 from elastic_fsdp.training.loop_watch import LoopWatch
+from elastic_fsdp.training.media import Media
 from elastic_fsdp.training.model.blocks import Blueprint
 from elastic_fsdp.training.model.factory import build_model, construct, without_ddp
 from elastic_fsdp.training.model.sharding import prepare
@@ -75,6 +76,7 @@ class Job:
         self._watch = LoopWatch(engine) if own_loop else None
         engine.watch = self._watch or engine.watch
         self._tracked = Tracked()
+        self._media = Media(host.control.send)
         self._after_set_up: Callable[[], None] = lambda: None
         self._loop: Generator[Step | None, None, None] | None = None  # The host's.
         self._began = False  # Whether `steps` has been called.
@@ -206,6 +208,18 @@ class Job:
         else:
             engine.note_evaluation({name: float(value) for name, value in checked_metrics(metrics, ()).items()})
 
+    def log_text(self, name: str, text: str | Sequence[str]) -> None:
+        """Log a string or several for the present step, outside a micro-batch. Rank 0's are taken."""
+        step = self._step_of_sample("job.log_text")
+        if self.rank == 0:
+            self._media.text(step, name, text)
+
+    def log_image(self, name: str, image: Any) -> None:
+        """As `log_text`, for a PIL image, a tensor or array of uint8 or of floats in [0, 1], or a batch of those."""
+        step = self._step_of_sample("job.log_image")
+        if self.rank == 0:
+            self._media.image(step, name, image)
+
     def stop(self) -> None:
         """End the run with this step, as `break` does. It is then finished."""
         self._refuse_before_loop("job.stop")
@@ -238,6 +252,7 @@ class Job:
         if step is Halt:
             raise Halt
         self._ended = step is None
+        self._media.restored(new_run=not self._host.resumes)
         if watch:
             watch.before_write = step._before_update if isinstance(step, Step) else lambda: None
             watch.start()
@@ -295,6 +310,18 @@ class Job:
         seed_all(self.config.seed, self._engine.step, 0, "after a step")
         with self._watch.running():
             function()
+
+    def _step_of_sample(self, call: str) -> int | None:
+        """It takes no collective, so rank 0 may log alone."""
+        engine = self._engine
+        if not self._began:
+            return None
+        if engine.runner.in_pass:
+            raise RecipeError(
+                f"{user_line()} calls {call} inside a micro-batch, but which of those rank 0 gets depends on the "
+                "number of workers. Log after the loop over the batches, or in the evaluation"
+            )
+        return engine.step + bool(engine.current and (engine.current._walks or not self._left))
 
     def _models(self) -> list[nn.Module]:
         return [sharded.model for sharded in self._engine.models.values()]
