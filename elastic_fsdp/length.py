@@ -17,14 +17,15 @@ from elastic_fsdp.data.mixture import Mixture, sources_of
 from elastic_fsdp.data.order.position import Position
 from elastic_fsdp.data.terms import Terms, under
 from elastic_fsdp.errors import ConfigError
-from elastic_fsdp.recipe import Recipe
+from elastic_fsdp.recipe import Program, Recipe
 
 
-def config_for(recipe: Recipe, *, epochs: float | None = None, tokens: float | None = None, **settings: Any) -> Config:
+def config_for(recipe: Program, *, epochs: float | None = None, tokens: float | None = None, **settings: Any) -> Config:
     """Return a `Config` of these settings, whose `steps` end the run once it has trained on so much data.
 
     It calls `recipe.data`, and reads the run's newest checkpoint, so call it for each job. The steps that the run has
-    made count with the `global_batch` that they had. Samples that a rollback left out do not count.
+    made count with the `global_batch` that they had. Samples that a rollback left out do not count. A training
+    function is refused, since only its workers know its data.
 
     Args:
         epochs: Passes over a dataset that has a length.
@@ -33,6 +34,12 @@ def config_for(recipe: Recipe, *, epochs: float | None = None, tokens: float | N
     amounts = [amount for amount in (epochs, tokens) if amount is not None]
     if len(amounts) != 1 or "steps" in settings or not 0 < amounts[0] < math.inf:
         raise ConfigError("give the length as one of epochs and tokens, above 0, and without steps")
+    if not isinstance(recipe, Recipe):
+        raise ConfigError(
+            "a training function builds its data on the workers, so epochs and tokens cannot be turned into steps. "
+            "Give steps: epochs * len(data) / global_batch, or tokens / (seq_len * global_batch). The loop may also "
+            "end the run itself, as with `if step.epoch == 3: break`"
+        )
     config = Config(steps=1, **settings)
     step, position, terms = _progress(config)
     with under(terms), running_users_code(config, lambda _: None):  # The job repeats the notices.

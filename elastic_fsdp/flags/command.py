@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import functools
 import inspect
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,8 +17,9 @@ from elastic_fsdp.errors import ConfigError, RecipeError
 from elastic_fsdp.flags.options import REQUIRED, Option, config_options, explain, flag, function_options
 from elastic_fsdp.flags.recipe_import import imported, users_code
 from elastic_fsdp.flags.settings_file import read_settings
+from elastic_fsdp.flags.training_function import job_parameter, read_signature, with_flags
 from elastic_fsdp.paths import anchor, in_job_copy
-from elastic_fsdp.recipe import Recipe
+from elastic_fsdp.recipe import Program, Recipe
 
 _BUILT_IN = {name: f"elastic_fsdp.recipes:{name}" for name in ("gpt", "huggingface", "llama")}
 # The heading in --help above the setting that begins each part of Config.
@@ -27,7 +29,10 @@ _CHECK_DEFAULTS = {"run": "/unused", "steps": 1000}
 # These are no settings, so that a recipe's parameters of the same names stay its own.
 _LENGTHS = (
     Option(
-        "epochs", Annotated[float, Field(gt=0, allow_inf_nan=False)], None, "Passes over the data, in place of --steps."
+        "epochs",
+        Annotated[float, Field(gt=0, allow_inf_nan=False)],
+        None,
+        "Passes over a Recipe's data, in place of --steps.",
     ),
     Option(
         "tokens", Annotated[Count, Field(gt=0)], None, "Tokens to train on, such as 2e9 or 300B, in place of --steps."
@@ -37,7 +42,7 @@ _LENGTHS = (
 
 @dataclass(frozen=True)
 class Command:
-    recipe: Recipe
+    recipe: Program
     config: Config
     check: bool
 
@@ -62,16 +67,17 @@ class _Parser(argparse.ArgumentParser):
         self.add_argument(
             "--recipe",
             metavar="llama|FILE.py:NAME|MODULE:NAME",
-            help="A Recipe, or a typed function that returns one, whose parameters become flags. By default "
-            "a byte-level GPT; with --model NAME, that Hugging Face model. llama pre-trains a Llama.",
+            help="A Recipe, a function that returns one, or a training function, whose first parameter is job. A "
+            "function's typed parameters become flags. By default a byte-level GPT; with --model NAME, that Hugging "
+            "Face model. llama pre-trains a Llama.",
         )
 
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message.removeprefix('argument ')}; see --help")
 
 
-def parse(arguments: Sequence[str]) -> tuple[Recipe, Config]:
-    """Return the recipe and the settings. There is no --check, since the caller would go on to train."""
+def parse(arguments: Sequence[str]) -> tuple[Program, Config]:
+    """Return the recipe or training function, and the settings. There is no --check: the caller goes on to train."""
     command = parse_command(arguments, offer_check=False)
     return command.recipe, command.config
 
@@ -115,7 +121,8 @@ def parse_command(arguments: Sequence[str], *, offer_check: bool = True) -> Comm
             given["steps"] = _CHECK_DEFAULTS["steps"]  # Until the data is known.
         missing = [flag(name) for name, option in options.items() if option.default is REQUIRED and name not in given]
         if missing:
-            raise ConfigError(f"{' and '.join(missing)} must be given; see --help")
+            hint = f". If {spec} is a training function, write job: Job" if "--job" in missing else ""
+            raise ConfigError(f"{' and '.join(missing)} must be given; see --help{hint}")
 
         # Where each value came from, for error messages.
         labels = {name: f"the default of {name} in {spec}" for name in defaults}
@@ -129,15 +136,29 @@ def parse_command(arguments: Sequence[str], *, offer_check: bool = True) -> Comm
                 values[name] = option.validate(given[name], labels[name])
             elif isinstance(option.default, Path):
                 values[name] = Path(anchor(option.default))
-        with users_code(f"calling {spec}"):
-            recipe = target if isinstance(target, Recipe) else target(**values)
-    if not isinstance(recipe, Recipe):
-        raise RecipeError(f"{spec} returned a {type(recipe).__name__}; it must return an elastic_fsdp.Recipe")
-    if amount and not check:
+        recipe = _program(target, values, [option.name for option in shared], spec)
+    if amount and not (check and isinstance(recipe, Recipe)):
         from elastic_fsdp.length import config_for
 
         config = config_for(recipe, **amount, **config.model_dump(exclude={"steps"}))
     return Command(recipe, config, check)
+
+
+def _program(target: Any, values: Mapping[str, Any], settings: list[str], spec: str) -> Program:
+    if isinstance(target, Recipe):
+        return target
+    if job_parameter(read_signature(target, spec), spec):
+        return with_flags(target, values, settings)
+    with users_code(f"calling {spec}"):
+        made = target(**values)
+    title = f"the function that {spec} returned"
+    returns_function = inspect.isroutine(made) or isinstance(made, functools.partial)
+    if isinstance(made, Recipe) or (returns_function and job_parameter(read_signature(made, title), title)):
+        return made
+    raise RecipeError(
+        f"{spec} returned a {type(made).__name__}; it must return an elastic_fsdp.Recipe, or a training function, "
+        "whose first parameter is job"
+    )
 
 
 def _length(given: Mapping[str, Any], lengths: Iterable[str], parameters: Iterable[str], spec: str) -> list[str]:

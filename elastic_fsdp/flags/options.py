@@ -17,6 +17,7 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ConfigError, RecipeError
+from elastic_fsdp.flags.training_function import job_parameter, read_signature
 from elastic_fsdp.paths import anchor
 
 REQUIRED = inspect.Parameter.empty
@@ -144,25 +145,22 @@ def config_options() -> dict[str, Option]:
 
 
 def function_options(function: Callable[..., Any], title: str) -> dict[str, Option]:
-    """Return an option for each parameter of a recipe's function, with its help from the docstring."""
+    """Return an option for each parameter of a function, other than its job, with its help from the docstring."""
     docstring = docstring_parser.parse(inspect.getdoc(function) or "")
     described = {item.arg_name: item.description for item in docstring.params}
-    try:
-        parameters = inspect.signature(function, eval_str=True).parameters
-    except (NameError, AttributeError, ValueError) as error:
-        raise RecipeError(
-            f"the parameters of {title} cannot be read ({error}); import their types at run time"
-        ) from None
+    signature = read_signature(function, title)
+    job = job_parameter(signature, title)
     options = {}
-    for name, parameter in parameters.items():
-        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+    for number, (name, parameter) in enumerate(signature.parameters.items()):
+        if name == job or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             continue
         annotation, default = parameter.annotation, parameter.default
         if parameter.kind is parameter.POSITIONAL_ONLY:
             raise RecipeError(f"{name} of {title} is positional-only, so it cannot be a flag; remove the /")
         if annotation is parameter.empty:
             if default is REQUIRED and name not in Config.model_fields:
-                raise RecipeError(f"{name} of {title} needs a type to become a flag, such as {name}: float")
+                hint = "" if number else f". If it is the job of a training function, write {name}: Job"
+                raise RecipeError(f"{name} of {title} needs a type to become a flag, such as {name}: float{hint}")
             annotation = _type_of(default)
         options[name] = Option(name, annotation, default, described.get(name) or "")
     return options

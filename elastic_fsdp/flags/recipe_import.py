@@ -111,6 +111,6 @@ def _member(module: ModuleType, place: str, name: str) -> Any:
         found = getattr(found, part)
     if not isinstance(found, Recipe) and not callable(found):
         raise RecipeError(
-            f"--recipe: {name} is a {type(found).__name__}; name a Recipe, or a function that returns one"
+            f"--recipe: {name} is a {type(found).__name__}; name a Recipe, or a function that returns one or takes job"
         )
     return found

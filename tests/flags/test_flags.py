@@ -4,11 +4,12 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import cloudpickle
 import pytest
 
-from elastic_fsdp import CheckReport, Config
+from elastic_fsdp import CheckReport, Config, ElasticTrainer
 from elastic_fsdp.errors import ConfigError
 from elastic_fsdp.flags import parse, parse_command
 from elastic_fsdp.train import main
@@ -19,6 +20,7 @@ import dataclasses, enum
 from pathlib import Path
 from typing import Literal
 from elastic_fsdp import Recipe
+import elastic_fsdp
 
 class Act(enum.Enum):
     RELU = 1
@@ -50,6 +52,15 @@ def untyped(size): return plain
 def clashing(config: str = ""): return plain
 def checking(check: bool = False): return showing(check)
 def forgetful(): pass
+def own(job, steps, run, lr: float = 0.1): return locals()
+def annotated(context: elastic_fsdp.Job, /, lr=0.1): return locals()
+def for_type_checkers(context: Job, lr=0.1): return locals()
+def closure(lr=0.1): return lambda job: {"lr": lr}
+def job_flag(job: str): return showing(job)
+def job_default(job="a"): return showing(job)
+def job_last(lr: float, job): pass
+def job_optional(job: elastic_fsdp.Job | None = None): pass
+def job_and_recipe(job) -> Recipe: pass
 def failing():
     return 1 / 0
 """
@@ -205,7 +216,12 @@ FILES = {
         ("--recipe recipes.py:plian", 1, "has no plian; it defines showing, plain, typed"),
         ("--recipe recipes.py:number", 1, "name a Recipe, or a function"),
         ("--recipe recipes.py:forgetful", 1, "returned a NoneType"),
-        ("--recipe recipes.py:untyped", 1, "needs a type"),
+        ("--recipe recipes.py:untyped", 1, "needs a type to become a flag, such as size: float. If it is the job"),
+        ("--recipe recipes.py:job_flag", 2, "is a training function, write job: Job"),
+        ("--recipe recipes.py:job_last", 1, "must then be its first parameter"),
+        ("--recipe recipes.py:job_optional", 1, "without a default"),
+        ("--recipe recipes.py:job_and_recipe", 1, "declared to return a Recipe"),
+        ("--recipe recipes.py:own --job a", 2, "unknown flag --job"),
         ("--recipe recipes.py:clashing", 1, "clashes with another flag"),
         ("--recipe recipes.py:needs", 2, "--size must be given"),
         ("--recipe recipes.py:typed --lr fast", 2, "--lr is 'fast', but should be a valid number"),
@@ -287,3 +303,35 @@ def test_a_script_that_only_trains_refuses_check():
 def test_a_recipes_own_check_flag_stays_its_own():
     command = parse_command(shlex.split(f"{BASE} --recipe recipes.py:checking --check"))
     assert (command.check, command.recipe.model()) == (False, True)
+
+
+@pytest.mark.parametrize("name", ["own", "annotated", "for_type_checkers", "closure"])
+def test_a_training_function_gets_its_flags(name):
+    Path("job.yaml").write_text(f"recipe: recipes.py:{name}\nlr: 0.5")
+    trainer = ElasticTrainer(*parsed("--config job.yaml --run /a --steps 7"))
+    sent = pickle.loads(cloudpickle.dumps(trainer.recipe))
+    assert sent(SimpleNamespace(config=trainer.config))["lr"] == 0.5
+
+
+def test_a_training_function_takes_settings_from_its_job():
+    function, config = parsed(f"{BASE} --recipe recipes.py:own")
+    job = SimpleNamespace(config=config.model_copy(update={"run": "/that/of/a/check"}))
+    assert function(job) == {"job": job, "steps": 7, "run": "/that/of/a/check", "lr": 0.1}
+
+
+@pytest.mark.parametrize("name", ["job_flag", "job_default"])
+def test_a_factorys_parameter_named_job_stays_a_flag(name):
+    recipe, _ = parsed(f"{BASE} --recipe recipes.py:{name} --job nightly")
+    assert recipe.model() == "nightly"
+
+
+def test_a_factory_may_have_its_own_class_named_job():
+    Path("other.py").write_text(RECIPES.replace("Shape", "Job") + "def make(job: Job): return showing(job)")
+    recipe, _ = parsed(f"""{BASE} --recipe other.py:make --job '{{"depth": 2}}'""")
+    assert recipe.model().depth == 2
+
+
+@pytest.mark.parametrize("flags", ["--epochs 2", "--tokens 1M --check"])
+def test_a_length_in_data_is_refused_for_a_training_function(flags):
+    with pytest.raises(ConfigError, match="Give steps: epochs"):
+        parse_command(shlex.split(f"--run /a --recipe recipes.py:annotated {flags}"))
