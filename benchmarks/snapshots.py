@@ -41,8 +41,8 @@ class Keeper:
             self.mapped[loan.number] = Buffer.shared(loan.path, touch=True)
         return self.mapped[loan.number]
 
-    def keep(self, step, part):
-        self.store.keep(0, snapshot := SnapshotId(0, step), part, 1)
+    def keep(self, step, part, final):
+        self.store.keep(0, snapshot := SnapshotId(0, step, final), part, 1)
         self.store.retain(Retain(frozenset({snapshot}), snapshot, buffers=4))
 
 

@@ -64,6 +64,7 @@ def ls(run: str, as_json: bool) -> None:
             "world_size": entry.commit.world_size,
             "metrics": json_safe(entry.commit.metrics),
             "status": entry.status,
+            "ended_early": entry.commit.ended_early,
             "kept": reasons[entry.commit.directory],
             "uri": f"{log.storage.uri}/{entry.commit.directory}",
         }
@@ -80,7 +81,8 @@ def ls(run: str, as_json: bool) -> None:
         commit = entry.commit
         shown = [f"{name}={value:.5g}" for name, value in commit.metrics.items() if name not in ("lr", "grad_norm")]
         age = duration(max(0.0, time.time() - commit.time))
-        numbers = (str(commit.step), age, size(commit.nbytes), str(commit.world_size))
+        step = f"{commit.step} (ended early)" if commit.ended_early else str(commit.step)
+        numbers = (step, age, size(commit.nbytes), str(commit.world_size))
         table.append((*numbers, " ".join(shown) or "-", ", ".join(reasons[commit.directory]), commit.directory))
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:

@@ -20,6 +20,7 @@ class SnapshotId(NamedTuple):
 
     generation: int
     step: int
+    final: bool = False  # The run ends with it. It may follow another of the same step, and differ from that.
 
 
 class Envelope(NamedTuple):

@@ -43,6 +43,8 @@ class ProgressDisplay:
         elif event.kind == "text":
             self._show_text(event)
         elif event.kind == "end":
+            if self._recent and event.data["outcome"] == "finished" and event.data["step"] < self._steps:
+                self._show(self._status(ended_early=True))
             self.close()
         if event.message:
             self._print(event.message, _STYLES.get(event.kind))
@@ -53,18 +55,21 @@ class ProgressDisplay:
             self._bar = None
 
     def _show_step(self, event: Event) -> None:
-        step = event.data["step"]
+        due = event.time - self._last_line >= LINE_SECONDS or event.data["step"] == self._steps
+        if due or self._console.is_interactive:
+            self._last_line = event.time
+            self._show(self._status())
+
+    def _show(self, status: str) -> None:
         if not self._console.is_interactive:
-            if event.time - self._last_line >= LINE_SECONDS or step == self._steps:
-                self._last_line = event.time
-                self._print(self._status())
+            self._print(status)
             return
         if self._bar is None:
             text = TextColumn("{task.description}", markup=False, table_column=Column(overflow="fold"))
             self._bar = Progress(BarColumn(bar_width=16), text, console=self._console, refresh_per_second=4)
             self._bar.add_task("", total=self._steps)
             self._bar.start()
-        self._bar.update(self._bar.task_ids[0], completed=step, description=self._status())
+        self._bar.update(self._bar.task_ids[0], completed=self._recent[-1].data["step"], description=status)
 
     def _show_text(self, event: Event) -> None:
         step, texts = event.data["step"], event.data["texts"]
@@ -80,7 +85,7 @@ class ProgressDisplay:
             heading += f", {len(samples)} of {len(texts)}" if len(samples) < len(texts) else ""
         self._print(f"{printable(heading)}:" + "".join(f"\n  > {sample}" for sample in samples))
 
-    def _status(self) -> str:
+    def _status(self, *, ended_early: bool = False) -> str:
         last = self._recent[-1].data
         pace = pace_of(event.data for event in self._recent)
         parts = [
@@ -89,7 +94,7 @@ class ProgressDisplay:
             pace.throughput,
             *pace.on_gpus,
             count(last["workers"], "worker"),
-            f"{duration((self._steps - last['step']) * pace.step_seconds)} left",
+            "ended early" if ended_early else f"{duration((self._steps - last['step']) * pace.step_seconds)} left",
             "no checkpoint yet" if self._checkpoint is None else f"last checkpoint {self._checkpoint}",
         ]
         return " | ".join(parts)

@@ -30,7 +30,7 @@ class Status:
         self.steps = logged_steps if isinstance(logged_steps, int) and logged_steps else own_steps
         saved = self.checkpoint.step if self.checkpoint else 0
         saved_loss = self.checkpoint.metrics.get("loss") if self.checkpoint else None
-        self.state, self.detail = _state(log, own, now - self.heard_at, reached_the_end=0 < self.steps <= saved)
+        self.state, self.detail = _state(log, own, now - self.heard_at, self.steps)
 
         # What a driver that has gone did after the last checkpoint is lost.
         live = own if self.state in ("running", "waiting") else None
@@ -110,12 +110,13 @@ def describe_paused(goodput: Goodput) -> str:
     return f"not counted: {duration(goodput.paused)} between a stop or finish and the next start"
 
 
-def _state(log: RunLog, own: Summary | None, silence: float, *, reached_the_end: bool) -> tuple[str, str]:
+def _state(log: RunLog, own: Summary | None, silence: float, steps: int) -> tuple[str, str]:
     driver = log.state.driver
     outcome = (driver.outcome if driver else None) or (own.outcome if own else None)
-    if reached_the_end and (outcome or silence > DEAD_SECONDS):
-        return "finished", ""
-    if log.state.ever_committed and log.latest is None and (outcome or driver is None):
+    latest = log.latest
+    if latest and steps and latest.finishes(steps) and (outcome or silence > DEAD_SECONDS):
+        return "finished", f"it ended early, at step {latest.step:,}" if latest.step < steps else ""
+    if log.state.ever_committed and latest is None and (outcome or driver is None):
         return "failed", "no good checkpoint is left"
     if outcome == "failed":
         return "failed", own.reason.strip().partition("\n")[0] if own else ""

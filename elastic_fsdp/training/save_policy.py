@@ -50,8 +50,6 @@ class SavePlan:
 
 def plan_after_step(config: Config, step: int, last_save: int, votes: Votes) -> SavePlan:
     """`last_save` is the step of the last save that these ranks began, or else the step that they started from."""
-    if step == config.steps:
-        return SavePlan(snapshot=True, save=True, halt=True)
     every = config.checkpoint_every
     passed_a_checkpoint = isinstance(every, int) and step // every > last_save // every
     save = is_kept(config, step) or (not votes.saving and (passed_a_checkpoint or votes.save_ordered))

@@ -28,7 +28,7 @@ class Keeper(Protocol):
     def lend(self, nbytes: int) -> Buffer:
         """A buffer for the next snapshot, in the place of any that was lent and not handed back."""
 
-    def keep(self, step: int, part: Part) -> str | None:
+    def keep(self, step: int, part: Part, *, final: bool = False) -> str | None:
         """Hand the buffer back, filled. Returns the reason if the node has no room for another."""
 
 
@@ -137,7 +137,7 @@ class Saver:
     def _hand_back(self, part: Part, ready: Callable[[], None], report: Snapshotted) -> None:
         began = self._handed_back_at = time.monotonic()
         ready()
-        no_room = self._keeper.keep(report.step, part)
+        no_room = self._keeper.keep(report.step, part, final=report.final)
         hashing = time.monotonic() - began
         # On a CPU, the slots' hashing and copying take their time from training too.
         self._snapshot_costs.append(report.blocked + self._waited + (_SLOTS_WORK * hashing if self._on_cpu else 0.0))

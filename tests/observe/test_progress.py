@@ -22,6 +22,14 @@ def test_a_log_gets_a_plain_line_every_ten_seconds_and_at_the_end():
     assert "tokens/s" in lines[-1] and lines[-1].endswith("last checkpoint 12") and "\x1b" not in log.getvalue()
 
 
+def test_the_last_line_of_a_run_that_ends_early_has_no_time_left():
+    log = io.StringIO()
+    Script(ProgressDisplay(25, log)).resume(1).train(4).checkpoint().end("finished")
+    assert log.getvalue().endswith(
+        "step 4/25 | loss 0.25 | 8.0 samples/s | 2 workers | ended early | last checkpoint 4\n"
+    )
+
+
 @pytest.mark.parametrize(
     ("flops", "peak", "shown"), [(8e14, 2e15, "MFU 40.0% | "), (8e14, None, "400.0 TFLOP/s/GPU | "), (None, 2e15, "")]
 )

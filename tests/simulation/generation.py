@@ -4,6 +4,8 @@ They follow `worker/life.py`, `training/loop.py` and `training/saver.py`, and ta
 `plan_after_step`. Each has its own delay to the driver, and so its own idea of the orders.
 """
 
+from dataclasses import replace
+
 from elastic_fsdp.cluster import messages
 from elastic_fsdp.errors import CheckpointDamaged, StorageUnavailable
 from elastic_fsdp.training import reports
@@ -21,6 +23,7 @@ class Generation:
         self.world = provider.world
         self.config = provider.config
         self.id = join.generation
+        self.loop_end = self.world.loop_ends[self.config.steps]
         self.size = join.world
         self.source = join.source
         self.ranks = [None] * join.world  # None stays where the worker had died before it was given the rank.
@@ -145,14 +148,15 @@ class Generation:
         for holder in self._holders[rank]:
             slot = self.provider.slots.get(holder.slot)
             if slot and slot.reachable and (part := slot.parts.get((self.source.id, rank))):
-                return shard(part.step)
+                return shard(part.step, part.end_of)
         return None
 
     def _train(self):
         config, world = self.config, self.world
         usual = world.step_seconds(self.size)
         self._enter("warm-up")
-        while True:
+        metrics = {}
+        while not (self.loop_end.late and self.step == self.loop_end.step):
             votes = self._vote()
             yield from self._collective(usual * max(rank.node.slowdown for rank in self.ranks))
             self.step += 1
@@ -164,6 +168,8 @@ class Generation:
             world.invariants.stepped(self)
             if config.keep_every and (self.step + 1) % config.keep_every == 0:
                 world.reach("kept step")
+            if self.step == self.loop_end.step and not self.loop_end.late:
+                break
 
             self._enter("save")
             while (plan := plan_after_step(config, self.step, self.last_save, votes)).wait:
@@ -174,6 +180,9 @@ class Generation:
             if plan.halt:
                 return
             self._enter("step")
+        self._enter("save")
+        world.reach("end")
+        yield from self._snapshot(reports.Snapshotted(self.step, metrics, 0.0, save=True, last=True, final=True))
 
     def _answered(self, rank):
         return rank.control.permit.after == (self.last_snapshot.step if self.last_snapshot else None)
@@ -203,7 +212,8 @@ class Generation:
         self._next_snapshot = self.world.now + SNAPSHOT_SECONDS
         self._handing_back = self.size
         for number, rank in enumerate(self.ranks):
-            rank.slot.lend(rank.group.id, self._part_of(rank))
+            part = replace(self._part_of(rank), end_of=self.config.steps * report.final)
+            rank.slot.lend(rank.group.id, part)
             rank.after(self.world.random.choice((0.05, 0.05, 0.3, 1.0)), self._hand_back, number, report)
         if report.save:
             self.last_save = self.step
@@ -212,7 +222,7 @@ class Generation:
     def _hand_back(self, number, report):
         rank = self.ranks[number]
         if rank.generation is self:
-            no_room = rank.slot.keep(rank.group.id, messages.SnapshotId(self.id, report.step), number)
+            no_room = rank.slot.keep(rank.group.id, messages.SnapshotId(self.id, report.step, report.final), number)
             rank.send(reports.Snapshotted(**(vars(report) | {"no_room": no_room})))
             self._handing_back -= 1
             self.wake()

@@ -23,6 +23,8 @@ class Invariants:
         self._saved = {}
         """Every commit that the log has ever shown, by directory."""
         self.committed = 0
+        self.finished = 0
+        """The greatest length at which the run has been committed as ended."""
         self._committed_at = 0.0
         self._announced = 0
         self._reached = 0
@@ -67,7 +69,7 @@ class Invariants:
             if f"{RUN}/{commit.directory}" in store.changed:
                 objects = store.folders[f"{RUN}/{commit.directory}"]
                 shards = [objects.get(shard_name(rank)) for rank in range(commit.world_size)]
-                whole = "manifest.json" in objects and set(shards) == {shard(commit.step)}
+                whole = "manifest.json" in objects and set(shards) == {shard(commit.step, commit.end_of)}
                 assert whole, f"a commit is lost: step {commit.step} holds {shards}"
         store.changed.clear()
 
@@ -83,7 +85,11 @@ class Invariants:
             assert best is None or best in live_steps, f"keep_best needs step {best}, which has no checkpoint"
 
     def _committed(self, commit):
-        assert commit.step > self.committed, f"a commit is lost: step {commit.step} follows {self.committed}"
+        further = (commit.step, commit.end_of) > (self.committed, self.finished)
+        assert further, f"a commit is lost: step {commit.step} follows {self.committed}"
+        if commit.end_of:
+            assert commit.step == self._world.loop_ends[commit.end_of].step, f"the run ends at step {commit.step}"
+            self.finished = commit.end_of
         assert commit.step <= self._reached, f"a step is skipped: {commit.step} is saved before it was trained"
         self._saved[commit.directory] = self.committed = commit.step
         self._committed_at = self._world.now
@@ -100,7 +106,9 @@ class Invariants:
 
     def restored(self, generation, shards):
         step = generation.step
-        assert set(shards) == {shard(step)}, f"a step is skipped: {shards} were restored as step {step}"
+        assert shard(step, generation.config.steps) not in shards, "a final state is trained on"
+        end_of = generation.source.end_of if isinstance(generation.source, Commit) else 0
+        assert set(shards) == {shard(step, end_of)}, f"a step is skipped: {shards} were restored as step {step}"
         assert step <= self._reached, f"a step is skipped: {step} is restored, and {self._reached} was trained"
         if self._is_current(generation):
             assert step >= generation.at_least, f"work is lost: step {step} is restored, and not {generation.at_least}"
@@ -313,7 +321,8 @@ class Invariants:
         if driver.fenced_at is not None:
             return
         if isinstance(outcome, Commit):
-            assert outcome.step == self.committed == driver.config.steps
+            assert (outcome.step, outcome.end_of) == (self.committed, self.finished), "the job ends with an old commit"
+            assert self.finished == driver.config.steps, f"the job ends at step {outcome.step}, and the run has not"
         elif isinstance(outcome, Stopped):
             assert driver.stop.is_set()
             assert self.committed >= self._in_memory, f"the job stopped without saving step {self._in_memory}"

@@ -24,7 +24,7 @@ KINDS = {
     "scale": 1,
     "stop": 0.5,
 }
-MOMENTS = ("any time", "boot", "restore", "save", "commit", "hand-over", "kept step")
+MOMENTS = ("any time", "boot", "restore", "save", "commit", "hand-over", "kept step", "end")
 _SECONDS = {
     "freeze": (3, 15, math.inf, math.inf),
     "drain": (0, 2, 5, 10, 30, 120, math.inf),
@@ -68,6 +68,8 @@ class Script:
     spent: bool
     """The recipe's workers can serve only one generation."""
     events: tuple[Event, ...]
+    early_ends: float = 0.0
+    """The share of the lengths of the run at which its loop ends before the last step."""
     late_leavers: float = 0.05
     """The share of a fault's survivors that do not leave in time."""
     refusals: float = 0.01
@@ -124,4 +126,5 @@ def write_script(seed, length=50):
         factory_seconds=draw.choice((0.1, 0.1, 0.1, 8.0)),
         spent=draw.random() < 0.15,
         events=tuple(events),
+        early_ends=draw.choice((0.0, 0.0, 0.5, 0.9)),
     )

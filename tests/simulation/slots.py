@@ -163,7 +163,7 @@ class Slot:
         elif world.store.down:
             self.tell(None, messages.Saved(directory, rank, None, StorageUnavailable("the storage did not answer")))
         elif self.reachable:
-            world.store.write(f"{RUN}/{directory}/{shard_name(rank)}", shard(part.step))
+            world.store.write(f"{RUN}/{directory}/{shard_name(rank)}", shard(part.step, part.end_of))
             self.tell(None, messages.Saved(directory, rank, receipt(rank)))
             if len(world.store.folders[f"{RUN}/{directory}"]) == part.world:
                 world.reach("commit")

@@ -1,4 +1,4 @@
-"""The training's state, which holds nothing but its step."""
+"""The training's state, which holds nothing but its step, and whether the code after the loop has run."""
 
 import math
 from dataclasses import dataclass
@@ -12,13 +12,22 @@ class Part:
 
     step: int
     world: int
+    end_of: int = 0  # In a final state, the run's length.
     # It is beyond the bound: it was taken or moved for an urgent halt or behind a save, or waits for a silent node.
     extra: bool = False
     heirs: float = math.inf  # The slots that stayed, if it had to be moved off one that did not.
 
 
-def shard(step):
-    return b"%08d" % step
+def shard(step, end_of=0):
+    return b"%08d" % step + b" ends a run of %d" % end_of * bool(end_of)
+
+
+@dataclass(frozen=True)
+class End:
+    """Where the user's loop ends."""
+
+    step: int
+    late: bool = False  # It is left only as the next step begins, so after any snapshot or restore of this one.
 
 
 def shard_name(rank):

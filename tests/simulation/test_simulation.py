@@ -14,10 +14,12 @@ from elastic_fsdp.cluster.driver.members.proofs import Proofs
 from elastic_fsdp.cluster.driver.members.slot_pool import SlotPool
 from elastic_fsdp.cluster.driver.members.worker_pool import WorkerPool
 from elastic_fsdp.cluster.driver.state import committer, snapshot_tracker
+from elastic_fsdp.cluster.driver.state.recovery import Recovery
 from elastic_fsdp.cluster.driver.state.saves import Saves
 from elastic_fsdp.cluster.driver.state.snapshot_tracker import SnapshotTracker
 from elastic_fsdp.cluster.policy.view import Phase
 from tests.simulation.script import KINDS, LATEST_TICK, MOMENTS, Event, write_script
+from tests.simulation.state import End
 from tests.simulation.world import Broken, World, play
 
 
@@ -57,6 +59,7 @@ CALM = {
     "boot_seconds": 4.0,
     "upload_seconds": 0.5,
     "factory_seconds": 0.1,
+    "early_ends": 0.0,
     "late_leavers": 0.0,
     "refusals": 0.0,
 }
@@ -229,6 +232,35 @@ def test_a_spares_death_does_not_disturb_training():
     assert len(times_of(world, "resume")) == 1
 
 
+def ending_at(end, *events, **choices):
+    """The first job's loop ends there. The run is then extended, and goes on."""
+    world = World(scripted(*events, after(100, "save"), nodes=3, workers=(2, 3), **choices))
+    world.loop_ends[world.driver.config.steps] = end
+    world.run()
+    return world
+
+
+@pytest.mark.parametrize("snapshot_every", [0, 1])
+@pytest.mark.parametrize(
+    ("end", "saved"),
+    [(End(7), [7]), (End(7, late=True), [7]), (End(10), [10]), (End(10, late=True), [10, 10]), (End(0, True), [0])],
+)
+def test_a_loop_that_ends_early_finishes_the_job_with_a_checkpoint_of_its_own(end, saved, snapshot_every):
+    world = ending_at(end, keep_every=10, snapshot_every=snapshot_every)
+    assert [step for step in data_of(world, "checkpoint", "step") if step <= end.step] == saved
+    assert data_of(world, "resume", "step") == [0, end.step]
+    assert sum(line.endswith("a driver ends: finished") for line in world.trace) == 1
+
+
+@pytest.mark.parametrize(("kind", "lasting"), [("kill", 0), ("lose", 0), ("take over", math.inf)])
+def test_an_early_end_whose_save_is_cut_off_is_reached_again(kind, lasting):
+    cut_off = Event(kind, "end", 2.0 * (kind != "kill"), 1, lasting)
+    world = ending_at(End(4, late=True), cut_off, upload_seconds=12, checkpoint_every=4, snapshot_every=1)
+    assert world.played[kind, "end"]
+    assert len(times_of(world, "resume")) >= 3 and times_of(world, "step", step=5)[0] > times_of(world, "resume")[2]
+    assert world.invariants.finished == 10**6
+
+
 def entries(value, seen):
     """The number of entries in the collections that an object of the driver leads to."""
     if id(value) in seen or getattr(value, "maxlen", None):
@@ -340,6 +372,7 @@ PLANTED = {
     "new nodes are trusted": (Proofs, "poll", trust_every_node, "not been proved"),
     "a proof's store stays open": (Proofs, "_begin", keep_every_rendezvous, "a rendezvous leaks"),
     "groups are forgotten": (WorkerPool, "end", forget_to_dismiss, "workers leak|goes unnoticed"),
+    "a final snapshot does not end training": (Recovery, "safe", Recovery.committed, "final state is trained on"),
     "every slow node is left out": (slow_nodes, "worth_leaving", lambda slow, *_: frozenset(slow), "slower for it"),
 }
 

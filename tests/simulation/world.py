@@ -13,6 +13,7 @@ from elastic_fsdp.errors import StorageUnavailable
 from tests.simulation.driver import Driver
 from tests.simulation.invariants import Invariants
 from tests.simulation.slots import Node
+from tests.simulation.state import End
 from tests.simulation.storage import RUN, Store
 from tests.simulation.timeline import Process, Timeline
 
@@ -38,6 +39,8 @@ class World:
         """By kind and moment, the events that found something to strike."""
         self._node_numbers = itertools.count()
         self._steps = 0
+        self.loop_ends = {}  # By the run's length.
+        self._faults_go_on = True
         self._awaited = None
         self._user_present = True
         for _ in range(script.nodes):
@@ -106,6 +109,7 @@ class World:
     def _recover(self):
         """Once the faults stop, the job must train and save at its best size, and end when it is told to."""
         self.note("THE FAULTS STOP")
+        self._faults_go_on = False
         self.store.end_outages()
         bounds = self.script.settings["workers"]
         if self.driver and self.driver.bounds != bounds:
@@ -145,8 +149,9 @@ class World:
     def _start_driver(self):
         """Returns whether the storage let a driver claim the run."""
         self.invariants.check_commits()
-        if self._steps <= self.invariants.committed:
+        if self._steps == self.invariants.finished:
             self._steps += 10**6 if self.script.endless else self.random.randint(10, 200)
+            self.loop_ends[self._steps] = self.choose_end()
         try:
             driver = Driver(self, Config(run=RUN, steps=self._steps, **self.script.settings))
         except StorageUnavailable:
@@ -154,11 +159,18 @@ class World:
             self._fence_if_claimed()
             return False
         self._fence_if_claimed()
-        self.note(f"a driver begins, towards step {self._steps}")
+        self.note(f"a driver begins, towards step {self._steps} and {self.loop_ends[self._steps]}")
         self.driver = driver
         self.drivers.append(driver)
         self.invariants.driver_began()
         return True
+
+    def choose_end(self):
+        if self.script.early_ends and self._faults_go_on and self.random.random() < self.script.early_ends:
+            more = self.random.choice((0, self.random.randint(1, 30), self.random.randint(1, 30)))
+            if (step := self.invariants.committed + more) < self._steps:
+                return End(step, late=not more or self.random.random() < 0.6)
+        return End(self._steps)
 
     def _fence_if_claimed(self):
         if self.driver and self.invariants.claim() != self.driver.claim:

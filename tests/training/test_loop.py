@@ -40,14 +40,14 @@ class Driver:
     def lend(self, nbytes):
         return self.store.lend_here(0, nbytes)
 
-    def keep(self, step, part):
-        return self.store.keep(0, SnapshotId(0, step), part, 1)
+    def keep(self, step, part, final):
+        return self.store.keep(0, SnapshotId(0, step, final), part, 1)
 
     def hear(self, report):
         self.reports.append(report)
         if isinstance(report, Snapshotted):
             if report.save:
-                order = Upload(SnapshotId(0, report.step), dist.get_rank(), f"step-{report.step}")
+                order = Upload(SnapshotId(0, report.step, report.final), dist.get_rank(), f"step-{report.step}")
                 self.reports.append(self.store.uploader(order)())
             saving = self.slow and (report.save or self.control.permit.saving)
             save = self.control.permit.save and not report.save

@@ -35,10 +35,6 @@ def test_a_halt_during_a_save_begins_another_only_for_a_step_to_keep():
     assert plan_after_step(CONFIG, 10, 8, halt) == SavePlan(snapshot=True, save=True, halt=True)
 
 
-def test_the_last_step_is_saved_whatever_the_votes():
-    assert plan_after_step(CONFIG, 100, 96, SAVING) == SavePlan(snapshot=True, save=True, halt=True)
-
-
 def test_keep_best_keeps_the_steps_that_are_evaluated():
     config = Config(run="r", steps=100, eval_every=7)
     assert not is_kept(config, 14)

@@ -115,22 +115,25 @@ class RunLog:
         world_size: int,
         nbytes: int,
         metrics: Mapping[str, float],
+        end_of: int = 0,
         known: Sequence[Commit] | None = None,
     ) -> Commit:
         """Make a published directory the run's latest checkpoint.
 
-        A commit whose reply was lost is not among those `known` to the caller. If it has reached `step`, it stays the
+        A commit whose reply was lost is not among those `known` to the caller. If it has got as far, it stays the
         latest, and is returned.
         """
         if self.driver is None or self.state.driver is None:
             raise CheckpointError(f"only a driver may commit to {self.storage.uri}; call claim() first")
         pinned = is_pinned(step, self.state.driver.settings.get("keep_every"))
         values = {name: float(value) for name, value in metrics.items()}
-        commit = Commit(step, _checked(directory), checksum, world_size, nbytes, values, time.time(), pinned)
+        commit = Commit(step, _checked(directory), checksum, world_size, nbytes, values, time.time(), pinned, end_of)
 
         def superseded() -> bool:
             latest = self.latest
-            return known is not None and latest is not None and latest.step >= step and latest not in known
+            if known is None or latest is None or latest in known:
+                return False
+            return (latest.step, latest.end_of) >= (step, end_of)
 
         def decide(state: RunState) -> RecordBody | None:
             if directory in state.barred or directory in self._retired:

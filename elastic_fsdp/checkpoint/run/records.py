@@ -42,6 +42,15 @@ class Commit:
     metrics: dict[str, Metric] = field(hash=False)
     time: Time
     pinned: bool = False  # Saved under keep_every, and so kept for good whatever a later driver's settings are.
+    end_of: Count = 0  # Where the run ended with this checkpoint: the `steps` that it had then.
+
+    @property
+    def ended_early(self) -> bool:
+        return self.step < self.end_of
+
+    def finishes(self, steps: int) -> bool:
+        """Whether a run of that length has nothing left to train after this checkpoint."""
+        return max(self.step, self.end_of) >= steps
 
 
 @dataclass(frozen=True)

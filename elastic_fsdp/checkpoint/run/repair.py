@@ -120,7 +120,8 @@ def _recover(storage: Storage, directory: str, objects: dict[str, int]) -> Entry
     info = manifest.info
     metrics = {name: value for name, value in (info.get("metrics") or {}).items() if isinstance(value, int | float)}
     pinned = is_pinned(step, (info.get("config") or {}).get("keep_every"))
-    commit = Commit(step, directory, checksum, info.get("world_size", 0), manifest.nbytes, metrics, started, pinned)
+    world_size, end_of = info.get("world_size", 0), info.get("end_of", 0)
+    commit = Commit(step, directory, checksum, world_size, manifest.nbytes, metrics, started, pinned, end_of)
     problem = wrong_size(manifest.objects, objects)
     return Entry(commit=commit, status="damaged", reason=problem) if problem else Entry(commit=commit)
 

@@ -48,7 +48,7 @@ class Supervisor:
         self.manager = GenerationManager(pool, self.workers, exclusive=on_gpus, shard_size=config.shard_size)
         self.capacity = Capacity(config, cluster, pool, bus)
         self.recovery = Recovery(config, pool, committer, bus, self.now)
-        self.health = Health(pool, bus, self.recovery.committed_step, config.world_sizes[0])
+        self.health = Health(pool, bus, self.recovery.committed.step, config.world_sizes[0])
         self.reporter = Reporter(bus, self.workers)
         self.incidents = Incidents(pool, self.workers, self.manager, self.health, self.reporter, config.hang_timeout)
         self.proofs = Proofs(self.workers, cluster.slots)
@@ -70,19 +70,19 @@ class Supervisor:
             ending=lambda: self._ending,
         )
         self._take_bounds(config)
-        # Why the job will end before its last step, once what can be saved has been.
-        self.early_end: ElasticError | None = None
+        # Why the job will leave the run unfinished, once what can be saved has been.
+        self.interruption: ElasticError | None = None
         self._just_acted = True
 
     def run(self) -> Commit:
-        """Return the last step's commit, or raise the reason why there will be none."""
+        """Return the run's final commit, or raise the reason why there will be none."""
         with closing(self):
             while True:
                 if commit := self.tick():
                     return commit
 
     def tick(self) -> Commit | None:
-        """Observe, decide and act once. Returns the last step's commit once there is one."""
+        """Observe, decide and act once. Returns the run's final commit once there is one."""
         busy = self._just_acted or self.inbox.unread or self.pool.has_unsent
         answers = self.cluster.slots.poll(0 if busy else _TICK_SECONDS)
         self.now = self.cluster.clock()
@@ -90,7 +90,7 @@ class Supervisor:
         self._hear_the_user()
         self.inbox.take(answers, self.now)
         self._watch()
-        if self.recovery.committed_step < self.config.steps:
+        if not self.recovery.committed.final:
             self._act()
         self.pool.flush()
         return self.recovery.latest if self.recovery.finished else None
@@ -103,10 +103,8 @@ class Supervisor:
     @property
     def _ending(self) -> bool:
         running = self.manager.running
-        return (
-            self.early_end is not None
-            or max(self.recovery.safe_step, running.step if running else 0) >= self.config.steps
-        )
+        on_last_step = running is not None and running.step >= self.config.steps  # Its final snapshot is on the way.
+        return self.interruption is not None or self.recovery.safe.final or on_last_step
 
     def _take_bounds(self, config: Config) -> None:
         self.sizes = scaling.useful_sizes(config.world_sizes, self._micro_batches)
@@ -115,9 +113,9 @@ class Supervisor:
 
     def _hear_the_user(self) -> None:
         self.committer.poll(self.now)
-        if self.early_end is None and (self.stop.is_set() or self.committer.stop_requested):
+        if self.interruption is None and (self.stop.is_set() or self.committer.stop_requested):
             self.bus.emit("stopping", "stopping after a save")
-            self.early_end = Stopped()
+            self.interruption = Stopped()
         for request in self.committer.take_requests():
             running = self.manager.running
             match request:
@@ -143,7 +141,7 @@ class Supervisor:
         if training and not self.workers.booting:
             slow = self.slow_nodes.poll(training, self.now, self.timing.step_seconds, self.sizes)
             self.health.leave_out_slow(slow, self.now)
-        self.early_end = self.early_end or self.incidents.fatal or self.health.reason_to_give_up()
+        self.interruption = self.interruption or self.incidents.fatal or self.health.reason_to_give_up()
         self.health.avoid_bad_nodes(self.capacity.unusable, self.now)
         self.capacity.say_if_waiting(self.now, idle=not (running or self._ending), trained=self.reporter.trained)
         if self.recovery.poll(self.now, running, ending=self._ending) and running:
@@ -153,8 +151,8 @@ class Supervisor:
         self.reporter.watch_spares(self.manager.running, self.manager.numbers, self.now)
 
     def _act(self) -> None:
-        if self.early_end and not (self.manager.running or self.recovery.saves.busy or self.recovery.unsaved):
-            raise self.early_end
+        if self.interruption and not (self.manager.running or self.recovery.saves.busy or self.recovery.unsaved):
+            raise self.interruption
         self.capacity.note_use(self.manager.used, self.now)
         # Without a spare, a recipe whose workers serve only once would have every resize wait for a boot.
         rules = Rules(self.sizes, standby=self.config.standby or not self.workers.reusable)

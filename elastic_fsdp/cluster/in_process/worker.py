@@ -73,8 +73,8 @@ class LocalWorker:
     def lend(self, nbytes: int) -> Buffer:
         return self._slots.store.lend_here(self._slots.group, nbytes)
 
-    def keep(self, step: int, part: Part) -> str | None:
-        return self._slots.store.keep(self._slots.group, messages.SnapshotId(self._generation, step), part, 1)
+    def keep(self, step: int, part: Part, *, final: bool = False) -> str | None:
+        return self._slots.store.keep(self._slots.group, messages.SnapshotId(self._generation, step, final), part, 1)
 
     def _drive(self, may_wait: bool) -> None:
         self._slots.may_wait = may_wait

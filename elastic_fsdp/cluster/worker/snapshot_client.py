@@ -41,9 +41,10 @@ class SlotKeeper:
             loan.number, Buffer.shared(loan.path, touch=True)
         )
 
-    def keep(self, step: int, part: Part) -> str | None:
+    def keep(self, step: int, part: Part, *, final: bool = False) -> str | None:
         nccl.check()
-        return ray.get(self._slot.keep.remote(self._group, SnapshotId(self._generation, step), part, self._local_world))
+        snapshot = SnapshotId(self._generation, step, final)
+        return ray.get(self._slot.keep.remote(self._group, snapshot, part, self._local_world))
 
 
 def open_snapshot(source: FromSnapshot, peers: Peers, node: str) -> Checkpoint:

@@ -36,6 +36,7 @@ class Generation:
     def __post_init__(self) -> None:
         if self.source:
             self.step = self.source.step if isinstance(self.source, Commit) else self.source.id.step
+        self.first_step = self.step
         self.rank_at = {worker.slot: rank for rank, worker in enumerate(self.workers)}
         self.slots = frozenset(self.rank_at)
         self.groups = groups_of(self.workers)

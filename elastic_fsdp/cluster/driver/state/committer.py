@@ -69,15 +69,23 @@ class Committer:
         return self._same_start and self._first_step >= step
 
     def commit(
-        self, directory: str, step: int, receipts: Sequence[bytes], metrics: dict[str, float], history: History
+        self,
+        directory: str,
+        step: int,
+        receipts: Sequence[bytes],
+        metrics: dict[str, float],
+        history: History,
+        *,
+        final: bool,
     ) -> AsyncResult[Commit]:
         """Write the manifest and append the commit. After a failure, the same call may be made again."""
         known = self.commits
+        end_of = self._config.steps if final else 0
 
         def commit() -> Commit:
             self._settle()
             info = {**self._info, "step": step, "world_size": len(receipts), "metrics": json_safe(metrics)}
-            info["history"] = history
+            info |= {"history": history, "end_of": end_of}
             manifest = assemble([pickle.loads(receipt) for receipt in receipts], info)
             checksum = publish(manifest, self._log.storage.child(directory))
             return self._log.commit(
@@ -87,6 +95,7 @@ class Committer:
                 world_size=len(receipts),
                 nbytes=manifest.nbytes,
                 metrics=metrics,
+                end_of=end_of,
                 known=known,
             )
 

@@ -8,7 +8,7 @@ from elastic_fsdp.cluster.driver.members.generation import Generation
 from elastic_fsdp.cluster.driver.members.slot_pool import SlotPool
 from elastic_fsdp.cluster.driver.state.committer import Committer
 from elastic_fsdp.cluster.driver.state.saves import Saves
-from elastic_fsdp.cluster.driver.state.snapshot_tracker import Snapshot, SnapshotTracker
+from elastic_fsdp.cluster.driver.state.snapshot_tracker import Progress, Snapshot, SnapshotTracker
 from elastic_fsdp.cluster.messages import Copied, Restored, SnapshotId
 from elastic_fsdp.cluster.policy.rollback import BadSteps, Rollback
 from elastic_fsdp.cluster.policy.view import Phase
@@ -49,20 +49,20 @@ class Recovery:
         return next((c for c in reversed(self._committer.commits) if c.directory not in self._passed_over), None)
 
     @property
-    def committed_step(self) -> int:
-        latest = self.latest
-        return latest.step if latest else 0
+    def committed(self) -> Progress:
+        return Progress.of(self.latest, self._config.steps)
 
     @property
     def unsaved(self) -> Snapshot | None:
         """The newest snapshot, if it is ahead of every checkpoint."""
         snapshot = self.snapshots.newest
-        return snapshot if snapshot and snapshot.id.step > self.committed_step else None
+        return snapshot if snapshot and snapshot.progress > self.committed else None
 
     @property
-    def safe_step(self) -> int:
+    def safe(self) -> Progress:
+        """No generation starts while this is final, so a final state is never trained on."""
         unsaved = self.unsaved
-        return unsaved.id.step if unsaved else self.committed_step
+        return unsaved.progress if unsaved else self.committed
 
     @property
     def skip(self) -> list[tuple[int, int]]:
@@ -75,14 +75,16 @@ class Recovery:
         snapshot, attempt = self.unsaved, self.saves.tracker.attempt
         if self._rollback or (snapshot and snapshot.copying and self.snapshots.stranded(snapshot)):
             return False
-        return attempt is None or bool(attempt.uploading) or attempt.awaits_retry or attempt.step <= self.safe_step
+        if attempt is None or attempt.uploading or attempt.awaits_retry:
+            return True
+        return attempt.snapshot.progress <= self.safe
 
     @property
     def finished(self) -> bool:
-        """The last step is committed, and `poll` has said so."""
+        """The final state is committed, and `poll` has said so."""
         attempt = self.saves.tracker.attempt
         landing = attempt is not None and attempt.committing is not None and not attempt.awaits_retry
-        return self.committed_step >= self._config.steps and not landing
+        return self.committed.final and not landing
 
     @property
     def can_hand_over(self) -> bool:
@@ -112,7 +114,7 @@ class Recovery:
     def source(self) -> Snapshot | Commit | None:
         """The newest snapshot, else the newest checkpoint not known to be damaged, else nothing."""
         snapshot = self.snapshots.newest
-        if snapshot and snapshot.id.step >= self.committed_step:
+        if snapshot and snapshot.progress >= self.committed:
             self._restoring = snapshot
             return snapshot
         latest = self.latest
@@ -154,14 +156,17 @@ class Recovery:
 
     def snapshotted(self, generation: Generation, rank: int, part: Snapshotted, *, ending: bool) -> None:
         self._note_room(part.no_room)
-        snapshot = self.snapshots.record(SnapshotId(generation.id, part.step), generation.rank_at, rank, part)
+        id_ = SnapshotId(generation.id, part.step, part.final)
+        snapshot = self.snapshots.record(id_, generation.rank_at, rank, part)
         if snapshot is None:
             return
+        if generation.source and part.step == generation.first_step:  # These ranks did not make that step.
+            snapshot.metrics = generation.source.metrics | snapshot.metrics
         halting = generation.took_last_snapshot = part.last
         if part.save or (halting and (ending or not self.snapshots.enabled)):
             generation.save_ordered = False
             self.saves.want(snapshot)
-        self.snapshots.tidy(self._pinned, self.committed_step, training=not halting)
+        self.snapshots.tidy(self._pinned, self.committed, training=not halting)
         # Replicas would lengthen a pause, and the next generation's first snapshot gets them.
         if generation.phase is not Phase.HALTING and not halting:
             self.snapshots.replicate(snapshot, self._pinned)
@@ -175,7 +180,7 @@ class Recovery:
 
     def generation_ended(self, generation: Generation) -> None:
         self._restoring = None
-        self.snapshots.give_up_to(SnapshotId(generation.id, self._config.steps))
+        self.snapshots.give_up_to(SnapshotId(generation.id, self._config.steps, final=True))
 
     def poll(self, now: float, generation: Generation | None, *, ending: bool) -> bool:
         """Move saves and snapshots on. True if the running generation must go back for a step that is to be kept."""
@@ -194,7 +199,7 @@ class Recovery:
         if generation and training and generation.halting_urgently:
             self.snapshots.make_way(self._pinned)
         self._try_snapshots_again(now)
-        self.snapshots.tidy(self._pinned, self.committed_step, training=training)
+        self.snapshots.tidy(self._pinned, self.committed, training=training)
         return lost is not None and generation is not None and generation.step >= lost.id.step
 
     def _note_room(self, problem: str | None) -> None:
@@ -249,7 +254,7 @@ class Recovery:
         self._committer.roll_back(left_out, target.step if target else -1)
         self._rollback = None
         self.saves.soon = "a checkpoint must record what the rollback left out"
-        step = self.committed_step
+        step = self.committed.step
         start, stop = left_out.start, left_out.stop
         message = f"rolling back to step {step} and leaving out {count(stop - start, 'sample')}: {rollback.reason}"
         self._bus.emit("rollback", message, step=step, bad_step=left_out.step, offsets=(start, stop))

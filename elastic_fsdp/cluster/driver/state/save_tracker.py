@@ -7,7 +7,7 @@ from elastic_fsdp.checkpoint.run.attempts import new_directory
 from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster.driver.members.slot_pool import SlotPool
 from elastic_fsdp.cluster.driver.state.committer import Committer
-from elastic_fsdp.cluster.driver.state.snapshot_tracker import Snapshot
+from elastic_fsdp.cluster.driver.state.snapshot_tracker import Progress, Snapshot
 from elastic_fsdp.cluster.interfaces import SlotLost
 from elastic_fsdp.cluster.messages import CancelUploads, Saved, Upload
 from elastic_fsdp.cluster.policy.rollback import History
@@ -39,7 +39,7 @@ class Attempt:
 
 @dataclass(frozen=True)
 class SaveResult:
-    """With neither a commit nor an error, it was cancelled, or the same step or a later one was committed first."""
+    """With neither a commit nor an error, it was cancelled, or a state that has got as far was committed first."""
 
     commit: Commit | None = None
     error: ElasticError | None = None
@@ -96,7 +96,7 @@ class SaveTracker:
             self._committer.discard(self.attempt.directory)
         self.attempt = None
 
-    def poll(self, committed_step: int) -> SaveResult | None:
+    def poll(self, committed: Progress) -> SaveResult | None:
         """Commit once the uploads have ended. After a result, call `finish`, or set `awaits_retry`."""
         attempt = self.attempt
         if attempt is None or attempt.uploading or attempt.awaits_retry:
@@ -106,13 +106,18 @@ class SaveTracker:
                 return SaveResult(error=min(attempt.errors.values(), key=lambda error: error.retryable))
             if attempt.cancelled:
                 return SaveResult()
-            if attempt.step <= committed_step:
+            if attempt.snapshot.progress <= committed:
                 # It may be this very save, if only the reply to its commit was lost.
                 own = (commit for commit in self._committer.commits if commit.directory == attempt.directory)
                 return SaveResult(next(own, None))
             receipts = [attempt.receipts[rank] for rank in range(attempt.world)]
             attempt.committing = self._committer.commit(
-                attempt.directory, attempt.step, receipts, attempt.snapshot.metrics, attempt.history
+                attempt.directory,
+                attempt.step,
+                receipts,
+                attempt.snapshot.metrics,
+                attempt.history,
+                final=attempt.snapshot.id.final,
             )
         if not attempt.committing.ready():
             return None

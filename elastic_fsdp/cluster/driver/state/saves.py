@@ -8,7 +8,7 @@ from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster.driver.members.slot_pool import SlotPool
 from elastic_fsdp.cluster.driver.state.committer import Committer
 from elastic_fsdp.cluster.driver.state.save_tracker import Attempt, SaveTracker
-from elastic_fsdp.cluster.driver.state.snapshot_tracker import Snapshot, SnapshotTracker
+from elastic_fsdp.cluster.driver.state.snapshot_tracker import Progress, Snapshot, SnapshotTracker
 from elastic_fsdp.cluster.policy.rollback import BadSteps
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import ElasticError, StorageError
@@ -91,10 +91,9 @@ class Saves:
     def poll(self, now: float, *, ending: bool) -> Snapshot | None:
         """Move the saves on. Returns a snapshot of a step to keep, if that has been lost before it was saved."""
         attempt = self.tracker.attempt
-        latest = self._latest()
         if attempt and attempt.uploading:
             self._watch_uploads(attempt, now)
-        if attempt and (result := self.tracker.poll(latest.step if latest else 0)):
+        if attempt and (result := self.tracker.poll(Progress.of(self._latest(), self._config.steps))):
             error = result.error
             must_get_through = attempt.snapshot in self.wanted and self._is_kept(attempt.snapshot)
             attempt.awaits_retry = bool(error and error.retryable and must_get_through)

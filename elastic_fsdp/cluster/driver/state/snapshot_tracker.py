@@ -9,13 +9,26 @@ import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster.driver.members.slot_pool import SlotPool
 from elastic_fsdp.cluster.messages import Copied, Copy, Retain, SnapshotId
 from elastic_fsdp.cluster.policy.placement import partners
 from elastic_fsdp.training.reports import Snapshotted
 
 MAX_SHARDS = 4
+
+
+class Progress(NamedTuple):
+    """How far a state has got. The end of a run follows its last step, since the user's code runs between."""
+
+    step: int
+    final: bool
+
+    @classmethod
+    def of(cls, commit: Commit | None, steps: int) -> "Progress":
+        return cls(commit.step, commit.finishes(steps)) if commit else cls(0, final=False)
 
 
 @dataclass(eq=False)
@@ -30,6 +43,10 @@ class Snapshot:
     copying: dict[tuple[int, int], int] = field(default_factory=dict)  # The source, by rank and target.
     replicated: bool = False  # It would outlast any one node.
     rescued_for: Mapping[int, str] | None = None  # The staying slots, when its parts were last moved to such.
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(self.id.step, self.id.final)
 
 
 class SnapshotTracker:
@@ -70,9 +87,9 @@ class SnapshotTracker:
     def drop(self, snapshots: Collection[Snapshot]) -> None:
         self.held = [snapshot for snapshot in self.held if snapshot not in snapshots]
 
-    def tidy(self, pinned: Collection[Snapshot], committed_step: int, *, training: bool) -> None:
+    def tidy(self, pinned: Collection[Snapshot], committed: Progress, *, training: bool) -> None:
         """Free all but the `pinned` snapshots, the newest, and the newest with replicas while there is room for it."""
-        useful = [each for each in self.held if each.id.step >= committed_step and (self.enabled or not training)]
+        useful = [each for each in self.held if each.progress >= committed and (self.enabled or not training)]
         needed = {*pinned, *useful[-1:]}
         fallback = [each for each in useful if each.replicated and self.enabled][-1:]
         shards = sum(each.shards for each in needed.union(fallback))
