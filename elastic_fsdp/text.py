@@ -41,3 +41,8 @@ def listing(items: Iterable[str], limit: int = 8, separator: str = ", ") -> str:
     items = list(items)
     more = f"{separator}and {len(items) - limit} more" if len(items) > limit else ""
     return separator.join(items[:limit]) + more
+
+
+def step_or_directory(text: str) -> int | str:
+    """A checkpoint as a user has typed it."""
+    return int(text) if text.strip().isdecimal() else text.rstrip("/").rpartition("/")[2]

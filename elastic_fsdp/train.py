@@ -1,5 +1,6 @@
 """`python -m elastic_fsdp.train`: flags in, exit status out."""
 
+import json
 import sys
 from collections.abc import Sequence
 
@@ -13,7 +14,7 @@ _INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Train until the run has reached its last step, or check the recipe, and return the exit status."""
+    """Train until the run has reached its last step, or check, or evaluate, and return the exit status."""
     resumes = ""
     try:
         command = parse_command(sys.argv[1:] if arguments is None else arguments)
@@ -25,9 +26,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
             report = trainer.check()
             print(report)
             return 0 if report.ok else 1
-        resumes = "; the same command resumes the run"
         try:
-            trainer.fit()
+            if command.eval_only is None:
+                resumes = "; the same command resumes the run"
+                trainer.fit()
+            else:
+                from elastic_fsdp.observe.event_writer import json_safe
+
+                print(json.dumps(json_safe(vars(trainer.evaluate(command.eval_only)))))
         except Exception as error:
             if command.config.in_process and not isinstance(error, ElasticError):
                 # The recipe's own exception stays uncaught, for the post-mortem of `python -m pdb`.

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import inspect
 import os
+import secrets
 import signal
 import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from multiprocessing.pool import ThreadPool
 from types import FrameType
@@ -17,8 +18,17 @@ from typing import TYPE_CHECKING
 
 from elastic_fsdp.check import CheckReport, check
 from elastic_fsdp.checkpoint.run.branch import branch
-from elastic_fsdp.checkpoint.run.records import Commit
+from elastic_fsdp.checkpoint.run.locate import find_best, find_commit, open_commit, open_run, open_storage
+from elastic_fsdp.checkpoint.run.records import Commit, record_name
 from elastic_fsdp.checkpoint.run.requests import Terms
+from elastic_fsdp.cluster.driver.evaluation import (
+    EvaluationSupervisor,
+    NoCommitter,
+    check_evaluation,
+    gather_metrics,
+    refuse_nothing_to_evaluate,
+    without_training_data,
+)
 from elastic_fsdp.cluster.driver.preflight import Plan, preflight, refuse_bad_settings, replan
 from elastic_fsdp.cluster.driver.state.committer import Committer
 from elastic_fsdp.cluster.driver.takeover import let_predecessor_save
@@ -46,9 +56,12 @@ _CLOSING_TIMEOUT = 60.0
 class Result:
     step: int
     metrics: dict[str, float]
-    """The last step's loss, grad_norm, lr and the recipe's own metrics, and its evaluation as eval/NAME."""
+    """The last step's loss, grad_norm, lr and the recipe's own metrics, and its evaluation as eval/NAME.
+
+    From `evaluate`, only the evaluation.
+    """
     checkpoint: str
-    """The URI of the last checkpoint's directory."""
+    """The URI of that step's checkpoint directory."""
 
 
 class ElasticTrainer:
@@ -84,15 +97,34 @@ class ElasticTrainer:
         among them. With `in_process`, an exception in the recipe's own code is raised as it is.
         """
         # A progress bar takes over stdout, and would draw over a debugger's prompt.
-        with closing(ProgressDisplay(self.config.steps, bar=not self.config.in_process)) as display:
-            bus = EventBus(display)
-            if self._on_event:
-                bus.listeners.append(guarded(self._on_event, bus))
-            try:
-                commit = self._fit(bus)
-            finally:
-                self._stop.clear()
+        with self._job(ProgressDisplay(self.config.steps, bar=not self.config.in_process)) as bus:
+            commit = self._fit(bus)
         return Result(commit.step, dict(commit.metrics), f"{self.config.run}/{commit.directory}")
+
+    def evaluate(self, step: int | str = "latest") -> Result:
+        """Run the evaluation on one of the run's checkpoints. It writes nothing there, and disturbs no running job.
+
+        Args:
+            step: A step, "latest", "best" by `keep_best`, or a directory as `elastic-fsdp ls` shows it.
+        """
+        config = self.config.model_copy(update={"loaders": 0})  # They fetch only training data.
+        refuse_nothing_to_evaluate(self.recipe, config)
+        log = open_run(open_storage(config.run))
+        if step == "best":
+            commit = find_best(log, config.keep_best)
+        else:
+            commit = find_commit(log, None if step == "latest" else step)
+        with self._job(ProgressDisplay(config.steps, all_text=True)) as bus, open_commit(log, commit) as checkpoint:
+            metrics = gather_metrics(commit, bus)
+            program = without_training_data(self.recipe, checkpoint)
+            runtime = _runtime(program, config)
+            terms = check_evaluation(program, config, checkpoint, bus.notice)
+            storage = log.storage
+            marker = os.path.join(storage.uri, record_name(log.summary.length - 1)) if storage.is_local else None
+            with runtime.connect(checkpoint.manifest.info.get("device"), terms, bus):
+                committer = NoCommitter(log, config, commit)
+                runtime.supervise(secrets.token_hex(8), marker, committer, bus, self._stop, EvaluationSupervisor)
+        return Result(commit.step, metrics, f"{config.run}/{commit.directory}")
 
     def check(self) -> CheckReport:
         """Compare a few steps of the recipe with a plain PyTorch loop, and across a resume on another size.
@@ -108,9 +140,20 @@ class ElasticTrainer:
         """Ask `fit` to save at the next step boundary and raise `Stopped`. Any thread may call this."""
         self._stop.set()
 
+    @contextmanager
+    def _job(self, display: ProgressDisplay) -> Iterator[EventBus]:
+        bus = EventBus(display)
+        if self._on_event:
+            bus.listeners.append(guarded(self._on_event, bus))
+        try:
+            yield bus
+        finally:
+            self._stop.clear()
+            display.close()
+
     def _fit(self, bus: EventBus) -> Commit:
         config = self.config
-        runtime = InProcess(self.recipe, config) if config.in_process else _on_ray(self.recipe, config)
+        runtime = _runtime(self.recipe, config)
         if config.branch_from:
             refuse_bad_settings(self.recipe, config)
             branch(config, bus.notice)
@@ -183,7 +226,7 @@ class ElasticTrainer:
                     f"stopped {committer.what_is_saved}"
                 ) from None
             outcome = "stopped"
-            raise Stopped(f"stopped on request {committer.what_is_saved}; the same command resumes the run") from None
+            raise Stopped(f"stopped on request {committer.what_is_left}") from None
         except TakenOver:
             outcome = "taken over"
             raise
@@ -218,7 +261,9 @@ def _warn_of_damage(damaged: list[tuple[Commit, str]], bus: EventBus) -> None:
         bus.warn(f"the checkpoint of step {commit.step} is damaged, and is kept for inspection: {reason}")
 
 
-def _on_ray(recipe: Program, config: Config) -> OnRay:
+def _runtime(recipe: Program, config: Config) -> InProcess | OnRay:
+    if config.in_process:
+        return InProcess(recipe, config)
     # Imported only now: Ray takes seconds to load, and in_process and check work where it is not installed.
     try:
         from elastic_fsdp.cluster.on_ray import OnRay

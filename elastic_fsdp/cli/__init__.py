@@ -14,7 +14,7 @@ from typing import Any
 from elastic_fsdp.cli import commands, running
 from elastic_fsdp.errors import ElasticError
 from elastic_fsdp.storage import redact
-from elastic_fsdp.text import error_text
+from elastic_fsdp.text import error_text, step_or_directory
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -48,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
         return sub.add_argument
 
-    step: dict[str, Any] = {"type": _step_or_directory, "metavar": "STEP"}
+    step: dict[str, Any] = {"type": step_or_directory, "metavar": "STEP"}
     which = "a step, or a directory as ls shows it"
     command(commands.status, has_json=True)
     add = command(commands.report)
@@ -83,7 +83,3 @@ def _parser() -> argparse.ArgumentParser:
     add("--adapter", action="store_true", help="write a peft adapter alone, instead of merging it")
     add("--tokenizer", metavar="NAME", help="a folder, URL or Hub name; by default where the model came from")
     return parser
-
-
-def _step_or_directory(text: str) -> int | str:
-    return int(text) if text.strip().isdecimal() else text.rstrip("/").rpartition("/")[2]

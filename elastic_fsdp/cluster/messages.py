@@ -213,6 +213,7 @@ class Join:
     restores_all: bool  # The source has every parameter, so the model need not be given values.
     skip: tuple[tuple[int, int], ...]  # Parts of the sample stream that rollbacks have left out.
     terms: bytes | None = field(default=None, repr=False)  # For rank 0, those that a generation has `Settled`.
+    only_evaluates: bool = False  # In place of training, evaluate `source`, and halt.
 
 
 @dataclass(frozen=True)

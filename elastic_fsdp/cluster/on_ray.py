@@ -92,13 +92,17 @@ class OnRay:
         return metrics.close
 
     def supervise(
-        self, driver: str, marker: str | None, committer: Committer, bus: EventBus, stop: threading.Event
+        self,
+        driver: str,
+        marker: str | None,
+        committer: Committer,
+        bus: EventBus,
+        stop: threading.Event,
+        kind: type[Supervisor] = Supervisor,
     ) -> Commit:
         hardware = self._hardware
         try:
             with closing(RaySlots(driver, self._setup, hardware.resources, self._config.node_labels, marker)) as slots:
-                return Supervisor(self._config, Cluster(hardware, slots), committer, bus, stop).run()
+                return kind(self._config, Cluster(hardware, slots), committer, bus, stop).run()
         except RayError as error:
-            raise TrainingFailed(
-                f"lost touch with Ray {committer.what_is_saved}; the same command resumes the run: {redact(str(error))}"
-            ) from None
+            raise TrainingFailed(f"lost touch with Ray {committer.what_is_left}: {redact(str(error))}") from None

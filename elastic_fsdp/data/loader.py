@@ -73,6 +73,11 @@ class Loader:
         count = self._config.micro_batches
         return list(range(self._share.rank, count, self._share.world) or [count - 1]) if self._streams else []
 
+    @property
+    def tells_epochs(self) -> bool:
+        """Whether the data has `set_epoch`, through which the position can reach an evaluation."""
+        return any(epochs.matter for epochs in self._epochs.values())
+
     def own_lanes(self) -> dict[int, LanePlace]:
         """Those that this rank saves."""
         return {
@@ -174,7 +179,7 @@ class Loader:
         if self._prefetcher is None:
             self._feed = self._open_feed(0, *start)
             return self._feed
-        if self._forks_have_fetched and any(epochs.matter for epochs in self._epochs.values()):
+        if self._forks_have_fetched and self.tells_epochs:
             self._prefetcher.close()
             self._prefetcher = self._fork()
         self._forks_have_fetched = True

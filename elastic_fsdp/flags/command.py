@@ -20,6 +20,7 @@ from elastic_fsdp.flags.settings_file import read_settings
 from elastic_fsdp.flags.training_function import job_parameter, read_signature, with_flags
 from elastic_fsdp.paths import anchor, in_job_copy
 from elastic_fsdp.recipe import Program, Recipe
+from elastic_fsdp.text import step_or_directory
 
 _BUILT_IN = {name: f"elastic_fsdp.recipes:{name}" for name in ("gpt", "huggingface", "llama")}
 # The heading in --help above the setting that begins each part of Config.
@@ -38,6 +39,22 @@ _LENGTHS = (
         "tokens", Annotated[Count, Field(gt=0)], None, "Tokens to train on, such as 2e9 or 300B, in place of --steps."
     ),
 )
+# The flags that have the command do something else than train.
+_MODES: dict[str, dict[str, Any]] = {
+    "check": {
+        "action": "store_true",
+        "help": "Do not train: compare a few steps with a plain PyTorch loop and across a resize, and exit with 0 or "
+        "1. It needs no Ray, no --run and no --steps.",
+    },
+    "eval_only": {
+        "nargs": "?",
+        "const": "latest",
+        "type": step_or_directory,
+        "metavar": "STEP|best",
+        "help": "Do not train: evaluate one of the run's checkpoints, by default the latest, and print the metrics. It "
+        "writes nothing to the run, and needs no --steps.",
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -45,6 +62,7 @@ class Command:
     recipe: Program
     config: Config
     check: bool
+    eval_only: int | str | None = None  # The checkpoint to evaluate, as `ElasticTrainer.evaluate` takes it.
 
 
 class _Parser(argparse.ArgumentParser):
@@ -77,12 +95,12 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(arguments: Sequence[str]) -> tuple[Program, Config]:
-    """Return the recipe or training function, and the settings. There is no --check: the caller goes on to train."""
-    command = parse_command(arguments, offer_check=False)
+    """Return the recipe or training function, and the settings. There is no --check or --eval-only."""
+    command = parse_command(arguments, offer_modes=False)
     return command.recipe, command.config
 
 
-def parse_command(arguments: Sequence[str], *, offer_check: bool = True) -> Command:
+def parse_command(arguments: Sequence[str], *, offer_modes: bool = True) -> Command:
     """Raises an ElasticError for bad input, and SystemExit after --help."""
     arguments = [re.sub(r"^--[\w-]+", lambda match: match[0].replace("_", "-"), word) for word in arguments]
     # Which other flags exist depends on the recipe, so --recipe and --config are read first.
@@ -96,8 +114,9 @@ def parse_command(arguments: Sequence[str], *, offer_check: bool = True) -> Comm
     with imported(spec) as target:
         settings = config_options()
         parameters = {} if isinstance(target, Recipe) else function_options(target, spec)
-        offer_check &= "check" not in parameters  # A recipe's own flag of that name comes first.
-        check = offer_check and "--check" in rest
+        # A recipe's own flag of the same name comes first.
+        modes = [name for name in _MODES if offer_modes and name not in parameters]
+        check = "check" in modes and "--check" in rest
         # A parameter that is named like a setting gets that setting's value, and its default becomes the setting's.
         shared = [option for name, option in parameters.items() if name in settings]
         defaults = {option.name: option.default for option in shared if option.default not in (REQUIRED, None)}
@@ -107,18 +126,23 @@ def parse_command(arguments: Sequence[str], *, offer_check: bool = True) -> Comm
         lengths = {option.name: option for option in _LENGTHS if option.name not in parameters}
         options = settings | lengths | recipe_options
 
-        parser = _parser(settings, lengths, recipe_options, spec, target, offer_check)
+        parser = _parser(settings, lengths, recipe_options, spec, target, modes)
         if first.help:
             parser.print_help()
             raise SystemExit(0)
         namespace, unknown = parser.parse_known_args(arguments)
-        _refuse_unknown(unknown, in_file, options, first.config, spec, offer_check)
+        _refuse_unknown(unknown, in_file, options, first.config, spec, modes)
+        eval_only = namespace.eval_only if "eval_only" in modes else None
+        if check and eval_only is not None:
+            raise ConfigError("--check and --eval-only each replace the training; keep one")
         flags = {name: value for name, value in vars(namespace).items() if name in options}
         if flags.keys() & {"steps", *lengths}:
             in_file = {name: value for name, value in in_file.items() if name not in ("steps", *lengths)}
         given = {name: options[name].normalize(value) for name, value in (in_file | flags).items()}
-        if length := _length(given, lengths, parameters, spec):
-            given["steps"] = _CHECK_DEFAULTS["steps"]  # Until the data is known.
+        length = _length(given, lengths, parameters, spec)
+        runs_steps = eval_only is not None and "steps" not in given
+        if length or runs_steps:
+            given["steps"] = _CHECK_DEFAULTS["steps"]  # Until the data, or the run, is known.
         missing = [flag(name) for name, option in options.items() if option.default is REQUIRED and name not in given]
         if missing:
             hint = f". If {spec} is a training function, write job: Job" if "--job" in missing else ""
@@ -129,6 +153,8 @@ def parse_command(arguments: Sequence[str], *, offer_check: bool = True) -> Comm
         labels |= {name: f"{name} in {first.config}" for name in in_file}
         labels |= {name: flag(name) for name in flags}
         config = _config(defaults | {name: value for name, value in given.items() if name in settings}, labels)
+        if runs_steps:
+            config = _with_runs_steps(config)
         amount = {name: lengths[name].validate(given[name], labels[name]) for name in length}
         values = {option.name: getattr(config, option.name) for option in shared}
         for name, option in recipe_options.items():
@@ -137,11 +163,18 @@ def parse_command(arguments: Sequence[str], *, offer_check: bool = True) -> Comm
             elif isinstance(option.default, Path):
                 values[name] = Path(anchor(option.default))
         recipe = _program(target, values, [option.name for option in shared], spec)
-    if amount and not (check and isinstance(recipe, Recipe)):
+    if amount and not runs_steps and not (check and isinstance(recipe, Recipe)):
         from elastic_fsdp.length import config_for
 
         config = config_for(recipe, **amount, **config.model_dump(exclude={"steps"}))
-    return Command(recipe, config, check)
+    return Command(recipe, config, check, eval_only)
+
+
+def _with_runs_steps(config: Config) -> Config:
+    from elastic_fsdp.checkpoint.run.locate import open_run, open_storage
+
+    driver = open_run(open_storage(config.run)).state.driver
+    return config.model_copy(update={"steps": driver.settings.get("steps", config.steps)}) if driver else config
 
 
 def _program(target: Any, values: Mapping[str, Any], settings: list[str], spec: str) -> Program:
@@ -179,16 +212,11 @@ def _parser(
     recipe_options: Mapping[str, Option],
     spec: str,
     target: Any,
-    offer_check: bool,
+    modes: Iterable[str],
 ) -> _Parser:
     parser = _Parser()
-    if offer_check:
-        parser.add_argument(
-            "--check",
-            action="store_true",
-            help="Do not train: compare a few steps with a plain PyTorch loop and across a resize, and exit with 0 or "
-            "1. It needs no Ray, no --run and no --steps.",
-        )
+    for name in modes:
+        parser.add_argument(flag(name), **_MODES[name])
     for name, option in settings.items():
         if name in _HEADINGS:
             group = parser.add_argument_group(_HEADINGS[name])
@@ -205,7 +233,7 @@ def _parser(
 
 
 def _refuse_unknown(
-    words: list[str], keys: Iterable[str], options: Iterable[str], file: str, spec: str, offer_check: bool
+    words: list[str], keys: Iterable[str], options: Iterable[str], file: str, spec: str, modes: Iterable[str]
 ) -> None:
     def hint(name: str, spell: Any, more: Iterable[str] = ()) -> str:
         close = difflib.get_close_matches(
@@ -215,7 +243,7 @@ def _refuse_unknown(
 
     if words and words[0].startswith("-"):
         name = words[0].partition("=")[0]
-        raise ConfigError(f"unknown flag {name}; {hint(name, flag, ['check'] if offer_check else [])}")
+        raise ConfigError(f"unknown flag {name}; {hint(name, flag, modes)}")
     if words:
         raise ConfigError(f"{words[0]!r} belongs to no flag; quote a glob, or a value that has spaces")
     for name in keys:

@@ -75,6 +75,7 @@ class Engine:
         self.step = 0  # Steps completed.
         self.current: Step | None = None
         self.stopping = False  # Whether the run is to end before `config.steps`.
+        self.trains = True  # Otherwise it only evaluates a checkpoint.
         self.models: dict[str, ShardedModel] = {}
         self.warm_start = WarmStart(config, notify)
         self.build_extras: Callable[[], dict[str, Any]] = dict  # It is called once the weights have their values.
@@ -148,7 +149,7 @@ class Engine:
         config, sharded, notify = self.config, self.sharded, self.notify
         options: dict[str, Any] = {"exact": bool(config.exact), "known": self._verdicts, "construction": construction}
         self.optimizers = Optimizers(optimizers, schedule_of, sharded, config.seed, notify, **options)
-        if self.device.type == "cuda":
+        if self.device.type == "cuda" and self.trains:
             self._footprint = Footprint.of(sharded, self.optimizers, config)
             check_fit(self._footprint, config, self.device, notify)
         ordered = exact.decide_exact(config, sharded, self.optimizers.inexact(), notify)
@@ -174,7 +175,7 @@ class Engine:
     def restore(self, checkpoint: Checkpoint) -> None:
         """Go on from a checkpoint. If it turns out to be damaged, another may be tried."""
         parts = (self.sharded, self._modules, self.optimizers, self.loader, self._extras_once)
-        self.step, conditions = restore(checkpoint, self.config, *parts, self.notify)
+        self.step, conditions = restore(checkpoint, self.config, *parts, self.notify, trains=self.trains)
         if self.exact:
             exact.report_changes(conditions, exact.conditions(self.config, self.device), self.notify)
 

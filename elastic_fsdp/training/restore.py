@@ -91,8 +91,13 @@ def restore(
     loader: Loader,
     build_extras: Callable[[], dict[str, Any]],
     notify: Notify,
+    *,
+    trains: bool,
 ) -> tuple[int, dict[str, Any]]:
-    """Load all of a rank's state. Returns the step, and the `exact.conditions` of the save. It is collective."""
+    """Load all of a rank's state. Returns the step, and the `exact.conditions` of the save. It is collective.
+
+    Unless the rank `trains`, what cannot change an evaluation is left out.
+    """
     stored = Stored.of(checkpoint)
     allow_model = "model" in config.allow_changes
     allow_hyperparameters = "hyperparameters" in config.allow_changes or config.branch_from is not None
@@ -118,12 +123,13 @@ def restore(
                 "init_from, or pass --allow-changes model to load what fits"
             )
         loaded_optimizers = optimizers.read_settings(stored, allowed=allow_hyperparameters)
-        loader.resume(step, position, checkpoint.manifest.info.get("data"))  # It fetches while the weights load.
+        if trains or loader.tells_epochs:
+            loader.resume(step, position, checkpoint.manifest.info.get("data"))  # It fetches while the weights load.
 
         fitting = [name for name, value in state.items() if _fits(("model", name), value, stored)]
         state.update(read_model(state, stored, fitting))
         misfits = state.keys() - fitting
-        optimizers.read_state(stored, loaded_optimizers, sharded.parameters.keys() - misfits)
+        optimizers.read_state(stored, loaded_optimizers, sharded.parameters.keys() - misfits, trains=trains)
         loaded_extras = read_extras(stored, sharded)
 
     # From here on, the user's code runs, on all ranks together.

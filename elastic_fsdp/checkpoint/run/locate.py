@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from elastic_fsdp.checkpoint.format.spec import MANIFEST
 from elastic_fsdp.checkpoint.run.log import RunLog
 from elastic_fsdp.checkpoint.run.records import Commit
+from elastic_fsdp.checkpoint.run.retention import best_of, metric_of
 from elastic_fsdp.errors import CheckpointDamaged, CheckpointError
 from elastic_fsdp.storage import Location, Storage
 
@@ -53,6 +54,22 @@ def find_commit(log: RunLog, wanted: int | str | None) -> Commit:
     )
 
 
+def find_best(log: RunLog, keep_best: str | None) -> Commit:
+    """The best commit by that rule, or else by the one that the run's last job had."""
+    rule = keep_best or (log.state.driver.settings.get("keep_best") if log.state.driver else None)
+    if not isinstance(rule, str):
+        raise CheckpointError(
+            f"{log.storage.uri} was trained without keep_best, so no checkpoint is its best; name a metric, as in "
+            "--keep-best loss (keep_best in Config), or give a step"
+        )
+    if best := best_of(log.commits, rule):
+        return best
+    raise CheckpointError(
+        f"no checkpoint of {log.storage.uri} has the metric eval/{metric_of(rule)}; `elastic-fsdp ls "
+        f"{shlex.quote(log.storage.uri)}` shows those that they have"
+    )
+
+
 @contextmanager
 def open_checkpoint(location: Location, step: int | str | None = None) -> Iterator["Checkpoint"]:
     """Open a run's checkpoint, or a checkpoint's own directory, and explain damage that is met in the block."""
@@ -69,7 +86,16 @@ def open_checkpoint(location: Location, step: int | str | None = None) -> Iterat
         yield checkpoint
         return
     log = open_run(storage)
-    commit = find_commit(log, step)
+    with open_commit(log, find_commit(log, step)) as checkpoint:
+        yield checkpoint
+
+
+@contextmanager
+def open_commit(log: RunLog, commit: Commit) -> Iterator["Checkpoint"]:
+    """Open a run's checkpoint, and explain damage that is met in the block."""
+    from elastic_fsdp.checkpoint.io.reader import Checkpoint
+
+    storage = log.storage
     try:
         yield Checkpoint.open(storage.child(commit.directory), commit.checksum)
     except CheckpointDamaged as error:

@@ -31,13 +31,17 @@ def _reasons(
     for commit in commits:
         if commit.pinned or is_pinned(commit.step, keep_every):
             reasons[commit.directory].append("for good")
-    if keep_best:  # Such as "max:accuracy". The earliest among equals wins.
-        metric = f"eval/{metric_of(keep_best)}"
-        pick = max if keep_best.startswith("max:") else min
-        if scored := [commit for commit in commits if math.isfinite(commit.metrics.get(metric, math.nan))]:
-            best = pick(scored, key=lambda commit: commit.metrics[metric])
-            reasons[best.directory].append(f"best {metric}")
+    if keep_best and (best := best_of(commits, keep_best)):
+        reasons[best.directory].append(f"best eval/{metric_of(keep_best)}")
     return reasons
+
+
+def best_of(commits: Sequence[Commit], keep_best: str) -> Commit | None:
+    """`keep_best` is such as "max:accuracy". The earliest among equals wins."""
+    metric = f"eval/{metric_of(keep_best)}"
+    pick = max if keep_best.startswith("max:") else min
+    scored = [commit for commit in commits if math.isfinite(commit.metrics.get(metric, math.nan))]
+    return pick(scored, key=lambda commit: commit.metrics[metric]) if scored else None
 
 
 def metric_of(keep_best: str) -> str:

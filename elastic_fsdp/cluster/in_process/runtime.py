@@ -70,12 +70,18 @@ class InProcess:
         return lambda: None
 
     def supervise(
-        self, driver: str, marker: str | None, committer: Committer, bus: EventBus, stop: threading.Event
+        self,
+        driver: str,
+        marker: str | None,
+        committer: Committer,
+        bus: EventBus,
+        stop: threading.Event,
+        kind: type[Supervisor] = Supervisor,
     ) -> Commit:
         config, device_type = self._config, self._hardware.device_type
         with (
             copying_captured_modules(self._recipe) as recipe,
             closing(LocalSlots(config.run, device_type)) as slots,
-            closing(Supervisor(config, Cluster(self._hardware, slots), committer, bus, stop)) as supervisor,
+            closing(kind(config, Cluster(self._hardware, slots), committer, bus, stop)) as supervisor,
         ):
             return LocalWorker(recipe, config, device_type, slots).run(supervisor.tick)

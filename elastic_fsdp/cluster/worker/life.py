@@ -1,4 +1,4 @@
-"""The life of one rank in one generation: build, restore, train, and do as the driver says."""
+"""The life of one rank in one generation: build, restore, train or evaluate, and do as the driver says."""
 
 from collections.abc import Callable, Generator
 from contextlib import closing
@@ -8,14 +8,18 @@ from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster import messages
 from elastic_fsdp.cluster.worker.data_terms import DataTerms
+from elastic_fsdp.distributed.mesh import global_rank, world_size
+from elastic_fsdp.errors import ConfigError
 from elastic_fsdp.recipe import Program, Recipe
 from elastic_fsdp.storage import Storage
+from elastic_fsdp.text import count
 from elastic_fsdp.training import loop
 from elastic_fsdp.training.control import Control
 from elastic_fsdp.training.engine import Engine
 from elastic_fsdp.training.host import Host
 from elastic_fsdp.training.program import run_program
 from elastic_fsdp.training.recipe_loop import Supplies
+from elastic_fsdp.training.reports import Halted
 from elastic_fsdp.training.saver import Keeper, Saver
 from elastic_fsdp.training.step import Step
 
@@ -47,11 +51,35 @@ def serve(
         with closing(Saver(engine, keeper, control, paced=paced, on_cpu=engine.device.type == "cpu")) as saver:
             yield from loop.steps(engine, config, control, saver)
 
-    host = Host(steps, resumes=source is not None, control=control)
+    def evaluation(engine: Engine) -> Generator[Step | None, None, None]:
+        assert saved
+        on_built()
+        _evaluate(engine, saved, control)
+        yield from ()  # No step, and not the code after the user's loop.
+
+    engine.trains = not join.only_evaluates
+    host = Host(steps if engine.trains else evaluation, resumes=source is not None, control=control)
     if not isinstance(program, Recipe):
         data = DataTerms(join, saved, config, control)
-        host = replace(host, terms=data.terms, settle=data.settle)
+        host = replace(host, terms=data.terms, settle=data.settle if engine.trains else host.settle)
     run_program(program, engine, host, supplies)
+
+
+def _evaluate(engine: Engine, checkpoint: Checkpoint, control: Control) -> None:
+    if not engine.has_eval:
+        raise ConfigError(
+            "there is no evaluation to run, since job.steps has no evaluate=. Move the function's evaluation into a "
+            "function of its own, and write job.steps(data, evaluate=that)"
+        )
+    control.enter("restore")
+    engine.restore(checkpoint)
+    engine.notify(f"evaluating step {engine.step} on {count(world_size(), 'worker')}")
+    control.enter("evaluate")
+    engine.evaluate()
+    for report in engine.take_evaluations() if global_rank() == 0 else ():
+        control.send(report)
+    control.enter("idle")
+    control.send(Halted(engine.step))
 
 
 def _restore(engine: Engine, checkpoint: Checkpoint | None) -> dict[str, list[object]] | None:

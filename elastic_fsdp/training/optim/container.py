@@ -240,14 +240,16 @@ class Optimizers:
             )
         return all_loaded
 
-    def read_state(self, stored: Stored, all_loaded: list[LoadedOptimizer], fitting: Collection[str]) -> None:
+    def read_state(
+        self, stored: Stored, all_loaded: list[LoadedOptimizer], fitting: Collection[str], *, trains: bool
+    ) -> None:
         """Read the state of the `fitting` parameters. The present state is dropped first, to make room."""
         for state in self.states:
             state.drop()
         for index, loaded in enumerate(all_loaded):
-            if not loaded.changes.same_optimizer:
-                continue
             state = self.states[index]
+            if not loaded.changes.same_optimizer or not (trains or _may_hold_weights(state.optimizer)):
+                continue
             if not state.whole:  # Trials at another world size may have found what those at this one did not.
                 self._place(state, loaded.record.get("placement", "shards"), "has whole state in the checkpoint")
             replicated = {tuple(pair) for pair in loaded.record["replicated"]}
@@ -347,6 +349,11 @@ class Optimizers:
 
     def _frozen(self) -> list[str]:
         return [name for name, parameter in self._named.items() if not parameter.requires_grad]
+
+
+def _may_hold_weights(optimizer: Any) -> bool:
+    """Whether an evaluation might take its weights from the optimizer's state."""
+    return not is_torchs(optimizer) or isinstance(optimizer, torch.optim.ASGD)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Forming a generation from idle workers, giving it orders, and getting the workers back. There is one at a time."""
 
+import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
@@ -30,6 +31,7 @@ class GenerationManager:
         self.numbers = itertools.count(1)
         self.exclusive = exclusive
         self.terms: bytes | None = None  # Those of a training function's data, once a generation has settled them.
+        self.only_evaluates = False
         self.on_end: list[Callable[[Generation], None]] = []
         self._lingering: dict[int, tuple[int, float]] = {}  # By slot, the group of such a worker, and its time limit.
         self._shard_size = shard_size
@@ -65,10 +67,9 @@ class GenerationManager:
         left_out = tuple(skip)
         rendezvous = generation.rendezvous.enter_context(self._slots.provider.rendezvous())
         places = ((local, len(on_node), node) for node, on_node in enumerate(by_node) for local in range(len(on_node)))
+        join = functools.partial(messages.Join, id_, rendezvous, only_evaluates=self.only_evaluates)
         joins = (
-            messages.Join(
-                id_, rendezvous, rank, len(workers), *place, own, restores_all, left_out, None if rank else self.terms
-            )
+            join(rank, len(workers), *place, own, restores_all, left_out, None if rank else self.terms)
             for rank, (place, own) in enumerate(zip(places, self._shares(source, len(workers)), strict=True))
         )
         self._workers.send_each(workers, joins)

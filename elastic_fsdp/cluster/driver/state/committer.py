@@ -64,6 +64,11 @@ class Committer:
     def what_is_saved(self) -> str:
         return f"with step {self.commits[-1].step} saved" if self.commits else "before the first checkpoint"
 
+    @property
+    def what_is_left(self) -> str:
+        """For the message of a job that is cut short."""
+        return f"{self.what_is_saved}; the same command resumes the run"
+
     def could_begin_again_before(self, step: int) -> bool:
         """Whether the run saved nothing before `step`, and this job can make its initial weights."""
         return self._same_start and self._first_step >= step

@@ -150,9 +150,9 @@ class Recovery:
             self._bus.warn(f"the snapshot of step {source.id.step} cannot be read, so an older state is used: {reason}")
             self.snapshots.drop([source])
             return
+        self._committer.mark_damaged(source, reason)
         self._bus.warn(f"the checkpoint of step {source.step} is damaged, and is kept for inspection: {reason}")
         self._passed_over.add(source.directory)
-        self._committer.mark_damaged(source, reason)
 
     def snapshotted(self, generation: Generation, rank: int, part: Snapshotted, *, ending: bool) -> None:
         self._note_room(part.no_room)
