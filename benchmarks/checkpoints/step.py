@@ -3,6 +3,7 @@
 import itertools
 import statistics
 import time
+from contextlib import closing
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,9 @@ from torch.distributed.fsdp import fully_shard
 from benchmarks.checkpoints.measuring import gathered, launch, table
 from elastic_fsdp.config import Config
 from elastic_fsdp.recipe import Recipe
+from elastic_fsdp.training.engine import Engine
+from elastic_fsdp.training.host import Host
+from elastic_fsdp.training.program import run_program
 from tests.support.stepper import Stepper
 
 HAND = "hand-written FSDP2"
@@ -48,40 +52,56 @@ def _optimizer(model):
     return torch.optim.AdamW(model.parameters(), lr=3e-4)
 
 
+def _function(job):
+    model = job.shard(Transformer())
+    job.track(optimizer=(optimizer := _optimizer(model)))
+    for step in job.steps(_data()):
+        for batch in step:
+            step.backward(_loss(model, batch))
+        step.clip_grad_norm(1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 def measure(options):
-    times = launch(2, _compare, options.scratch, 12 * options.rounds)
     rows = []
-    for name, seconds in times.items():
-        ratios = [own / hand for own, hand in zip(seconds, times[HAND], strict=True)]
-        low, middle, high = statistics.quantiles(ratios, n=4)
-        rows.append([name, f"{1000 * statistics.median(seconds):.0f}", f"{middle:.3f} ({low:.3f}-{high:.3f})"])
+    for exact in (False, True):
+        times = launch(2, _compare, options.scratch, 12 * options.rounds, exact)
+        for name, seconds in times.items():
+            ratios = [own / hand for own, hand in zip(seconds, times[HAND], strict=True)]
+            low, middle, high = statistics.quantiles(ratios, n=4)
+            label = name if name == HAND else f"{name}, exact {'on' if exact else 'off'}"
+            rows.append([label, f"{1000 * statistics.median(seconds):.0f}", f"{middle:.3f} ({low:.3f}-{high:.3f})"])
     title = f"Step time: {LAYERS} layers of width {WIDTH}, {GLOBAL_BATCH} x {LENGTH} tokens, 2 ranks, n={len(ratios)}"
     table(title, ["", "Milliseconds", "Times the hand-written step of the same round (quartiles)"], rows)
 
 
-def _compare(scratch, rounds):
-    engines = {f"this product, exact {'on' if exact else 'off'}": _engine(scratch, exact) for exact in (False, True)}
-    steps = {HAND: _hand_written()}
-    steps |= {name: lambda e=engine: e.train_step(lambda: [0], lambda: None) for name, engine in engines.items()}
-    times = {name: [] for name in steps}
-    for order in itertools.islice(itertools.cycle(itertools.permutations(steps)), 3 + rounds):
-        for name in order:
-            dist.barrier()
-            began = time.perf_counter()
-            steps[name]()
-            times[name].append(max(gathered(time.perf_counter() - began)))
-    for engine in engines.values():
-        engine.close()
-    return {name: seconds[3:] for name, seconds in times.items()}
-
-
-def _engine(scratch, exact):
+def _compare(scratch, rounds, exact):
+    config = Config(
+        run=f"{scratch}/unused", steps=10**6, exact=exact, global_batch=GLOBAL_BATCH, micro_batch=MICRO_BATCH
+    )
     recipe = Recipe(model=Transformer, optimizer=_optimizer, data=_data, loss=_loss)
-    batches = {"global_batch": GLOBAL_BATCH, "micro_batch": MICRO_BATCH}
-    config = Config(run=f"{scratch}/unused", steps=10**6, max_grad_norm=1.0, exact=exact, **batches)
-    engine = Stepper(recipe, config, "cpu", notify=print)
-    engine.initialize()
-    return engine
+    stepper = Stepper(recipe, config.model_copy(update={"max_grad_norm": 1.0}), notify=print)
+    stepper.initialize()
+    others = {HAND: _hand_written(), "a Recipe": lambda: stepper.train_step(lambda: [0])}
+    times = {name: [] for name in (*others, "a function")}
+
+    def steps(engine):  # The function's loop stands still in here while the others take their turns.
+        engine.initialize()
+        for order in itertools.islice(itertools.cycle(itertools.permutations(times)), 3 + rounds):
+            for name in order:
+                dist.barrier()
+                began = time.perf_counter()
+                if name in others:
+                    others[name]()
+                else:
+                    yield engine.begin_step(lambda: [0], tuple)
+                    engine.end_step()
+                times[name].append(max(gathered(time.perf_counter() - began)))
+
+    with closing(stepper):
+        run_program(_function, Engine(config, torch.device("cpu"), notify=print), Host(steps))
+    return {name: seconds[3:] for name, seconds in times.items()}
 
 
 def _hand_written():

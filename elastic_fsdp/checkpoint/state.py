@@ -162,7 +162,7 @@ def optimizer_groups(optimizer: Optimizer, named: Mapping[str, Tensor]) -> list[
             raise RecipeError(
                 f"the {type(optimizer).__name__} holds tensors that are not parameters of the model: "
                 f"{listing(foreign)}. Make them parameters of the model, and build the optimizer from "
-                "model.parameters() after the model is sharded"
+                "model.parameters() after the model is sharded (by job.shard, in a training function)"
             )
         options = {key: value for key, value in group.items() if not callable(value)}
         groups.append({**options, "params": [names[id(p)] for p in group["params"]]})

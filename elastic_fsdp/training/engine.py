@@ -1,5 +1,6 @@
 """One rank's models, optimizers and data. All ranks call each method together."""
 
+import functools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -41,6 +42,7 @@ from elastic_fsdp.training.optim.factory import Construction
 from elastic_fsdp.training.optim.probe import Verdicts
 from elastic_fsdp.training.optim.schedule import Schedule
 from elastic_fsdp.training.passes.explain import explained
+from elastic_fsdp.training.passes.order_check import OrderCheck
 from elastic_fsdp.training.reports import Evaluated
 from elastic_fsdp.training.restore import STATE_VERSION, restore
 from elastic_fsdp.training.runner import StepRunner
@@ -93,6 +95,10 @@ class Engine:
     @property
     def model(self) -> nn.Module:
         return self.sharded.model
+
+    @functools.cached_property
+    def order_check(self) -> OrderCheck:
+        return OrderCheck(self.device, compiled=self.config.compile)
 
     @property
     def has_eval(self) -> bool:
@@ -153,7 +159,7 @@ class Engine:
             self._footprint = Footprint.of(sharded, self.optimizers, config)
             check_fit(self._footprint, config, self.device, notify)
         ordered = exact.decide_exact(config, sharded, self.optimizers.inexact(), notify)
-        self.runner = StepRunner(sharded, self._modules, config, ordered, flops)
+        self.runner = StepRunner(sharded, self._modules, config, self.order_check, ordered, flops)
         with torch.no_grad():
             for parameter in {(p.shape, p.dtype): p for p in sharded.parameters.values()}.values():
                 # A restore's operations, so that DTensor has cached their sharding before training pauses for one.
@@ -282,7 +288,7 @@ class Engine:
 
     def _extras_once(self) -> dict[str, Any]:
         if not self._has_extras:
-            with self._modules.shards.running():
+            with self.runner.on_shards():
                 self.extras = self.build_extras()
             self._modules.mark_built()
             self._has_extras = True

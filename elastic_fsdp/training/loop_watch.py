@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from unittest.mock import patch
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode  # Its documented home, despite the underscore.
 
@@ -19,7 +19,9 @@ from elastic_fsdp.training.model.sharding import ShardedModel
 from elastic_fsdp.training.optim.attributes import has_modes
 from elastic_fsdp.training.optim.state import OptimizerState
 from elastic_fsdp.training.optim.watch import ModelTensors, operands, reads_values
+from elastic_fsdp.training.passes.collectives import watch_collectives
 from elastic_fsdp.training.passes.explain import user_line
+from elastic_fsdp.training.passes.order_check import Stop
 from elastic_fsdp.training.passes.shards import ShardWork
 from elastic_fsdp.training.step import Watch
 
@@ -73,6 +75,7 @@ class LoopWatch(Watch):
             with ExitStack() as stack:
                 if for_passes:
                     self._take_optimizers(stack)
+                    self._refuse_zeroing(stack)
                 yield
         except Exception:  # The loop may catch it, and go on.
             if was_on:
@@ -86,6 +89,9 @@ class LoopWatch(Watch):
         for sharded in models:
             stack.enter_context(around_calls(sharded, functools.partial(self._early_call, sharded)))
         if models:
+            order, shard_size = self._engine.order_check, next(iter(models)).mesh.size(-1)
+            stack.enter_context(order.loop())
+            stack.enter_context(watch_collectives(lambda call: order.reach_collective(call, shard_size)))
             self._refuse_backward(stack)
             stack.enter_context(ShardWork(p for each in models for p in each.parameters.values()).running())
         if self._blanks:
@@ -94,6 +100,7 @@ class LoopWatch(Watch):
     @contextmanager
     def _early_call(self, sharded: ShardedModel) -> Iterator[None]:
         self.used_blanks |= bool(self._blanks)
+        self._engine.order_check.reach(Stop("called a model", user_line()))
         with whole_roots(sharded):
             yield
 
@@ -103,7 +110,7 @@ class LoopWatch(Watch):
         stack.enter_context(runner.between_passes())
         self._refuse_backward(stack)
         self._take_optimizers(stack)
-        stack.enter_context(runner.on_shards(self._on_write))
+        stack.enter_context(runner.on_shards(self._on_write, may_gather=True))
 
     def _on_write(self) -> None:
         self.writes += 1
@@ -117,6 +124,19 @@ class LoopWatch(Watch):
 
         for sharded in self._engine.models.values():
             stack.enter_context(sharded.model.register_forward_hook(mark))
+
+    def _refuse_zeroing(self, stack: ExitStack) -> None:
+        """It would drop the micro-batches that this rank happens to have had before."""
+        zero_grad = nn.Module.zero_grad
+
+        def of_module(module: nn.Module, set_to_none: bool = True) -> None:
+            if module in self._engine.model.modules():
+                _zeroed_in_walk()
+            zero_grad(module, set_to_none)
+
+        stack.enter_context(patch.object(nn.Module, "zero_grad", of_module))
+        for optimizer in self._engine.optimizers.optimizers:
+            stack.enter_context(patch.object(optimizer, "zero_grad", _zeroed_in_walk, create=True))
 
     def _take_optimizers(self, stack: ExitStack) -> None:
         """Have the tracked optimizers step through the engine, and notice any other."""
@@ -183,6 +203,13 @@ class _Touches(TorchDispatchMode):
             tensors = operands(*args, *kwargs.values())
             self._watch.used_blanks |= any(tensor in blank for blank in self._watch._blanks for tensor in tensors)
         return func(*args, **kwargs)
+
+
+def _zeroed_in_walk(*_: Any, **__: Any) -> NoReturn:
+    raise RecipeError(
+        f"{user_line()} calls zero_grad before all micro-batches have been walked, but their gradients must add up. "
+        "Call it before or after `for batch in step`"
+    )
 
 
 def _own_backward(_: Tensor) -> NoReturn:

@@ -14,7 +14,7 @@ from torch import Tensor
 from elastic_fsdp.config import Config
 from elastic_fsdp.data.loader import StepBatches
 from elastic_fsdp.data.shares import MicroBatch
-from elastic_fsdp.distributed.mesh import data_parallel_group, data_parallel_rank, data_parallel_size, world_size
+from elastic_fsdp.distributed.mesh import data_parallel_group, data_parallel_rank, data_parallel_size
 from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.text import listing
@@ -28,7 +28,7 @@ from elastic_fsdp.training.optim.gradients import NORM_BINS, GradientReducer, cl
 from elastic_fsdp.training.passes.collectives import Collective, watch_collectives
 from elastic_fsdp.training.passes.compiler import compiled_graphs
 from elastic_fsdp.training.passes.explain import user_line
-from elastic_fsdp.training.passes.order_check import OrderCheck, Stop
+from elastic_fsdp.training.passes.order_check import OrderCheck
 from elastic_fsdp.training.passes.parameters import Parameters
 from elastic_fsdp.training.reports import GpuWork
 from elastic_fsdp.training.step_metrics import StepMetrics, checked_metrics, loss_sums
@@ -42,6 +42,10 @@ _UNEVEN_MEANS = (
 _SUM_OVER_SHARDS = (
     "sums over a sharded tensor before weights or gradients are changed, and that sum's rounding depends on the "
     "shards. Sum over its .full_tensor(), or for clipping use max_grad_norm or step.clip_grad_norm"
+)
+_PART_OF_A_NUMBER = (
+    "reads a number that was worked out from a sharded tensor, and gets only this worker's part. Read it from its "
+    ".full_tensor(), on every worker"
 )
 _NOT_COMPILED = (
     "compile is set, but the compiler has given up on every block; TORCH_LOGS=graph_breaks shows why. With both exact "
@@ -83,13 +87,14 @@ class StepRunner:
     sharded: ShardedModel
     modules: ModuleState
     config: Config
+    order_check: OrderCheck
     ordered: bool  # Whether gradients are summed in an order that no world size changes.
     flops: Callable[[Any], float] | None = None  # Of a micro-batch.
 
     def __post_init__(self) -> None:
         self._buffers = self.modules.buffers
         self._findings = self.modules.findings
-        self.order_check = OrderCheck(self.sharded, compiled=self.config.compile)
+        self.order_check.follow(self.sharded)
         self._parameters = Parameters(self.sharded, self.config, self.order_check, self.modules.hooks, self._findings)
         # The newer hook runs first, and the reducer's must see FSDP's own parameters.
         self._reducer = GradientReducer(self.sharded, ordered=self.ordered)
@@ -310,14 +315,22 @@ class StepRunner:
             loss = root.leave(loss)
         return loss
 
-    def on_shards(self, on_write: Callable[[], None] = lambda: None) -> AbstractContextManager[None]:
-        """For the user's code that works on the sharded model."""
+    def on_shards(
+        self, on_write: Callable[[], None] = lambda: None, *, may_gather: bool = False
+    ) -> AbstractContextManager[None]:
+        """For the user's code that works on the sharded model.
+
+        Without `may_gather`, one rank may read a number from shards alone, as extras and hooks always could.
+        """
+
+        def on_part(line: str) -> None:
+            self._findings.add(f"part at {line}", f"{line} {_PART_OF_A_NUMBER}")
 
         def on_rounding(line: str) -> None:
             if self.ordered:
                 self._findings.add(f"sum at {line}", f"{line} {_SUM_OVER_SHARDS}", obstacle=True)
 
-        return self.modules.shards.running(on_rounding, on_write)
+        return self.modules.shards.running(on_rounding, on_write, None if may_gather else on_part)
 
     def _collective_in_training(self, call: Collective) -> None:
         if self._reach(call):
@@ -352,10 +365,7 @@ class StepRunner:
 
     def _reach(self, call: Collective) -> bool:
         """Wait until all ranks are at this collective, if it needs all. True if it mixes their data."""
-        size = call.group.size() if call.group else self.sharded.mesh.size(-1)
-        if size == world_size():
-            what = "gathered or reduced a sharded tensor" if call.by_dtensor else f"called {call.name}"
-            self.order_check.reach(Stop(what, call.line))
+        self.order_check.reach_collective(call, self.sharded.mesh.size(-1))
         return not call.by_dtensor and call.name != "barrier"
 
 

@@ -137,6 +137,8 @@ def _held(value: Number) -> Number:
 
 
 def _scalar(value: Any, what: str) -> Any:
+    if isinstance(value, DTensor) and all(each.is_replicate() for each in value.placements):
+        value = value.to_local()  # As the norm that torch's clipping returns.
     if isinstance(value, DTensor):
         raise RecipeError(f"the {what} is a sharded tensor; take its .full_tensor(), on every worker")
     if isinstance(value, numbers.Real):

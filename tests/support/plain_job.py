@@ -41,9 +41,10 @@ class PlainJob:
 
     def steps(self, data, collate=default_collate, evaluate=None):
         order, size = Cursor(data, self.config), self.config.global_batch
-        for self.step in range(self.config.steps):
-            samples = [data[each.run().first] for each in order.draw(range(self.step * size, (self.step + 1) * size))]
-            seed_all(self.config.seed, self.step, 0, "step")
+        for step in range(self.config.steps):
+            self.step = step
+            samples = [data[each.run().first] for each in order.draw(range(step * size, (step + 1) * size))]
+            seed_all(self.config.seed, step, 0, "step")
             yield PlainStep(self, samples, collate)
 
 
@@ -57,7 +58,8 @@ class PlainStep:
 
     def __iter__(self):
         seed, step, self.losses = self.job.config.seed, self.job.step, []
-        for index, (batch, self.size) in enumerate(self.batches):
+        for index, (batch, size) in enumerate(self.batches):
+            self.size = size
             seed_all(seed, step, index, f"forward {self.walks}" if self.walks else "forward")
             yield batch
         if self.losses:

@@ -135,7 +135,9 @@ def freezing_the_critic(job):
     job.track(one=(for_generator := adamw(generator)), other=(for_critic := adamw(critic)))
     for step in job.steps(samples()):
         critic.requires_grad_(True)
-        update(step, critic, for_critic, lambda model, batch: mse(model, {**batch, "x": generator(batch["x"]).detach()}))
+        update(
+            step, critic, for_critic, lambda model, batch: mse(model, {**batch, "x": generator(batch["x"]).detach()})
+        )
         for parameter in critic.parameters():
             parameter.data.clamp_(-0.3, 0.3)
         critic.requires_grad_(False)
@@ -225,17 +227,28 @@ def with_a_penalty(job):
         update(step, model, optimizer, loss)
 
 
+def by_the_largest_weight(job):
+    model, optimizer = basics(job)
+    limit = model.stem.weight.abs().max().item()
+    for step in job.steps(samples()):
+        optimizer.param_groups[0]["lr"] = 0.01 * limit / float(model.stem.bias.detach().abs().max())
+        update(step, model, optimizer)
+
+
 def muon(model):
-    return torch.optim.Muon([p for p in model.parameters() if p.ndim == 2], 0.01)
+    for parameter in model.parameters():
+        parameter.requires_grad_(parameter.ndim == 2)
+    return torch.optim.Muon([p for p in model.parameters() if p.requires_grad], 0.01)
 
 
 FUNCTIONS = [
     *(simplest, clipped, scheduled, scheduled_twice_and_seldom, warmed_up_from_zero, rate_by_hand, own_state),
     *(with_a_target, chained, in_turns, freezing_the_critic, adding_two_walks, looking_first, unfreezing),
-    *(initialized_late, with_a_closure, sharpness_aware, with_a_penalty),
+    *(initialized_late, with_a_closure, sharpness_aware, by_the_largest_weight),
 ]
 CASES = {function.__name__: Case(function) for function in FUNCTIONS} | {
     "gan": Case(functools.partial(gan.train, width=8)),
+    "penalty": Case(with_a_penalty, notice=("differentiates through the model",)),
     "distillation": Case(distill.train),
     "recomputed": Case(freezing_the_critic, {"activation_checkpointing": True}),
 }
@@ -254,8 +267,8 @@ def clipped_by_torch(job):
 def logging(job):
     model, optimizer = basics(job, lambda: Net(lambda: nn.Sequential(nn.Linear(7, 7), nn.Dropout(0.2))))
     for step in job.steps(samples(18)):
-        if job.config.eval_every and step.number == 1:
-            job.evaluate(samples(7), functools.partial(mse, model), name="initial")
+        if step.number == 1:
+            job.evaluate(samples(5), lambda batch: batch["id"].float().mean(), name="initial")
         for batch in step:
             job.log({"id": batch["id"].float().mean()})
             step.backward(mse(model, batch))
@@ -297,10 +310,17 @@ def anchored_to_a_file(job, path):
             model.head.weight.lerp_(anchor, 0.1)
 
 
+class Reader:
+    def __init__(self, model):
+        self.after_step = lambda step: model.stem.weight.detach().norm().item()
+
+
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     directory = tmp_path_factory.mktemp("functions")
     save_file(Net().state_dict(), path := str(directory / "net.safetensors"))
+    (directory / "teacher").mkdir()
+    save_file(distill.Network(96, 3).state_dict(), teacher := str(directory / "teacher" / "net.safetensors"))
     others = {
         "recipe": [Leg(make_recipe(), 3)],
         "recipe, then function": [None, Leg(simplest, 6, source="recipe")],
@@ -309,20 +329,16 @@ def runs(tmp_path_factory):
         "logging": [Leg(logging, 4)],
         "left after a step": [Leg(functools.partial(leaving, early=False), 6)],
         "left before a step": [None, Leg(functools.partial(leaving, early=True), 6)],
+        "extra reads a part": [Leg(make_recipe(extras=lambda model: {"reader": Reader(model)}), 2)],
         "poisoned": [Leg(poisoned, 3)],
     }
     only_exact = {
         "anchored": Case(functools.partial(anchored_to_a_file, path=path)),
+        "taught from a file": Case(functools.partial(distill.train, teacher_weights=teacher)),
         "bf16": Case(CASES["gan"].recipe, {"precision": "bf16"}),
-        "muon": Case(functools.partial(simplest, optimizer=muon_and_zero)),
+        "muon": Case(functools.partial(simplest, optimizer=muon)),
     }
     return run_cases(directory, CASES | only_exact, others)
-
-
-def muon_and_zero(model):
-    for parameter in model.parameters():
-        parameter.requires_grad_(parameter.ndim == 2)
-    return muon(model)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -332,10 +348,14 @@ def test_a_function_gives_the_weights_of_its_plain_loop_and_the_same_bits_when_r
     assert_matches_plain(runs[name][-1], PlainJob(case.recipe, config(steps=STOPS[-1])))
 
 
-@pytest.mark.parametrize("name", ["anchored", "bf16", "muon"])
+@pytest.mark.parametrize("name", ["anchored", "taught from a file", "bf16", "muon"])
 def test_a_resize_keeps_the_bits(runs, name):
     assert_identical(runs[name][-1], runs[f"{name} alone"][0])
-    assert runs["anchored"][1].said("uses the weights before job.steps") and not runs["anchored"][0].notices
+
+
+def test_a_resume_reads_the_initial_weights_only_for_a_function_that_uses_them(runs):
+    assert [leg.said("uses the weights before job.steps") for leg in runs["anchored"]] == [False, True, True]
+    assert [leg.said("net.safetensors") for leg in runs["taught from a file"]] == [True, False, False]
 
 
 def test_a_recipe_and_its_function_resume_each_other(runs):
@@ -356,7 +376,7 @@ def test_logs_are_means_over_the_step_and_evaluations_belong_to_the_weights_that
     [run] = runs["logging"]
     assert [step.metrics["epoch"] for step in run.steps] == [0, 0, 1, 1]
     assert (run.steps[0].metrics["id"] + run.steps[1].metrics["id"]) / 2 == pytest.approx(8.5)
-    assert run.evaluations == {2: {"eval/loss": 3.0}, 4: {"eval/steps": 4.0}}
+    assert run.evaluations == {0: {"eval/initial/loss": 2.0}, 2: {"eval/loss": 3.0}, 4: {"eval/steps": 4.0}}
 
 
 def test_break_ends_the_run_with_the_last_step_that_was_made(runs):
@@ -370,6 +390,10 @@ def test_a_step_without_a_finite_loss_changes_nothing(runs):
     [run] = runs["poisoned"]
     assert [step.skipped for step in run.steps] == [False, True, False]
     assert {int(state["step"]) for state in run.full["optimizer"][0]["state"].values()} == {2}
+
+
+def test_an_extra_that_reads_a_number_from_shards_is_told_that_it_has_a_part(runs):
+    assert_told(runs["extra reads a part"][0], ("test_functions.py:", "only this worker's part"))
 
 
 def test_each_walk_of_a_step_has_its_loss(runs):

@@ -14,6 +14,7 @@ from elastic_fsdp.distributed.fqn import cleaner
 from elastic_fsdp.distributed.mesh import global_rank, side_group, world_size
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.training.model.sharding import ShardedModel
+from elastic_fsdp.training.passes.collectives import Collective
 
 TIMEOUT = 10.0  # Seconds that a rank which leaves the usual order waits for the others to leave it too.
 _STOP_BYTES = 512
@@ -36,8 +37,9 @@ LEFT = Stop("left the loop")
 class OrderCheck:
     """The ranks compare each stop in the first forward pass, and after that only if the order changes."""
 
-    def __init__(self, sharded: ShardedModel, *, compiled: bool) -> None:
-        self._device = sharded.device
+    def __init__(self, device: torch.device, *, compiled: bool) -> None:
+        """It is collective."""
+        self._device = device
         self._timeout = TIMEOUT * (60 if compiled else 1)
         self._usual: dict[str, list[Stop] | None] = {}  # The order of stops in each mode, or None once it has varied.
         self._mode: str | None = None
@@ -46,6 +48,9 @@ class OrderCheck:
         self._group = side_group(self._device.type) if self._active else None
         self._stretches = 0  # Those of the loop's own code that this rank has finished.
         self._publish()
+
+    def follow(self, sharded: ShardedModel) -> None:
+        """Make a stop of each block."""
         clean = cleaner(sharded.model)
         for path, module in sharded.model.named_modules():
             if module in sharded.units and module not in sharded.outermost and self._active:
@@ -83,6 +88,12 @@ class OrderCheck:
             self._compare(stop, usual[len(self._order)])
             self._usual[self._mode] = None
         self._order.append(stop)
+
+    def reach_collective(self, call: Collective, shard_size: int) -> None:
+        """Wait until all ranks are at this collective, if it needs all."""
+        if (call.group.size() if call.group else shard_size) == world_size():
+            what = "gathered or reduced a sharded tensor" if call.by_dtensor else f"called {call.name}"
+            self.reach(Stop(what, call.line))
 
     @contextmanager
     def _section(self, mode: str, end: Stop | None) -> Iterator[None]:

@@ -17,6 +17,8 @@ from elastic_fsdp.training.optim.watch import is_cut, operands, reads_values, wr
 from elastic_fsdp.training.passes.explain import user_line
 from elastic_fsdp.training.passes.writes import DATA
 
+OnLine = Callable[[str], None]
+
 
 class ShardWork:
     def __init__(self, parameters: Iterable[Tensor]) -> None:
@@ -25,15 +27,20 @@ class ShardWork:
 
     @contextmanager
     def running(
-        self, on_rounding: Callable[[str], None] = lambda _: None, on_write: Callable[[], None] = lambda: None
+        self,
+        on_rounding: OnLine = lambda _: None,
+        on_write: Callable[[], None] = lambda: None,
+        on_part: OnLine | None = None,
     ) -> Iterator[None]:
         """Run the user's code. `on_write` is called before any tensor is changed in place.
 
-        `on_rounding` gets the line of a sum over shards after which the code changed the model.
+        `on_rounding` gets the line of a sum over shards after which the code changed the model. `on_part` gets one
+        that reads this rank's part of such a sum as a number. Without it, the ranks complete the sum together.
         """
         # A DTensor accepts `p.data = ...` and ignores it.
         data = property(self._get_data, self._set_data)
-        with patch.object(DTensor, "data", data, create=True), _AsWhole(self._parameters, on_rounding, on_write):
+        mode = _AsWhole(self._parameters, on_rounding, on_write, on_part)
+        with patch.object(DTensor, "data", data, create=True), mode:
             yield
 
     def _get_data(self, tensor: DTensor) -> Tensor:
@@ -59,12 +66,13 @@ class _AsWhole(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(
-        self, parameters: list[Tensor], on_rounding: Callable[[str], None], on_write: Callable[[], None]
+        self, parameters: list[Tensor], on_rounding: OnLine, on_write: Callable[[], None], on_part: OnLine | None
     ) -> None:
         super().__init__()
         self._parameters = parameters
         self._on_rounding = on_rounding
         self._on_write = on_write
+        self._on_part = on_part
         self._summed_at = ""
         self._model: set[int] = set()  # The memory of the parameters and their gradients, once there has been a sum.
         self._gathered = WeakIdKeyDictionary()  # By the memory of a whole copy: the sharded tensor.
@@ -81,6 +89,10 @@ class _AsWhole(TorchDispatchMode):
         has_shards = any(isinstance(tensor, DTensor) for tensor in inputs)
         if not (has_shards or self._summed_at) or not hasattr(func, "is_view"):  # Or an operator such as `cond`.
             return func(*args, **kwargs)
+        if func is torch.ops.aten._local_scalar_dense.default and _is_part(args[0]):  # The operator of `item()`.
+            if self._on_part is None:
+                return func(_whole(args[0]))
+            self._on_part(user_line())
         written = written_by(func, args, kwargs)
         if self._summed_at and any(_memory(tensor) in self._model for tensor in written):
             self._on_rounding(self._summed_at)
@@ -148,6 +160,10 @@ def _storage(tensor: Tensor) -> torch.UntypedStorage | None:
 
 def _memory(tensor: Tensor) -> int:
     return 0 if (storage := _storage(tensor)) is None else storage.data_ptr()
+
+
+def _is_part(tensor: Tensor) -> bool:
+    return isinstance(tensor, DTensor) and not tensor.placements[-1].is_replicate()
 
 
 def _is_partial_sum(tensor: Tensor) -> bool:
