@@ -47,6 +47,9 @@ class Recipe:
     flops: Callable[[Any, Any], float] | None = None
     """`flops(model, batch)` gives the FLOPs of a forward and a backward pass, for the utilization of GPUs."""
 
+    embed: Callable[[Any, Any], Any] | None = None
+    """For a contrastive loss: `loss` gets the outputs of `embed(model, batch)` for the whole step, as one batch."""
+
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)

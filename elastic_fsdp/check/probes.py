@@ -26,8 +26,8 @@ _TOKENS = (
 )
 _INTERACTION = (
     "Its samples affect each other, as in a contrastive or a load-balancing loss, but only within a micro-batch. So "
-    "micro_batch changes what is learned, as it does in a plain loop. For a part that is a mean over tokens, return "
-    "(loss * count, count)."
+    "micro_batch changes what is learned, as it does in a plain loop. For the negatives of the whole step, use "
+    "Recipe.embed. For a part that is a mean over tokens, return (loss * count, count)."
 )
 
 

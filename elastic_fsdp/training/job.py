@@ -31,6 +31,7 @@ from elastic_fsdp.training.passes.order_check import LEFT, Stop
 from elastic_fsdp.training.step import Step
 from elastic_fsdp.training.step_metrics import checked_metrics
 from elastic_fsdp.training.tracked import Tracked
+from elastic_fsdp.training.whole_batch import WholeBatch
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -175,17 +176,20 @@ class Job:
         self._tracked.find_strays()
         return self._steps()
 
-    def evaluate(self, data: Any, loss: Callable[[Any], Any], *, name: str = "") -> dict[str, float]:
+    def evaluate(
+        self, data: Any, loss: Callable[[Any], Any], *, name: str = "", embed: Callable[[Any], Any] | None = None
+    ) -> dict[str, float]:
         """Run `loss(batch)` over a whole dataset, in evaluation mode, and log the means as `eval/NAME/METRIC`.
 
         `loss` returns what `step.backward` takes. The result, without `eval/`, is the same on all workers.
+        With `embed`, it gets batches of a step's size, as `step.whole(embed)` gives them.
         """
         engine = self._engine
         with self._evaluating("job.evaluate"):
             began = time.perf_counter()
             batches = engine.loader.eval_batches(checked_evaluation(data, name, "job.evaluate"))
             with engine.optimizers.evaluating():
-                means = engine.runner.evaluate(batches, loss)
+                means = engine.runner.evaluate(batches, loss, embed and WholeBatch(engine.runner, embed).of_set)
             metrics = {f"{name}/{key}" if name else key: value for key, value in means.items()}
             engine.note_evaluation(metrics, began)
         return metrics

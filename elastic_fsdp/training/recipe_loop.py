@@ -56,6 +56,7 @@ class RecipeLoop:
             engine.forget_models()
             optimizers, construction = self._build(supplies, blank=False)
 
+        self._embed = recipe.embed and functools.partial(recipe.embed, engine.model)
         flops = recipe.flops and functools.partial(recipe.flops, engine.model)
         engine.add_optimizers(optimizers, self._schedule_of, construction, flops)
         engine.build_extras = functools.partial(build_extras, recipe.extras, engine.model, config.seed)
@@ -63,7 +64,7 @@ class RecipeLoop:
 
     def train(self, step: Step) -> None:
         engine, model = self._engine, self._engine.model
-        for batch in step:
+        for batch in step.whole(self._embed) if self._embed else step:
             step.backward(self._recipe.loss(model, batch))
         for optimizer in engine.optimizers.states:
             step._update(optimizer)
@@ -91,7 +92,9 @@ class RecipeLoop:
 
     def _evaluate(self) -> None:
         for name, dataset in self._data.evaluation.items():
-            self._job.evaluate(dataset, functools.partial(self._recipe.loss, self._engine.model), name=name)
+            self._job.evaluate(
+                dataset, functools.partial(self._recipe.loss, self._engine.model), name=name, embed=self._embed
+            )
 
     def _schedule_of(self, optimizer: Any) -> Schedule | None:
         scheduler = self._recipe.scheduler(optimizer) if self._recipe.scheduler else None

@@ -33,6 +33,8 @@ from elastic_fsdp.training.passes.parameters import Parameters
 from elastic_fsdp.training.reports import GpuWork
 from elastic_fsdp.training.step_metrics import StepMetrics, checked_metrics, loss_sums
 
+Passes = Callable[..., Generator[Any, None, float]]  # As `StepRunner.passes`.
+
 _UNEVEN_MEANS = (
     "the loss is a mean over a number of terms that varies between micro-batches, as a transformers model's "
     ".loss does for padded batches. It is weighted by the samples, so the gradient is not that of the step's mean, and "
@@ -102,6 +104,7 @@ class StepRunner:
         self._upload = Uploader(self.sharded.device)
         self._losses = losses_in_float32 if self.config.precision == "bf16" else nullcontext
         self._pass: _Pass | None = None
+        self._divisor = 1.0  # What the last loss's gradient is to be divided by, as far as that is known in its pass.
         self._meter: FlopMeter | None = None
         if self.sharded.device.type == "cuda":
             self._meter = FlopMeter(self.flops, may_count=not self.ordered)
@@ -110,6 +113,12 @@ class StepRunner:
     @property
     def in_pass(self) -> bool:
         return self._pass is not None
+
+    @property
+    def micro(self) -> MicroBatch:
+        """That of the running pass."""
+        assert self._pass
+        return self._pass.micro
 
     def walk(
         self,
@@ -120,6 +129,7 @@ class StepRunner:
         before_update: Callable[[], None],
         *,
         skipped: bool,
+        passes: Passes | None = None,
     ) -> Generator[Any, None, Walked]:
         """Yield each batch for the caller's pass, with `step` steps completed, and then leave the mean's gradient.
 
@@ -135,7 +145,7 @@ class StepRunner:
             watch_collectives(self._collective_in_training),
             self._losses(),
         ):
-            data_wait = yield from self._passes(batches, step, purpose, trains=trains, kept=True)
+            data_wait = yield from (passes or self.passes)(batches, step, purpose, trains=trains, kept=True)
         reducer.finish()
         if not trains:
             self.sharded.reshard()
@@ -188,6 +198,17 @@ class StepRunner:
                 "the loss does not depend on any trainable parameter. Compute it from the model's output in "
                 "every micro-batch, and give a micro-batch that should not count the weight 0"
             )
+        self._propagate(current, total)
+
+    def backward_part(self, part: Tensor) -> None:
+        """End the running forward pass with its part of a loss that an earlier pass has given to `backward`."""
+        assert self._pass
+        self._pass.has_loss = True
+        if self.micro.index is not None:
+            self._parameters.hooks.divisor = self._divisor
+        self._propagate(self._pass, self._leave_roots(part))
+
+    def _propagate(self, current: _Pass, total: Tensor) -> None:
         self._reducer.before_backward(last=current.last)
         total.backward()
         self._reducer.add_whole(self._parameters.copy_gradients())
@@ -217,7 +238,9 @@ class StepRunner:
         ):
             yield
 
-    def evaluate(self, batches: StepBatches, loss: Callable[[Any], Any]) -> dict[str, float]:
+    def evaluate(
+        self, batches: StepBatches, loss: Callable[[Any], Any], passes: Passes | None = None
+    ) -> dict[str, float]:
         model = self.sharded.model
         modes = {module: module.training for module in model.modules()}
         self._begin()
@@ -228,9 +251,9 @@ class StepRunner:
                 self.modules.attributes.evaluation(batches.count, self._findings),
                 watch_collectives(self._collective_in_evaluation),
                 self._losses(),
-                closing(self._passes(batches, 0, "evaluation", trains=False, kept=False)) as passes,
+                closing((passes or self.passes)(batches, 0, "evaluation", trains=False, kept=False)) as inputs,
             ):
-                for batch in passes:
+                for batch in inputs:
                     self._end_forward(loss(batch))
         finally:
             # Parents come first, so each module ends up as it was. `train` may do more than set the flag.
@@ -249,8 +272,8 @@ class StepRunner:
         self._buffers.begin()
         self._parameters.begin()
 
-    def _passes(
-        self, batches: StepBatches, step: int, purpose: str, *, trains: bool, kept: bool
+    def passes(
+        self, batches: StepBatches, step: int, purpose: str, *, trains: bool, kept: bool, metered: bool = True
     ) -> Generator[Any, None, float]:
         """Yield each batch inside its forward pass. Returns the seconds spent waiting for them.
 
@@ -265,7 +288,7 @@ class StepRunner:
             self._reducer.contributors = min(world, batches.count - number * world)
             with ExitStack() as rest, ExitStack() as forward:
                 rest.enter_context(self._micro_batch(micro.index if kept else None, batches.count))
-                if self._meter and trains:
+                if self._meter and trains and metered:
                     rest.enter_context(self._meter.micro_batch(micro))
                 batch = self._upload(micro.batch)
                 # A filler repeats the last micro-batch, down to its random choices.
@@ -301,10 +324,11 @@ class StepRunner:
         self._pass.has_loss = True
         micro, batches, hooks = self._pass.micro, self._pass.batches, self._parameters.hooks
         sums = loss_sums(result, micro.size)
+        is_mean = isinstance(result, Tensor)
+        self._divisor = batches.samples if is_mean else 1.0
         if micro.index is not None:
             self._metrics.add(micro.index, sums)
-            is_mean = isinstance(result, Tensor)
-            hooks.divisor = batches.samples if is_mean else 1.0
+            hooks.divisor = self._divisor
             hooks.report(self._findings, count=batches.count, loss_is_mean=is_mean)
         return self._leave_roots(sums["loss"])
 
@@ -338,7 +362,8 @@ class StepRunner:
                 call.line,
                 f"{call.line} calls a collective ({call.name}) in a pass. It joins the micro-batches that happen to "
                 "run side by side, and the fillers of idle workers. Have the layer or the loss work on its own "
-                "micro-batch, as with BatchNorm for SyncBatchNorm; for more negatives, raise micro_batch",
+                "micro-batch, as with BatchNorm for SyncBatchNorm. For the negatives of the whole step, use "
+                "Recipe.embed or step.whole",
                 obstacle=True,
             )
 

@@ -19,7 +19,8 @@ from elastic_fsdp.training.optim.gradients import clip_factor, scale_gradients
 from elastic_fsdp.training.optim.state import OptimizerState
 from elastic_fsdp.training.passes.explain import user_line
 from elastic_fsdp.training.reports import GpuWork
-from elastic_fsdp.training.runner import StepRunner, Walked
+from elastic_fsdp.training.runner import Passes, StepRunner, Walked
+from elastic_fsdp.training.whole_batch import WholeBatch
 
 _WALK_ALL = (
     "A step's gradient is complete, and the workers are in step, only once `for batch in step` has run to its end"
@@ -114,9 +115,15 @@ class Step:
         return metrics
 
     def __iter__(self) -> Iterator[Any]:
-        self._refuse_in_walk("walks the step again")
-        self._walking = self._walk()  # Held here, so that one which is left early is closed in its turn.
-        return self._walking
+        return self._begin_walk(None)
+
+    def whole(self, embed: Callable[[Any], Any]) -> Iterator[Any]:
+        """Walk the step as one batch: the outputs of `embed(batch)` for all workers' micro-batches, joined.
+
+        It is for a loss in which the samples meet, such as a contrastive one. `embed` runs twice for each micro-batch,
+        so that only one's activations are in memory at a time.
+        """
+        return self._begin_walk(WholeBatch(self._parts.runner, embed).of_step)
 
     def backward(self, loss: Any) -> None:
         """Run the micro-batch's backward pass. `loss` is its mean, `(sum, weight)` or `(sum, weight, {name: sum})`."""
@@ -146,7 +153,12 @@ class Step:
 
     # The rest is for the engine.
 
-    def _walk(self) -> Generator[Any, None, None]:
+    def _begin_walk(self, passes: Passes | None) -> Iterator[Any]:
+        self._refuse_in_walk("walks the step again")
+        self._walking = self._walk(passes)  # Held here, so that one which is left early is closed in its turn.
+        return self._walking
+
+    def _walk(self, passes: Passes | None) -> Generator[Any, None, None]:
         parts, count = self._parts, len(self._walks)
         with parts.watch.paused(for_passes=True):
             parts.accumulation.set_aside()
@@ -157,6 +169,7 @@ class Step:
                 lambda: [parts.updates, *self._poll()],
                 self._before_update,
                 skipped=self.skipped,
+                passes=passes,
             )
             self._reached, alone = parts.accumulation.add_back()
         if walked.sums[0] != parts.updates * data_parallel_size():

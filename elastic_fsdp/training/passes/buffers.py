@@ -127,7 +127,10 @@ class Buffers:
                 if buffer.is_resized:
                     self._put_back_shape(buffer, index)
             if self.live and index == 0:
-                _copy(self._first, self.live)
+                _copy(self._now, self.live)
+                # A loss over the whole batch counts as the first too, and comes earlier.
+                earlier = self._first_changed & (self._flat_now == self._flat_before)
+                self._flat_first.copy_(self._flat_first.where(earlier, self._flat_now))
                 self._first_changed.copy_((self._flat_first != self._flat_before).any())
             if self.live and index is not None and count > 1:
                 _copy([buffer.placed.tensor for buffer in added], [buffer.before for buffer in added])

@@ -154,7 +154,7 @@ class Parameters:
         if self._written and index is not None:
             self._report_writes(count)
         if index == 0:
-            self._kept = self._written
+            self._kept |= self._written  # A loss over the whole batch counts as the first too.
         if self._written or self._resident:
             self._sharded.reshard()
         for parameter in self._in_blocks:
