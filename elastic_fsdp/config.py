@@ -62,6 +62,10 @@ class Config(BaseModel):
     """Roll back, and leave a step's data out, when its loss is this many times the recent median."""
     eval_every: PositiveInt | None = None
     """Steps between evaluations. A recipe with eval_data is always evaluated after the last step."""
+    early_stop: str | None = None
+    """Finish the run once this evaluation metric has stopped improving: NAME if lower is better, else max:NAME."""
+    patience: PositiveInt | None = None
+    """For early_stop, the number of evaluations in a row without a new best after which the run ends."""
 
     precision: Literal["fp32", "bf16"] = "fp32"
     """Type of the forward and backward passes. Weights, gradient sums and optimizer state keep theirs."""
@@ -143,6 +147,11 @@ class Config(BaseModel):
         return next((name for name in ("eval_every", "keep_best") if getattr(self, name) is not None), None)
 
     @property
+    def stop_rule(self) -> str:
+        """A run that has ended early goes on when this changes."""
+        return f"{self.early_stop}, patience {self.patience}" if self.early_stop else ""
+
+    @property
     def checkpoint_seconds(self) -> float | None:
         """The time between checkpoints, or None where they go by steps."""
         every = self.checkpoint_every
@@ -197,7 +206,7 @@ class Config(BaseModel):
             raise ValueError(f"is {value!r}; give a number of steps above 0, or a time such as 90s, 10m or 2h")
         return int(match[1]) if match[1] else match[0]
 
-    @field_validator("keep_best")
+    @field_validator("keep_best", "early_stop")
     @classmethod
     def _check_metric(cls, value: str | None) -> str | None:
         if value is not None and not re.fullmatch(r"((min|max):)?[^:]+", value):
@@ -212,6 +221,10 @@ class Config(BaseModel):
             raise ValueError(
                 f"no size from {self.min_workers} to {self.max_workers} workers is a multiple of {steps}; widen workers"
             )
+        if self.patience and self.early_stop is None:
+            raise ValueError("patience has no effect without early_stop; set early_stop, such as to loss")
+        if self.early_stop and not (self.patience and self.eval_every):
+            raise ValueError("early_stop counts evaluations without a new best; set both eval_every and patience")
         if self.init_optimizer and self.init_from is None:
             raise ValueError("init_optimizer has no effect without init_from; set init_from, or leave it out")
         if self.branch_step and self.branch_from is None:

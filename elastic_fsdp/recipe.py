@@ -30,7 +30,7 @@ class Recipe:
     """`loss(model, batch)` gives the mean over the samples, `(sum, weight)` or `(sum, weight, {name: sum})`."""
 
     scheduler: Callable[[Optimizer], Any] | None = None
-    """Builds a learning-rate scheduler for each optimizer. It is stepped once a step."""
+    """Builds a scheduler, or a list, for each optimizer. It is stepped once a step, or with the metric it needs."""
 
     eval_data: Callable[[], Any] | None = None
     """Builds the evaluation samples, or a dict of named sets."""

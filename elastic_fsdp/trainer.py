@@ -55,6 +55,7 @@ _CLOSING_TIMEOUT = 60.0
 @dataclass(frozen=True)
 class Result:
     step: int
+    """The run's last step: `config.steps`, unless it has ended early."""
     metrics: dict[str, float]
     """The last step's loss, grad_norm, lr and the recipe's own metrics, and its evaluation as eval/NAME.
 
@@ -91,7 +92,7 @@ class ElasticTrainer:
         self._stop = threading.Event()
 
     def fit(self) -> Result:
-        """Train until `config.steps`, from the run's newest checkpoint if it has one.
+        """Train until `config.steps` or an early stop, from the run's newest checkpoint if it has one.
 
         Raises an `elastic_fsdp.errors.ElasticError` where the run does not get there: `Stopped` and `TakenOver`
         among them. With `in_process`, an exception in the recipe's own code is raised as it is.
@@ -170,12 +171,15 @@ class ElasticTrainer:
             return self._already_finished(plan, bus) or self._drive(plan, runtime, hardware, bus)
 
     def _already_finished(self, plan: Plan, bus: EventBus) -> Commit | None:
-        if plan.start is None or plan.start.step < self.config.steps:
+        config, start = self.config, plan.start
+        if start is None or not start.finishes(config.steps, config.stop_rule):
             return None
         for commit, reason in plan.damaged:
             plan.log.mark_damaged(commit, reason)
-        bus.notice(f"{self.config.run} has already reached step {plan.start.step}; raise steps to train further")
-        return plan.start
+        early = start.step < config.steps
+        how, limit = "ended early, at" if early else "reached", "patience" if early and config.early_stop else "steps"
+        bus.notice(f"{config.run} has already {how} step {start.step}; raise {limit} to train further")
+        return start
 
     def _drive(self, plan: Plan, runtime: InProcess | OnRay, hardware: Hardware, bus: EventBus) -> Commit:
         """Claim the run, supervise it to its end, and release it."""
@@ -185,7 +189,7 @@ class ElasticTrainer:
         older = log.state.driver
         terms = Terms.of(config, room=runtime.room)
         settings = config.model_dump(include={"steps", "global_batch", "keep", "keep_every", "keep_best"})
-        log.claim(settings | terms.as_settings())
+        log.claim(settings | {"stop_rule": config.stop_rule} | terms.as_settings())
         if older and older.outcome is None:
             runtime.evict(older.id)
         for commit, reason in plan.damaged:
@@ -216,7 +220,7 @@ class ElasticTrainer:
         try:
             commit = runtime.supervise(log.driver, marker, committer, bus, self._stop)
             outcome = "finished"
-            message = f"finished step {commit.step}: {config.run}/{commit.directory}"
+            message = f"finished {'early, at ' * commit.ended_early}step {commit.step}: {config.run}/{commit.directory}"
             return commit
         except Stopped:
             if committer.successor is not None:

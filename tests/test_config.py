@@ -58,6 +58,10 @@ def test_local_paths_are_made_absolute_and_other_names_kept(tmp_path, monkeypatc
         ({"checkpoint_every": "0m"}, "above 0"),
         ({"checkpoint_every": "10 minutes"}, "such as 90s"),
         ({"keep_best": "best:loss"}, "max:accuracy"),
+        ({"early_stop": "best:loss", "patience": 1, "eval_every": 1}, "max:accuracy"),
+        ({"early_stop": "loss", "patience": 1}, "set both eval_every and patience"),
+        ({"early_stop": "loss", "eval_every": 1}, "set both eval_every and patience"),
+        ({"patience": 3}, "no effect without early_stop"),
         ({"init_optimizer": True}, "no effect without init_from"),
     ],
 )

@@ -114,7 +114,8 @@ def _state(log: RunLog, own: Summary | None, silence: float, steps: int) -> tupl
     driver = log.state.driver
     outcome = (driver.outcome if driver else None) or (own.outcome if own else None)
     latest = log.latest
-    if latest and steps and latest.finishes(steps) and (outcome or silence > DEAD_SECONDS):
+    stop_rule = driver.settings.get("stop_rule", "") if driver else ""
+    if latest and steps and latest.finishes(steps, stop_rule) and (outcome or silence > DEAD_SECONDS):
         return "finished", f"it ended early, at step {latest.step:,}" if latest.step < steps else ""
     if log.state.ever_committed and latest is None and (outcome or driver is None):
         return "failed", "no good checkpoint is left"

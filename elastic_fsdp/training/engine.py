@@ -30,6 +30,7 @@ from elastic_fsdp.distributed.mesh import (
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.text import listing
 from elastic_fsdp.training import exact
+from elastic_fsdp.training.decisions import EarlyStop
 from elastic_fsdp.training.extras import extras_state
 from elastic_fsdp.training.gpu_memory import Footprint, check_fit, explaining_shortage
 from elastic_fsdp.training.model.blocks import Blueprint
@@ -76,7 +77,8 @@ class Engine:
         self.notify = notify
         self.step = 0  # Steps completed.
         self.current: Step | None = None
-        self.stopping = False  # Whether the run is to end before `config.steps`.
+        self.stopping = False  # Whether the loop has asked for the run to end before `config.steps`.
+        self.early_stop = EarlyStop(config, notify)
         self.trains = True  # Otherwise it only evaluates a checkpoint.
         self.models: dict[str, ShardedModel] = {}
         self.warm_start = WarmStart(config, notify)
@@ -106,7 +108,7 @@ class Engine:
 
     @property
     def finished(self) -> bool:
-        return self.stopping or self.step >= self.config.steps
+        return self.stopping or self.early_stop.over or self.step >= self.config.steps
 
     @property
     def exact(self) -> bool:
@@ -181,9 +183,11 @@ class Engine:
     def restore(self, checkpoint: Checkpoint) -> None:
         """Go on from a checkpoint. If it turns out to be damaged, another may be tried."""
         parts = (self.sharded, self._modules, self.optimizers, self.loader, self._extras_once)
-        self.step, conditions = restore(checkpoint, self.config, *parts, self.notify, trains=self.trains)
+        self.step, record = restore(checkpoint, self.config, *parts, self.notify, trains=self.trains)
+        if self.trains:
+            self.early_stop.load(record)
         if self.exact:
-            exact.report_changes(conditions, exact.conditions(self.config, self.device), self.notify)
+            exact.report_changes(record["conditions"], exact.conditions(self.config, self.device), self.notify)
 
     def begin_step(self, poll: Callable[[], Sequence[int]], before_update: Callable[[], None]) -> Step:
         """What `poll` returns comes back in the result's `votes`, summed over the ranks."""
@@ -249,6 +253,7 @@ class Engine:
         conditions = exact.conditions(self.config, self.device)
         position = self.loader.position.to_state()
         state["engine",] = {"version": STATE_VERSION, "position": position, "conditions": conditions}
+        state["engine",] |= self.early_stop.state()
         state |= {("lanes", lane): values.Owned(list(place)) for lane, place in self.loader.own_lanes().items()}
         if len(self.models) == 1 and (export := self._exports[next(iter(self.models))]):
             state["export", "hf"] = export

@@ -49,14 +49,14 @@ def build_extras(factory: Callable[[Any], Mapping[str, Any]] | None, model: nn.M
 def extras_state(extras: Mapping[str, Any]) -> dict[Key, Any]:
     """The extras' entries. It is collective, because state that differs by rank is refused."""
     state: dict[Key, Any] = {}
-    digests: dict[str, int] = {}
+    own: dict[str, int] = {}
     for name, extra in extras.items():
         if hasattr(extra, "state_dict"):
             live = extra.state_dict()
-            digests.update(_digests(live, name))
+            own.update(digests(live, name))
             state["extras", name, "outline"] = _outline(live, name, state)
-    if digests:
-        everyone = all_gather_object(digests)
+    if own:
+        everyone = all_gather_object(own)
         paths = {path for theirs in everyone for path in theirs}
         if differing := sorted(path for path in paths if len({theirs.get(path) for theirs in everyone}) > 1):
             raise RecipeError(
@@ -114,14 +114,14 @@ def _outline(live: Any, name: str, state: dict[Key, Any]) -> Any:
     return take(live)
 
 
-def _digests(value: Any, path: str) -> Iterator[tuple[str, int]]:
+def digests(value: Any, path: str) -> Iterator[tuple[str, int]]:
     """The path and hash of each part of `value` that must be the same on all ranks."""
     if isinstance(value, Mapping) and value:
         for key, item in value.items():
-            yield from _digests(item, f"{path}.{key}")
+            yield from digests(item, f"{path}.{key}")
     elif isinstance(value, list | tuple) and any(isinstance(item, Tensor | Mapping | list | tuple) for item in value):
         for number, item in enumerate(value):
-            yield from _digests(item, f"{path}[{number}]")
+            yield from digests(item, f"{path}[{number}]")
     elif isinstance(value, Tensor) and not isinstance(value, DTensor):
         flat = value.detach().to_dense().cpu().contiguous().view(-1)
         yield path, xxhash.xxh3_64_intdigest(flat.view(torch.uint8).numpy().data if flat.numel() else b"")

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from elastic_fsdp.config import Config
 from elastic_fsdp.distributed.mesh import global_rank, world_size
 from elastic_fsdp.storage import Storage
+from elastic_fsdp.training import decisions
 from elastic_fsdp.training.control import Control
 from elastic_fsdp.training.engine import Engine
 from elastic_fsdp.training.measure.own_work import WorkClock
@@ -45,9 +46,9 @@ def steps(engine: Engine, config: Config, control: Control, saver: Saver) -> Gen
             profiler.after_step()
             metrics = (done.metrics if done else metrics) | _report_evaluations(engine, control)
             due = is_due(engine.step, config.eval_every)
-            if engine.has_eval and ((due and done) or (engine.finished and not (due and engine.step > first_step))):
+            if engine.has_eval and (done if due else engine.finished):
                 control.enter("evaluate")
-                engine.evaluate()
+                decisions.evaluate(engine, scheduled=due)
                 metrics |= _report_evaluations(engine, control)
             if done and not engine.finished:
                 halted = _snapshot(engine, config, control, saver, agree(list(done.votes), world_size()), metrics)

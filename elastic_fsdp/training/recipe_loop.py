@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from elastic_fsdp.data.build import Datasets, build_datasets
+from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.recipe import Recipe
+from elastic_fsdp.training.decisions import refuse_unknown_set
 from elastic_fsdp.training.extras import build_extras
 from elastic_fsdp.training.model.blocks import Blueprint
 from elastic_fsdp.training.model.factory import build_model, call_factory
 from elastic_fsdp.training.model.sharding import PreparedModel
 from elastic_fsdp.training.optim.factory import Construction, build_optimizers
-from elastic_fsdp.training.optim.schedule import Schedule
+from elastic_fsdp.training.optim.schedule import Schedule, schedule_for
 from elastic_fsdp.training.step import Step
 
 if TYPE_CHECKING:
@@ -70,7 +72,7 @@ class RecipeLoop:
             step._update(optimizer)
         for parameter in engine.sharded.parameters.values():
             parameter.grad = None
-        engine.optimizers.step_schedulers(skipped=step.skipped)
+        engine.optimizers.step_schedulers(step.metrics, skipped=step.skipped)
         if told := {name: extra for name, extra in engine.extras.items() if hasattr(extra, "after_step")}:
             with engine.runner.between_passes():
                 for name, extra in told.items():
@@ -97,5 +99,13 @@ class RecipeLoop:
             )
 
     def _schedule_of(self, optimizer: Any) -> Schedule | None:
-        scheduler = self._recipe.scheduler(optimizer) if self._recipe.scheduler else None
-        return None if scheduler is None else Schedule(scheduler, optimizer)
+        schedule = schedule_for(self._recipe.scheduler(optimizer), optimizer) if self._recipe.scheduler else None
+        for kind, source, metric in schedule.monitors() if schedule and self._engine.trains else ():
+            if source == "eval" and not (self._data.evaluation and self._engine.config.eval_every):
+                raise RecipeError(
+                    f"Recipe.scheduler returned a {kind}, which needs a metric of evaluations. Give the recipe "
+                    "eval_data and set eval_every, or set scheduler.monitor = 'train/loss' for each step's loss"
+                )
+            if source == "eval":
+                refuse_unknown_set(f"the {kind}'s monitor is {metric!r}", metric, self._data.evaluation)
+        return schedule

@@ -94,7 +94,7 @@ def restore(
     *,
     trains: bool,
 ) -> tuple[int, dict[str, Any]]:
-    """Load all of a rank's state. Returns the step, and the `exact.conditions` of the save. It is collective.
+    """Load all of a rank's state. Returns the step, and the engine's own record. It is collective.
 
     Unless the rank `trains`, what cannot change an evaluation is left out.
     """
@@ -157,7 +157,7 @@ def restore(
                 notify(f"the extra {name!r} is not in the checkpoint, so it starts afresh")
     modules.check_rewiring(saved_modules)
     optimizers.load(loaded_optimizers, step, allowed=allow_hyperparameters, notify=notify)
-    return step, record["conditions"]
+    return step, record
 
 
 def _fits(key: Key, value: Any, stored: Stored) -> bool:

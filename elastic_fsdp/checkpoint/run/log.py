@@ -116,6 +116,7 @@ class RunLog:
         nbytes: int,
         metrics: Mapping[str, float],
         end_of: int = 0,
+        stop_rule: str = "",
         known: Sequence[Commit] | None = None,
     ) -> Commit:
         """Make a published directory the run's latest checkpoint.
@@ -127,7 +128,9 @@ class RunLog:
             raise CheckpointError(f"only a driver may commit to {self.storage.uri}; call claim() first")
         pinned = is_pinned(step, self.state.driver.settings.get("keep_every"))
         values = {name: float(value) for name, value in metrics.items()}
-        commit = Commit(step, _checked(directory), checksum, world_size, nbytes, values, time.time(), pinned, end_of)
+        commit = Commit(
+            step, _checked(directory), checksum, world_size, nbytes, values, time.time(), pinned, end_of, stop_rule
+        )
 
         def superseded() -> bool:
             latest = self.latest

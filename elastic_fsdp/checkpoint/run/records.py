@@ -43,14 +43,15 @@ class Commit:
     time: Time
     pinned: bool = False  # Saved under keep_every, and so kept for good whatever a later driver's settings are.
     end_of: Count = 0  # Where the run ended with this checkpoint: the `steps` that it had then.
+    stop_rule: str = ""  # And its `Config.stop_rule`.
 
     @property
     def ended_early(self) -> bool:
         return self.step < self.end_of
 
-    def finishes(self, steps: int) -> bool:
-        """Whether a run of that length has nothing left to train after this checkpoint."""
-        return max(self.step, self.end_of) >= steps
+    def finishes(self, steps: int, stop_rule: object) -> bool:
+        """Whether a run with these settings has nothing left to train after this checkpoint."""
+        return self.step >= steps or (self.end_of >= steps and self.stop_rule == stop_rule)
 
 
 @dataclass(frozen=True)

@@ -120,8 +120,8 @@ def _recover(storage: Storage, directory: str, objects: dict[str, int]) -> Entry
     info = manifest.info
     metrics = {name: value for name, value in (info.get("metrics") or {}).items() if isinstance(value, int | float)}
     pinned = is_pinned(step, (info.get("config") or {}).get("keep_every"))
-    world_size, end_of = info.get("world_size", 0), info.get("end_of", 0)
-    commit = Commit(step, directory, checksum, world_size, manifest.nbytes, metrics, started, pinned, end_of)
+    world_size, end = info.get("world_size", 0), (info.get("end_of", 0), info.get("stop_rule", ""))
+    commit = Commit(step, directory, checksum, world_size, manifest.nbytes, metrics, started, pinned, *end)
     problem = wrong_size(manifest.objects, objects)
     return Entry(commit=commit, status="damaged", reason=problem) if problem else Entry(commit=commit)
 

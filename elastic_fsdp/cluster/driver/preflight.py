@@ -26,8 +26,8 @@ from elastic_fsdp.data.terms import Terms
 from elastic_fsdp.errors import CheckpointDamaged, ConfigError, DataError, ElasticError, RecipeError, ResumeMismatch
 from elastic_fsdp.recipe import Program, Recipe
 from elastic_fsdp.storage import Storage
-from elastic_fsdp.text import listing
 from elastic_fsdp.tracebacks import user_traceback
+from elastic_fsdp.training.decisions import refuse_unknown_set
 from elastic_fsdp.training.exact import check_settings
 from elastic_fsdp.training.restore import check_resume, refuse_or_allow
 
@@ -132,12 +132,9 @@ def _plan(
 def _check_evaluation(sets: Mapping[str, Any], config: Config) -> None:
     for dataset in sets.values():
         fingerprint(dataset)  # Read some of it now, rather than find it broken after the last step.
-    metric = metric_of(config.keep_best or "")
-    if metric and not any(metric.startswith(f"{name}/") or not name for name in sets):
-        raise ConfigError(
-            f"keep_best is {config.keep_best!r}, but the recipe evaluates on {listing(sets)}; put the set's name "
-            f"before the metric's, as in {next(iter(sets))}/{metric}"
-        )
+    for name in ("keep_best", "early_stop"):
+        if value := getattr(config, name):
+            refuse_unknown_set(f"{name} is {value!r}", metric_of(value), sets)
 
 
 def changed_order(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:

@@ -167,12 +167,17 @@ class Optimizers:
             name = type(next(iter(self._switched)).optimizer).__name__
             raise RecipeError(f"a step ends with the {name} in eval mode; call its train() again within the step")
 
-    def step_schedulers(self, *, skipped: bool) -> None:
-        for schedule in filter(None, self._schedules):
+    @property
+    def schedules(self) -> list[Schedule]:
+        return list(filter(None, self._schedules))
+
+    def step_schedulers(self, metrics: Mapping[str, float], *, skipped: bool) -> None:
+        for schedule in self.schedules:
             if skipped:
                 schedule.step_quietly(1)
             else:
                 schedule.step()
+            schedule.observe("train", metrics)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -228,8 +233,9 @@ class Optimizers:
         for index, initial in enumerate(self._initial[:count]):
             found = stored.read([("optimizer", index, "param_groups"), ("schedule", index)])
             groups = found["optimizer", index, "param_groups"]
-            record = found["schedule", index]
-            all_loaded.append(LoadedOptimizer(groups, record, compare(initial, record["declared"], groups)))
+            record, schedule = found["schedule", index], self._schedules[index]
+            changes = compare(initial, record["declared"], groups, by_metric=bool(schedule and schedule.by_metric))
+            all_loaded.append(LoadedOptimizer(groups, record, changes))
         problems = [conflict for loaded in all_loaded for conflict in loaded.changes.conflicts]
         if count != len(self.optimizers):
             problems.insert(0, f"the checkpoint has {count} optimizers, and the recipe {len(self.optimizers)}")

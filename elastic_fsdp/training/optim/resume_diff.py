@@ -84,8 +84,13 @@ def declare(state: OptimizerState, schedule: Schedule | None) -> dict[str, Any]:
     }
 
 
-def compare(current: dict[str, Any], declared: dict[str, Any], saved_groups: list[Group]) -> Changes:
-    """Compare the `current` declaration with the one that was `declared` in a checkpoint."""
+def compare(
+    current: dict[str, Any], declared: dict[str, Any], saved_groups: list[Group], *, by_metric: bool = False
+) -> Changes:
+    """Compare the `current` declaration with the one that was `declared` in a checkpoint.
+
+    A schedule that goes `by_metric` cannot be gone through again, so a changed one starts from the rates reached.
+    """
     changes = Changes(copy.deepcopy(current), same_optimizer=current["optimizer"] == declared["optimizer"])
     for kind in ("optimizer", "scheduler"):
         if current[kind] != declared[kind]:
@@ -123,7 +128,7 @@ def compare(current: dict[str, Any], declared: dict[str, Any], saved_groups: lis
         changes.values += found
         changes.schedule_changed |= bool(found)
     if changes.schedule_changed:
-        for keys in changes.options.values():
+        for keys in (keys for keys in changes.options.values() if not by_metric or keys & {"lr", "initial_lr"}):
             keys |= {"lr", "initial_lr"}
             if current["schedule"].get("cycle_momentum"):
                 keys |= {"betas", "momentum"}

@@ -1,21 +1,31 @@
-"""One scheduler, whatever its protocol: stepping it, and its state as plain data."""
+"""An optimizer's schedulers, whatever their protocol: stepping them, and their state as plain data."""
 
 import dis
 import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from types import FunctionType
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from elastic_fsdp.checkpoint.outline import CODE, Outliner, Rebuilder, nodes
 from elastic_fsdp.errors import RecipeError
+from elastic_fsdp.text import listing
 from elastic_fsdp.training.optim.attributes import Parts, is_optimizer
 
 _LEFT_OUT = "_attributes"  # The key, in the saved state, of the attributes that `state_dict()` leaves out.
 _COUNTERS = ("epoch", "step", "iter", "update")  # An argument with one of these in its name asks for the step.
+_METRICS = ("metric", "loss")  # And with one of these, for a metric.
+
+Source = Literal["train", "eval"]
+
+
+class Monitor(NamedTuple):
+    kind: str  # Of the scheduler.
+    source: Source
+    metric: str
 
 
 class Schedule:
@@ -33,7 +43,9 @@ class Schedule:
                 "return one, such as torch.optim.lr_scheduler.LambdaLR(optimizer, function)"
             )
         self._parts = Parts(scheduler)
-        if by_loop:  # It is stepped here only to catch up after a resume, which cannot make up arguments.
+        needed = self._needs("step") if names == ["step"] else []
+        self.by_metric = len(needed) == 1 and any(word in needed[0] for word in _METRICS)
+        if by_loop or self.by_metric:  # Catching up after a resume cannot make up arguments.
             self._takes_step = {name: False for name in names if not self._needs(name)}
         else:
             self._takes_step = {name: self._check(name) for name in names}
@@ -44,6 +56,28 @@ class Schedule:
         self.steps += 1
         for name, takes_step in self._takes_step.items():
             getattr(self.scheduler, name)(*[self.steps] * takes_step)
+
+    def monitors(self) -> list[Monitor]:
+        """The metrics that we are to step it with."""
+        if self._by_loop or not self.by_metric:
+            return []
+        name = getattr(self.scheduler, "monitor", "loss")
+        if not isinstance(name, str):
+            raise RecipeError(f"the scheduler's monitor is {name!r:.80}; give a metric's name, such as 'loss'")
+        source: Source = "train" if name.startswith("train/") else "eval"
+        return [Monitor(type(self.scheduler).__name__, source, name.removeprefix(f"{source}/"))]
+
+    def observe(self, source: Source, metrics: Mapping[str, float]) -> None:
+        """Step it, if it follows one of these metrics of a step or of an evaluation."""
+        for kind, _, name in (each for each in self.monitors() if each.source == source):
+            if name not in metrics:
+                given = listing([f"{source}/{each}" for each in sorted(metrics)], 12) or "no metric"
+                raise RecipeError(
+                    f"the {kind} follows {source}/{name}, but has been given {given}. Set its attribute `monitor` to a "
+                    "metric that is always there; in a run that has a checkpoint, also pass "
+                    "--allow-changes hyperparameters"
+                )
+            self.scheduler.step(metrics[name])
 
     def step_quietly(self, times: int) -> None:
         # torch warns of a scheduler that steps before its optimizer.
@@ -96,10 +130,54 @@ class Schedule:
         counts = len(needed) == 1 and (needed[0] == "t" or any(word in needed[0] for word in _COUNTERS))
         if (needed and not counts) or any(isinstance(part, ReduceLROnPlateau) for part in self._parts.by_path.values()):
             raise RecipeError(
-                f"Recipe.scheduler returned a {type(self.scheduler).__name__}, which needs a metric, but schedulers "
-                "are stepped once a step with none; use a schedule that depends on the step"
+                f"Recipe.scheduler returned a {type(self.scheduler).__name__}, which cannot be stepped with nothing, "
+                "with the step's number or with a metric alone. For a plateau, return torch's ReduceLROnPlateau, by "
+                "itself or in a list with other schedulers"
             )
         return counts
+
+
+class ScheduleList(Schedule):
+    """Several schedulers of one optimizer, which are stepped in turn. Its state has the shape of torch's composites."""
+
+    def __init__(self, schedulers: Sequence[Any], optimizer: Any) -> None:
+        self._each = [Schedule(scheduler, optimizer) for scheduler in schedulers]
+        self._schedulers = list(schedulers)
+        self._by_loop = False
+        self.scheduler = self
+        self.steps = 0
+        self.by_metric = any(schedule.by_metric for schedule in self._each)
+
+    def step(self) -> None:
+        self.steps += 1
+        for schedule in self._each:
+            schedule.step()
+
+    def monitors(self) -> list[Monitor]:
+        return [monitor for schedule in self._each for monitor in schedule.monitors()]
+
+    def observe(self, source: Source, metrics: Mapping[str, float]) -> None:
+        for schedule in self._each:
+            schedule.observe(source, metrics)
+
+    def state(self) -> dict[str, Any]:
+        return {"_schedulers": [schedule.state() for schedule in self._each]}
+
+    def holds_code(self) -> bool:
+        return any(schedule.holds_code() for schedule in self._each)
+
+    def load(self, state: dict[str, Any], steps: int) -> None:
+        self.steps = steps
+        for schedule, saved in zip(self._each, state["_schedulers"], strict=True):
+            schedule.load(saved, steps)
+
+
+def schedule_for(built: Any, optimizer: Any) -> Schedule | None:
+    """From what `Recipe.scheduler` has returned: a scheduler, a list of them, or None."""
+    schedulers = [each for each in (built if isinstance(built, list | tuple) else [built]) if each is not None]
+    if len(schedulers) > 1:
+        return ScheduleList(schedulers, optimizer)
+    return Schedule(schedulers[0], optimizer) if schedulers else None
 
 
 def keeps_state(function: Any) -> bool:

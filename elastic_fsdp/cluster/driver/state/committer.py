@@ -85,12 +85,12 @@ class Committer:
     ) -> AsyncResult[Commit]:
         """Write the manifest and append the commit. After a failure, the same call may be made again."""
         known = self.commits
-        end_of = self._config.steps if final else 0
+        end_of, stop_rule = (self._config.steps, self._config.stop_rule) if final else (0, "")
 
         def commit() -> Commit:
             self._settle()
             info = {**self._info, "step": step, "world_size": len(receipts), "metrics": json_safe(metrics)}
-            info |= {"history": history, "end_of": end_of}
+            info |= {"history": history, "end_of": end_of, "stop_rule": stop_rule}
             manifest = assemble([pickle.loads(receipt) for receipt in receipts], info)
             checksum = publish(manifest, self._log.storage.child(directory))
             return self._log.commit(
@@ -101,6 +101,7 @@ class Committer:
                 nbytes=manifest.nbytes,
                 metrics=metrics,
                 end_of=end_of,
+                stop_rule=stop_rule,
                 known=known,
             )
 

@@ -50,7 +50,7 @@ class Recovery:
 
     @property
     def committed(self) -> Progress:
-        return Progress.of(self.latest, self._config.steps)
+        return Progress.of(self.latest, self._config)
 
     @property
     def unsaved(self) -> Snapshot | None:

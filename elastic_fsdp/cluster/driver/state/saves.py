@@ -93,7 +93,7 @@ class Saves:
         attempt = self.tracker.attempt
         if attempt and attempt.uploading:
             self._watch_uploads(attempt, now)
-        if attempt and (result := self.tracker.poll(Progress.of(self._latest(), self._config.steps))):
+        if attempt and (result := self.tracker.poll(Progress.of(self._latest(), self._config))):
             error = result.error
             must_get_through = attempt.snapshot in self.wanted and self._is_kept(attempt.snapshot)
             attempt.awaits_retry = bool(error and error.retryable and must_get_through)

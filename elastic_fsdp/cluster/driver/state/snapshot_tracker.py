@@ -15,6 +15,7 @@ from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster.driver.members.slot_pool import SlotPool
 from elastic_fsdp.cluster.messages import Copied, Copy, Retain, SnapshotId
 from elastic_fsdp.cluster.policy.placement import partners
+from elastic_fsdp.config import Config
 from elastic_fsdp.training.reports import Snapshotted
 
 MAX_SHARDS = 4
@@ -27,8 +28,8 @@ class Progress(NamedTuple):
     final: bool
 
     @classmethod
-    def of(cls, commit: Commit | None, steps: int) -> "Progress":
-        return cls(commit.step, commit.finishes(steps)) if commit else cls(0, final=False)
+    def of(cls, commit: Commit | None, config: Config) -> "Progress":
+        return cls(commit.step, commit.finishes(config.steps, config.stop_rule)) if commit else cls(0, final=False)
 
 
 @dataclass(eq=False)
