@@ -58,6 +58,8 @@ class Config(BaseModel):
     """Visit the samples in a new random order in each epoch."""
     max_grad_norm: _Positive | None = None
     """Clip the gradient to this norm."""
+    weight_average: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Keep a moving average of the weights with this decay, such as 0.999. It is what is evaluated and exported."""
     max_loss_spike: Annotated[float, Field(gt=1, allow_inf_nan=False)] | None = None
     """Roll back, and leave a step's data out, when its loss is this many times the recent median."""
     eval_every: PositiveInt | None = None
@@ -116,7 +118,7 @@ class Config(BaseModel):
     branch_step: PositiveInt | None = None
     """The step of that checkpoint. By default the latest."""
     init_from: str | None = None
-    """Take a new run's initial weights from another run, a checkpoint, safetensors or a Hugging Face name."""
+    """Take a new run's initial weights from another run (or RUN#MODEL), a checkpoint, safetensors or a Hub name."""
     init_optimizer: bool = False
     """Take the optimizer state from init_from too."""
     trust_pickles: bool = False
@@ -183,7 +185,8 @@ class Config(BaseModel):
     @field_validator("init_from")
     @classmethod
     def _anchor_init_from(cls, value: str | None) -> str | None:
-        return anchor(value) if value and os.path.exists(os.path.expanduser(value)) else value
+        paths = (value, value.partition("#")[0]) if value else ()  # As in runs/a#student.
+        return anchor(value) if value and any(os.path.exists(os.path.expanduser(path)) for path in paths) else value
 
     @field_validator("workers", mode="before")
     @classmethod

@@ -7,17 +7,24 @@ from elastic_fsdp.checkpoint.format.manifest import Key
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.outline import as_data
 from elastic_fsdp.checkpoint.run.locate import open_checkpoint
+from elastic_fsdp.checkpoint.selection import Selection
 from elastic_fsdp.errors import CheckpointError
 
 
-def load_full(run: str | os.PathLike[str], step: int | None = None) -> dict[str, Any]:
+def load_full(
+    run: str | os.PathLike[str], step: int | None = None, *, model: str | None = None, raw: bool = False
+) -> dict[str, Any]:
     """Read a run's latest checkpoint, or the one at `step`, whole and on the CPU. It needs no Ray.
 
     Returns `{"model": {name: tensor}, "optimizer": [{"state": {name: {...}}, "param_groups": [...]}], "step": n}`
     with the names of the unwrapped model's `state_dict()`. `run` may also be one checkpoint's directory.
+
+    Args:
+        model: Read only the model or module of this name, and its optimizers. Otherwise names begin with their model's.
+        raw: Where the run has a `weight_average`, read the weights that it trains, and not that average.
     """
     with open_checkpoint(run, step) as checkpoint:
-        return read_full(checkpoint)
+        return read_full(Selection(checkpoint, model, raw=raw))
 
 
 def read_full(checkpoint: Checkpoint, *, optimizer: bool = True) -> dict[str, Any]:

@@ -82,4 +82,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--optimizer", action="store_true", help="put the optimizer state into a .pt file too")
     add("--adapter", action="store_true", help="write a peft adapter alone, instead of merging it")
     add("--tokenizer", metavar="NAME", help="a folder, URL or Hub name; by default where the model came from")
+    add("--model", metavar="NAME", help="write only this one of the run's models, or this module of its model")
+    add("--raw", action="store_true", help="write the trained weights, and not the run's average of them")
     return parser

@@ -167,7 +167,15 @@ def repair(run: str) -> None:
 
 
 def export(
-    run: str, out: str, step: int | str | None, dtype: str | None, optimizer: bool, adapter: bool, tokenizer: str | None
+    run: str,
+    out: str,
+    step: int | str | None,
+    dtype: str | None,
+    optimizer: bool,
+    adapter: bool,
+    tokenizer: str | None,
+    model: str | None,
+    raw: bool,
 ) -> None:
     """Write a checkpoint's weights as a Hugging Face folder, safetensors or a torch.save file."""
     import torch
@@ -179,7 +187,15 @@ def export(
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         done = export_weights(
-            run, out, step=step, dtype=torch_dtype, optimizer=optimizer, adapter=adapter, tokenizer=tokenizer
+            run,
+            out,
+            step=step,
+            dtype=torch_dtype,
+            optimizer=optimizer,
+            adapter=adapter,
+            tokenizer=tokenizer,
+            model=model,
+            raw=raw,
         )
     finally:
         signal.signal(signal.SIGTERM, previous)

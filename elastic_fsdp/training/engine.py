@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,8 @@ from torch import nn
 from elastic_fsdp.checkpoint.format import values
 from elastic_fsdp.checkpoint.format.manifest import dotted
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
-from elastic_fsdp.checkpoint.state import Key, model_state
+from elastic_fsdp.checkpoint.selection import MODELS
+from elastic_fsdp.checkpoint.state import Key, Stored, model_state
 from elastic_fsdp.config import Config
 from elastic_fsdp.data.feeds import Collate
 from elastic_fsdp.data.loader import Loader
@@ -30,6 +31,7 @@ from elastic_fsdp.distributed.mesh import (
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.text import listing
 from elastic_fsdp.training import exact
+from elastic_fsdp.training.average import WeightAverage
 from elastic_fsdp.training.decisions import EarlyStop
 from elastic_fsdp.training.extras import extras_state
 from elastic_fsdp.training.gpu_memory import Footprint, check_fit, explaining_shortage
@@ -59,6 +61,7 @@ class Engine:
     sharded: ShardedModel
     optimizers: Optimizers
     runner: StepRunner
+    average: WeightAverage
 
     def __init__(
         self,
@@ -87,6 +90,7 @@ class Engine:
         self.evaluation: Callable[[], object] | None = None  # What `eval_every` asks for.
         self.watch = Watch()
         self._verdicts = verdicts
+        self._before_update: Callable[[], None] = lambda: None
         self._filled = 0  # The number of models that have their initial values.
         self._exports: dict[str, Any] = {}
         self._has_extras = False
@@ -134,18 +138,19 @@ class Engine:
     def fill_models(self) -> None:
         """Give the models that have been added their initial values. Otherwise only `initialize` does."""
         for name in list(self.models)[self._filled :]:
-            self.warm_start.fill(self.models[name], self._filled)
+            self.warm_start.fill(self.models[name], name, self._filled)
             self.models[name] = replace(self.models[name], uninitialized=frozenset())
             self._filled += 1
 
     def forget_models(self) -> None:
         self.models, self._filled = {}, 0
-        for name in ("sharded", "_modules", "optimizers", "runner", "_parts"):
+        for name in ("sharded", "_modules", "optimizers", "runner", "average", "_parts"):
             vars(self).pop(name, None)
 
     def join_models(self) -> None:
         self.sharded = ShardedModel.join(self.models)
         self._modules = ModuleState(self.sharded, self._checked_model_state(), self.config, self.notify)
+        self.average = WeightAverage(self.sharded, self.config.weight_average)
 
     def add_optimizers(
         self,
@@ -171,7 +176,7 @@ class Engine:
         """Start a new run."""
         filled_late = self._filled < len(self.models)
         self.fill_models()
-        self.warm_start.finish(self.sharded, self.optimizers)
+        self.warm_start.finish(self.sharded, list(self.models), self.optimizers)
         self.optimizers.start(new_weights=filled_late and self.warm_start.changed_weights)
         self.step = 0
         self.loader.seek(0, Position())
@@ -184,6 +189,7 @@ class Engine:
         """Go on from a checkpoint. If it turns out to be damaged, another may be tried."""
         parts = (self.sharded, self._modules, self.optimizers, self.loader, self._extras_once)
         self.step, record = restore(checkpoint, self.config, *parts, self.notify, trains=self.trains)
+        self.average.restore(Stored.of(checkpoint))
         if self.trains:
             self.early_stop.load(record)
         if self.exact:
@@ -193,7 +199,8 @@ class Engine:
         """What `poll` returns comes back in the result's `votes`, summed over the ranks."""
         if not hasattr(self, "_parts"):
             accumulation = Accumulation(self.sharded.parameters)
-            self._parts = StepParts(self.runner, self.optimizers, self.loader, accumulation, self.watch)
+            self._parts = StepParts(self.runner, self.optimizers, self.loader, accumulation, self.average, self.watch)
+        self._before_update = before_update
         self.current = Step(self._parts, self.step + 1, poll, before_update)
         return self.current
 
@@ -204,12 +211,22 @@ class Engine:
         self.optimizers.refuse_eval_mode()
         self.drop_step()
         self.step += result is not None
+        if result and not result.skipped:
+            self.average.update()
         return result
 
     def drop_step(self) -> None:
         if self.current:
             self.current._close()
         self.current = None
+
+    @contextmanager
+    def evaluation_weights(self, *, raw: bool) -> Iterator[None]:
+        """Give the models the weights that an export would have now. It is collective."""
+        self._before_update()
+        ahead = bool(self.current and self.current._walks and not self.current.skipped)
+        with self.optimizers.evaluating(), nullcontext() if raw else self.average.applied(ahead=ahead):
+            yield
 
     def evaluate(self) -> dict[str, float]:
         """Run `evaluation`, and return what it has logged on rank 0, without the prefix `eval/`."""
@@ -248,15 +265,17 @@ class Engine:
             # The next forward pass changes buffers while a side stream may still be copying the state.
             copies = {id(buffer): buffer.clone() for buffer in self._modules.buffers.live}
             state = {key: copies.get(id(value), value) for key, value in state.items()}
-        state |= self.optimizers.state(state) | extras_state(self.extras)
+        state |= self.optimizers.state(state) | self.average.state(model) | extras_state(self.extras)
         state["step",] = self.step
         conditions = exact.conditions(self.config, self.device)
         position = self.loader.position.to_state()
         state["engine",] = {"version": STATE_VERSION, "position": position, "conditions": conditions}
         state["engine",] |= self.early_stop.state()
         state |= {("lanes", lane): values.Owned(list(place)) for lane, place in self.loader.own_lanes().items()}
-        if len(self.models) == 1 and (export := self._exports[next(iter(self.models))]):
-            state["export", "hf"] = export
+        several = len(self.models) > 1
+        state |= {MODELS: list(self.models)} if several else {}
+        for name in filter(self._exports.get, self.models):
+            state[("export", "hf", name) if several else ("export", "hf")] = self._exports[name]
         return state
 
     @contextmanager

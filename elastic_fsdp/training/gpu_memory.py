@@ -11,6 +11,7 @@ from elastic_fsdp.config import Config
 from elastic_fsdp.distributed.mesh import data_parallel_size
 from elastic_fsdp.errors import ConfigError
 from elastic_fsdp.text import count, size
+from elastic_fsdp.training.average import average_dtype
 from elastic_fsdp.training.model.sharding import ShardedModel
 from elastic_fsdp.training.optim.container import Optimizers
 
@@ -22,7 +23,7 @@ _BLOCKS_AT_ONCE = 2  # One runs while the next is gathered.
 class Footprint:
     """Bytes of the whole model, of which a rank holds a shard, and then bytes of each rank."""
 
-    weights: int
+    weights: int  # With their average, if one is kept.
     gradients: int
     optimizer: int
     certain_optimizer: int  # Without the state that trial steps can only suggest.
@@ -38,9 +39,11 @@ class Footprint:
             for unit, places in sharded.units.items()
         }
         outermost = sum(units.pop(unit) for unit in sharded.outermost)
+        trained = [parameter for parameter in parameters if parameter.requires_grad]
+        average = sum(parameter.numel() * average_dtype(parameter).itemsize for parameter in trained)
         return cls(
-            weights=_nbytes(parameters),
-            gradients=_nbytes(parameter for parameter in parameters if parameter.requires_grad),
+            weights=_nbytes(parameters) + (average if config.weight_average else 0),
+            gradients=_nbytes(trained),
             optimizer=optimizers.state_bytes(certain=False),
             certain_optimizer=optimizers.state_bytes(certain=True),
             gathered=outermost + sum(sorted(units.values())[-_BLOCKS_AT_ONCE:]),

@@ -177,18 +177,25 @@ class Job:
         return self._steps()
 
     def evaluate(
-        self, data: Any, loss: Callable[[Any], Any], *, name: str = "", embed: Callable[[Any], Any] | None = None
+        self,
+        data: Any,
+        loss: Callable[[Any], Any],
+        *,
+        name: str = "",
+        embed: Callable[[Any], Any] | None = None,
+        raw: bool = False,
     ) -> dict[str, float]:
         """Run `loss(batch)` over a whole dataset, in evaluation mode, and log the means as `eval/NAME/METRIC`.
 
         `loss` returns what `step.backward` takes. The result, without `eval/`, is the same on all workers.
-        With `embed`, it gets batches of a step's size, as `step.whole(embed)` gives them.
+        With `embed`, it gets batches of a step's size, as `step.whole(embed)` gives them. With `raw`, a
+        `weight_average` is not used.
         """
         engine = self._engine
         with self._evaluating("job.evaluate"):
             began = time.perf_counter()
             batches = engine.loader.eval_batches(checked_evaluation(data, name, "job.evaluate"))
-            with engine.optimizers.evaluating():
+            with engine.evaluation_weights(raw=raw):
                 means = engine.runner.evaluate(batches, loss, embed and WholeBatch(engine.runner, embed).of_set)
             metrics = {f"{name}/{key}" if name else key: value for key, value in means.items()}
             engine.note_evaluation(metrics, began)

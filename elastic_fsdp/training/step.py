@@ -13,6 +13,7 @@ from elastic_fsdp.data.shares import MicroBatch
 from elastic_fsdp.distributed.mesh import data_parallel_size
 from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.errors import RecipeError
+from elastic_fsdp.training.average import WeightAverage
 from elastic_fsdp.training.optim.accumulation import Accumulation
 from elastic_fsdp.training.optim.container import Optimizers
 from elastic_fsdp.training.optim.gradients import clip_factor, scale_gradients
@@ -56,6 +57,7 @@ class StepParts:
     optimizers: Optimizers
     loader: Loader
     accumulation: Accumulation
+    average: WeightAverage
     watch: Watch
     updates: int = 0  # A checksum of the optimizers' steps so far.
 
@@ -172,6 +174,7 @@ class Step:
                 passes=passes,
             )
             self._reached, alone = parts.accumulation.add_back()
+            parts.average.include(self._reached)
         if walked.sums[0] != parts.updates * data_parallel_size():
             raise RecipeError(
                 "the workers have stepped different optimizers; call each step() on all of them or on none"

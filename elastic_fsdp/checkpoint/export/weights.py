@@ -21,7 +21,9 @@ from elastic_fsdp.checkpoint.importers.safetensors_file import DTYPES
 from elastic_fsdp.checkpoint.importers.torch_file import TORCH_SUFFIXES
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.run.locate import open_checkpoint
+from elastic_fsdp.checkpoint.selection import Selection
 from elastic_fsdp.errors import CheckpointError, ConfigError, StorageError
+from elastic_fsdp.text import listing
 
 SHARD_BYTES = 5 * 10**9  # The most in one file of a Hugging Face folder.
 BATCH_BYTES = 128 * 2**20  # The most that is read at a time.
@@ -44,6 +46,8 @@ def export(
     optimizer: bool = False,
     adapter: bool = False,
     tokenizer: str | None = None,
+    model: str | None = None,
+    raw: bool = False,
 ) -> Exported:
     """Write a checkpoint to `out`, whole or not at all. Its suffix chooses the format; with none it is a folder."""
     if "://" in out:
@@ -55,14 +59,20 @@ def export(
         raise ConfigError("only a torch.save file holds optimizer state; give an output that ends in .pt")
     if (adapter or tokenizer) and not is_folder:
         raise ConfigError("--adapter and --tokenizer need a folder; give an output with no file suffix")
-    with open_checkpoint(run, step) as checkpoint, _atomic_output(target, is_folder) as staged:
-        if ("step",) not in checkpoint.manifest.entries:
+    with open_checkpoint(run, step) as whole, _atomic_output(target, is_folder) as staged:
+        if ("step",) not in whole.manifest.entries:
             raise CheckpointError(f"{run} was not saved by a run; convert it with DCP's dcp_to_torch_save")
-        notices = []
+        checkpoint = Selection(whole, model, raw=raw)
+        notices = ["these are the averaged weights; --raw exports the trained ones"] if checkpoint.averaged else []
+        if checkpoint.models:
+            several = f"the run has the models {listing(checkpoint.models)}"
+            if is_folder:
+                raise ConfigError(f"{several}, and a folder holds one; choose it, as in --model {checkpoint.models[0]}")
+            notices.append(f"{several}, whose names begin those of their tensors; --model exports one alone")
         if is_torch:
             _write_torch(checkpoint, staged, dtype, optimizer)
         elif is_folder:
-            notices = _write_folder(checkpoint, staged, dtype, adapter, tokenizer)
+            notices += _write_folder(checkpoint, staged, dtype, adapter, tokenizer)
         else:
             _write_safetensors(checkpoint, staged, {name: Weight(name) for name in _shapes(checkpoint)}, dtype)
         return Exported(checkpoint.read([("step",)])[("step",)], str(target), notices)

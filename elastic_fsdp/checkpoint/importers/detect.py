@@ -20,11 +20,13 @@ from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.run import replay
 from elastic_fsdp.checkpoint.run.locate import find_commit, open_run
 from elastic_fsdp.checkpoint.run.records import record_name
+from elastic_fsdp.checkpoint.selection import Selection
 from elastic_fsdp.checkpoint.state import Stored
 from elastic_fsdp.distributed.collectives import all_gather_object, raise_on_all_ranks
 from elastic_fsdp.errors import CheckpointDamaged, CheckpointError
 from elastic_fsdp.paths import in_job_copy
 from elastic_fsdp.storage import Location, Storage
+from elastic_fsdp.text import listing
 
 # In the order in which transformers prefers them.
 _STANDARD_FILES = (
@@ -35,21 +37,45 @@ _STANDARD_FILES = (
     "adapter_model.safetensors",
 )
 _NUMBERED = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})\.safetensors")
+_CHOICE = re.compile(r"(?P<location>.+?)(?=#)(?P<before>#raw)?(?:#(?P<model>[\w.]+))??(?P<after>#raw)?")
 _MAX_INDEX_BYTES = 64 * 2**20
 
 
 def open_source(uri: Location, names: Collection[str] = (), groups: Groups = (), *, trust: bool = False) -> Source:
     """Open a run, a checkpoint directory, a DCP or Lightning checkpoint, a torch.save file or safetensors.
 
-    It reads only indexes, but downloads a model on the Hugging Face Hub.
+    It reads only indexes, but downloads a model on the Hugging Face Hub. After a run or one of its checkpoints,
+    `#NAME` chooses one of its models, and `#raw` the weights that it has trained instead of their average.
     """
     text = os.fspath(uri)
     if hub := HubModel.parse(text):
         return Source(text, _open_hub(hub, text, trust), names, groups)
-    storage = Storage(text)
+    storage, model, raw = _split(text)
     with loading_from(storage.uri):
         pinned, contents = _open(storage, trust)
-    return Source(pinned, contents, names, groups)
+        if isinstance(contents, Stored):
+            if model or raw:
+                raise CheckpointError("# chooses weights only in a run or one of its checkpoints; leave it out")
+            return Source(pinned, contents, names, groups)
+        chosen = Selection(contents, model, raw=raw)
+        if chosen.models and names and not any(("model", name) in chosen.manifest.entries for name in names):
+            raise CheckpointError(
+                f"it has the models {listing(chosen.models)}; choose one, as in {text}#{chosen.models[0]}"
+            )
+    source = Source(pinned + "#raw" * raw + (f"#{model}" if model else ""), _open_own(chosen), names, groups)
+    if chosen.averaged:
+        source.notices.append(f"{source.uri}: took the averaged weights; add #raw for the trained ones")
+    return source
+
+
+def models_at(uri: str) -> list[str]:
+    """The names of the models that a source leaves to choose from. Only a run of several has any."""
+    if HubModel.parse(uri):
+        return []
+    storage, model, raw = _split(uri)
+    with loading_from(storage.uri):
+        found = _find_own(storage) if not storage.is_local or os.path.isdir(storage.uri) else None
+        return Selection(found[1], model, raw=raw).models if found else []
 
 
 def check_source(uri: str, *, trust: bool) -> None:
@@ -66,12 +92,27 @@ def open_together(uri: Location, names: Collection[str], groups: Groups = (), *,
         source = open_source(uri, names, groups, trust=trust)
     pinned = all_gather_object(source.uri)[0]
     with raise_on_all_ranks():
-        is_run = source.uri.startswith(f"{Storage(uri).uri}/checkpoints/")
+        is_run = source.uri.startswith(f"{_split(os.fspath(uri))[0].uri}/checkpoints/")
         moved_on = is_run and source.uri != pinned and not in_job_copy(source.uri)
         return open_source(pinned, names, groups) if moved_on else source
 
 
-def _open(storage: Storage, trust: bool) -> tuple[str, Stored]:
+def _split(text: str) -> tuple[Storage, str | None, bool]:
+    """A source's location, the model that it names, and whether it asks for raw weights."""
+    match = _CHOICE.fullmatch(text)
+    if not match or _holds_something(Storage(text)):
+        return Storage(text), None, False
+    return Storage(match["location"]), match["model"], bool(match["before"] or match["after"])
+
+
+def _holds_something(storage: Storage) -> bool:
+    if storage.is_local:
+        return os.path.lexists(storage.uri)
+    folder, _, name = storage.uri.rpartition("/")
+    return Storage(folder).exists(name) or bool(storage.list())
+
+
+def _open(storage: Storage, trust: bool) -> tuple[str, Stored | Checkpoint]:
     """A URI that keeps meaning this very checkpoint, and its contents."""
     if storage.is_local and not os.path.lexists(storage.uri):
         raise CheckpointError("there is no such file or directory; every node must see it under this path")
@@ -82,16 +123,23 @@ def _open(storage: Storage, trust: bool) -> tuple[str, Stored]:
         if name not in (METADATA, MANIFEST):
             return storage.uri, _open_files(partial(_region, parent), [name], trust)
         storage = parent
-    if storage.exists(record_name(0)) or replay.read_summary(storage).length:
-        commit = find_commit(open_run(storage), None)
-        directory = storage.child(commit.directory)
-        return directory.uri, _open_own(Checkpoint.open(directory, commit.checksum))
+    if own := _find_own(storage):
+        return own
     files = storage.list()
-    if MANIFEST in files and any(name == METADATA or name.endswith(".distcp") for name in files):
-        return storage.uri, _open_own(Checkpoint.open(storage))
     if METADATA in files:
         return storage.uri, as_stored(dcp_items(storage, files, trust=trust))
     return storage.uri, _open_files(partial(_region, storage), _weight_files(files), trust)
+
+
+def _find_own(storage: Storage) -> tuple[str, Checkpoint] | None:
+    """A run's latest checkpoint, or the one that the directory is."""
+    if storage.exists(record_name(0)) or replay.read_summary(storage).length:
+        commit = find_commit(open_run(storage), None)
+        directory = storage.child(commit.directory)
+        return directory.uri, Checkpoint.open(directory, commit.checksum)
+    if storage.exists(MANIFEST) and any(name == METADATA or name.endswith(".distcp") for name in storage.list()):
+        return storage.uri, Checkpoint.open(storage)
+    return None
 
 
 def _open_own(checkpoint: Checkpoint) -> Stored:

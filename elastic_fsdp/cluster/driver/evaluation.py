@@ -26,7 +26,7 @@ from elastic_fsdp.recipe import Program, Recipe
 from elastic_fsdp.training.exact import check_settings
 from elastic_fsdp.training.restore import check_resume, refuse_or_allow
 
-_DECIDE_THE_NUMBERS = ("micro_batch", "precision", "compile")
+_DECIDE_THE_NUMBERS = ("micro_batch", "precision", "compile", "weight_average")
 _ROUNDING = 1e-4  # By this share a metric may differ from the logged one on other hardware.
 
 

@@ -115,6 +115,8 @@ def _plan(
                     raise ResumeMismatch(f"another release has begun {config.run} meanwhile; submit the job again")
                 found["data"] = changes(saved["data"], info["data"], data, config)
                 found["model"] = check_resume(recipe, config, checkpoint)
+            if (decay := saved["config"].get("weight_average")) and not (config.weight_average or config.branch_from):
+                found["hyperparameters"] = [f"weight_average was {decay}, and without it the average would be lost"]
             refuse_or_allow(found, config, saved["step"], notify)
             for line in consequences(saved["data"], info["data"], data) if "data" in info else ():
                 notify(line)

@@ -1,15 +1,18 @@
 """A new run's weights: from `Config.init_from`, a module's `initial_weights`, or the meta device's rules."""
 
+import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from elastic_fsdp.checkpoint.export.peft import describe_adapter
-from elastic_fsdp.checkpoint.importers import Source, open_together
+from elastic_fsdp.checkpoint.importers import Source, models_at, open_together
 from elastic_fsdp.checkpoint.state import (
+    Key,
+    Stored,
     check_ties,
     describe,
     finish_model,
@@ -40,6 +43,7 @@ class WarmStart:
         self._config = config
         self._notify = notify
         self._source: str | None = None  # What `init_from` led to, once a model has been filled from it.
+        self._filled: dict[str, ShardedModel] = {}  # The models that have been.
         self._taken: set[int] = set()  # The ids of the tensors that came from there.
 
     def applies_to(self, sharded: ShardedModel) -> bool:
@@ -47,39 +51,72 @@ class WarmStart:
         named_files = any("initial_weights" in vars(module) for module in sharded.model.modules())
         return bool(sharded.uninitialized or named_files or self._config.init_from)
 
-    def fill(self, sharded: ShardedModel, number: int) -> None:
-        """Fill the job's model of this `number`. `init_from` is for the first that has trainable parameters."""
+    def fill(self, sharded: ShardedModel, name: str, number: int) -> None:
+        """A run with several models fills those of the same names. Any other source fills the first trainable one."""
         config = self._config
         state = model_state(sharded.model)
         loaded: set[str] = set()
         trained = any(parameter.requires_grad for parameter in sharded.parameters.values())
-        if config.init_from is not None and self._source is None and trained:
-            source = open_together(config.init_from, state, trust=config.trust_pickles)
+        choice = f"#{name}" if name in self._offered else ""
+        in_one = not self._offered or any(key.partition(".")[0] in self._offered for key in state)
+        if config.init_from is not None and (choice or (in_one and trained and self._source is None)):
+            source = open_together((self._source or config.init_from) + choice, state, trust=config.trust_pickles)
             with raise_on_all_ranks():
                 loaded = _load(source, state, set(state), config, self._notify, pretrained=False)
-            # A run that is still training may have a newer checkpoint by the time that the optimizers are read.
-            self._source = source.uri if "/checkpoints/step-" in source.uri else config.init_from
-            self._taken = {id(sharded.parameters[name]) for name in loaded & sharded.parameters.keys()}
+            # A run that is still training may have a newer checkpoint by the time that the rest is read.
+            self._source = source.uri.removesuffix(choice) if "/checkpoints/step-" in source.uri else config.init_from
+            self._filled[name] = sharded
+            self._taken |= {id(sharded.parameters[name]) for name in loaded & sharded.parameters.keys()}
         loaded = _load_named_files(sharded, state, loaded, config, self._notify)
         meta_init.initialize(sharded, [state[name] for name in loaded], config.seed, number)
         if loaded:
             finish_model(sharded.model, state)
         self.changed_weights |= bool(loaded or sharded.uninitialized)
 
-    def finish(self, sharded: ShardedModel, optimizers: Optimizers) -> None:
-        """Call once all models are filled. It reads what `init_optimizer` asks for."""
-        config = self._config
-        if config.init_from is not None and self._source is None:
-            raise ConfigError("init_from fills a model that has trainable parameters, but there is none; leave it out")
-        if self._source is None or not config.init_optimizer:
+    def finish(self, sharded: ShardedModel, names: list[str], optimizers: Optimizers) -> None:
+        """Call once the models of these `names` are all filled. It reads what `init_optimizer` asks for."""
+        config, offered = self._config, self._offered
+        if config.init_from is None:
             return
-        groups = [[group["params"] for group in each.groups()] for each in optimizers.states]
-        source = open_together(self._source, model_state(sharded.model), groups, trust=config.trust_pickles)
+        # Models without a name have a number, which says little where the two runs have not equally many.
+        by_number = any(name.isdigit() and name in offered for name in self._filled)
+        if offered and (self._source is None or (by_number and len(offered) != len(names))):
+            raise ConfigError(
+                f"init_from has the models {listing(offered)}. Choose one, as in {config.init_from}#{offered[0]}, or "
+                "give this job's models those names in job.shard"
+            )
+        if self._source is None:
+            raise ConfigError("init_from fills a model that has trainable parameters, but there is none; leave it out")
+        if others := [name for name in names if name not in self._filled]:
+            self._notify(f"init_from has filled the model {listing(self._filled)}, and not {listing(others)}")
+        if config.init_optimizer:
+            self._take_optimizers(self._source, sharded, optimizers)
+
+    @functools.cached_property
+    def _offered(self) -> list[str]:
+        if self._config.init_from is None:
+            return []
+        with raise_on_all_ranks():
+            return models_at(self._config.init_from)
+
+    def _take_optimizers(self, uri: str, sharded: ShardedModel, optimizers: Optimizers) -> None:
+        """With one model filled, it is that model's optimizers on both sides, and the source has no prefix."""
+        prefix, model = "", sharded.model
+        if len(self._filled) == 1:
+            [(name, only)] = self._filled.items()
+            uri += f"#{name}" if name in self._offered else ""
+            prefix, model = "" if only.model is model else f"{name}.", only.model
+        groups = {
+            index: [[name.removeprefix(prefix) for name in group["params"]] for group in state.groups()]
+            for index, state in enumerate(optimizers.states)
+            if not prefix or any(name.startswith(prefix) for group in state.groups() for name in group["params"])
+        }
+        source = open_together(uri, model_state(model), list(groups.values()), trust=self._config.trust_pickles)
         with raise_on_all_ranks():
             if source.optimizer_problem:
                 raise CheckpointError(source.optimizer_problem)
             named = {name: p for name, p in sharded.parameters.items() if id(p) in self._taken}
-            _load_optimizers(source, optimizers, named, self._notify)
+            _load_optimizers(source.uri, _placed(source, list(groups), prefix), optimizers, groups, named, self._notify)
         for notice in source.notices:
             self._notify(notice)
 
@@ -184,19 +221,40 @@ def _refuse_renamed(source: Source, missing: Mapping[str, Any], unexpected: Mapp
         )
 
 
-def _load_optimizers(source: Source, optimizers: Optimizers, named: Mapping[str, Tensor], notify: Notify) -> None:
-    stored = source.stored
-    count = len({key[1] for key in stored.entries if key[0] == "optimizer"})
-    if count != len(optimizers.states):
+def _placed(source: Source, indices: list[int], prefix: str) -> Stored:
+    """The source's optimizer state, under the numbers and the names that it has in this job."""
+    count = len({key[1] for key in source.entries if key[0] == "optimizer"})
+    if count != len(indices):
         raise CheckpointError(
-            f"{source.uri} has {count} optimizers, and the recipe {len(optimizers.states)}; leave out init_optimizer"
+            f"{source.uri} has {count} optimizers, and the recipe {len(indices)}; leave out init_optimizer"
         )
-    for index, (state, verdict) in enumerate(zip(optimizers.states, optimizers.verdicts, strict=True)):
+    keys: dict[Key, Key] = {
+        ("optimizer", indices[int(key[1])], "state", f"{prefix}{key[3]}", *key[4:]): key
+        for key in source.entries
+        if key[0] == "optimizer" and key[2] == "state"
+    }
+    return Stored(
+        {key: source.entries[theirs] for key, theirs in keys.items()},
+        lambda targets: source.read_into({keys[key]: target for key, target in targets.items()}),
+        lambda wanted: dict(zip(wanted, source.read(keys[key] for key in wanted).values(), strict=True)),
+    )
+
+
+def _load_optimizers(
+    uri: str,
+    stored: Stored,
+    optimizers: Optimizers,
+    indices: Iterable[int],
+    named: Mapping[str, Tensor],
+    notify: Notify,
+) -> None:
+    for index in indices:
+        state, verdict = optimizers.states[index], optimizers.verdicts[index]
         optimizer, needed = state.optimizer, set(map(str, verdict.fields))
         offered = {str(key[4]) for key in stored.entries if key[:3] == ("optimizer", index, "state")}
         if offered and not (needed and needed <= offered):
             raise CheckpointError(
-                f"the optimizer in {source.uri} has the state {listing(sorted(offered))}, but the recipe's "
+                f"the optimizer in {uri} has the state {listing(sorted(offered))}, but the recipe's "
                 f"{type(optimizer).__name__} keeps {listing(sorted(needed)) or 'none'}. Use the same kind of "
                 "optimizer, or leave out init_optimizer"
             )
@@ -220,5 +278,5 @@ def _load_optimizers(source: Source, optimizers: Optimizers, named: Mapping[str,
         rest = ", and what it keeps on itself starts afresh" if verdict.has_shared_state else ""
         notify(
             f"took the {type(optimizer).__name__} state of {len(loaded.names)} of its {len(held)} parameters from "
-            f"{source.uri}; the learning rate, the other hyperparameters and the schedule are the recipe's{rest}"
+            f"{uri}; the learning rate, the other hyperparameters and the schedule are the recipe's{rest}"
         )
