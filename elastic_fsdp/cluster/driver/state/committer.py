@@ -81,7 +81,7 @@ class Committer:
         metrics: dict[str, float],
         history: History,
         *,
-        final: bool,
+        final: bool = False,
     ) -> AsyncResult[Commit]:
         """Write the manifest and append the commit. After a failure, the same call may be made again."""
         known = self.commits
