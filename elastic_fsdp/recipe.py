@@ -50,6 +50,9 @@ class Recipe:
     embed: Callable[[Any, Any], Any] | None = None
     """For a contrastive loss: `loss` gets the outputs of `embed(model, batch)` for the whole step, as one batch."""
 
+    evaluate: Callable[[Any, Any, Any], Mapping[str, Any] | None] | None = None
+    """`evaluate(model, data, job)` gives the metrics of each evaluation set, in the place of the loss's means."""
+
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)

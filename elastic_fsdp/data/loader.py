@@ -122,12 +122,12 @@ class Loader:
 
         return StepBatches(self._config.micro_batches, len(offsets), batches(self.position))
 
-    def eval_batches(self, dataset: Any) -> StepBatches:
+    def eval_batches(self, dataset: Any, collate: feeds.Collate | None = None) -> StepBatches:
         """Return one ordered pass over another dataset, as a single step."""
         for name, epochs in self._epochs.items():
             if epochs.affect(dataset):  # It is then at the epoch of the last sample, as in a plain loop.
                 epochs.advance_to(max(self._course(name).epoch, 0))
-        batches = feeds.evaluated(dataset, self._collate, self._share)
+        batches = feeds.evaluated(dataset, collate or self._collate, self._share)
         return StepBatches(math.ceil(len(dataset) / self._config.micro_batch), len(dataset), batches)
 
     def consumed(self) -> dict[str, dict[str, float]]:

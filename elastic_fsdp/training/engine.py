@@ -88,6 +88,7 @@ class Engine:
         self.build_extras: Callable[[], dict[str, Any]] = dict  # It is called once the weights have their values.
         self.extras: dict[str, Any] = {}
         self.evaluation: Callable[[], object] | None = None  # What `eval_every` asks for.
+        self.eval_set = ""  # The name of the set that `Recipe.evaluate` is at.
         self.watch = Watch()
         self._verdicts = verdicts
         self._before_update: Callable[[], None] = lambda: None
@@ -242,8 +243,11 @@ class Engine:
         before = self._evaluations.get(step, Evaluated(step, {}, 0.0))
         seconds = before.seconds + (0.0 if began is None else time.perf_counter() - began)
         self._evaluations[step] = Evaluated(
-            step, before.metrics | {f"eval/{k}": v for k, v in metrics.items()}, seconds
+            step, before.metrics | {f"eval/{self.in_set(k)}": v for k, v in metrics.items()}, seconds
         )
+
+    def in_set(self, name: str) -> str:
+        return f"{self.eval_set}/{name}" if self.eval_set and name and isinstance(name, str) else name
 
     @property
     def seconds_evaluated(self) -> float:

@@ -4,7 +4,7 @@ import functools
 import re
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
@@ -26,6 +26,7 @@ from elastic_fsdp.training.media import Media
 from elastic_fsdp.training.model.blocks import Blueprint
 from elastic_fsdp.training.model.factory import build_model, construct, without_ddp
 from elastic_fsdp.training.model.sharding import prepare
+from elastic_fsdp.training.outputs import Folded, Joined
 from elastic_fsdp.training.passes.explain import user_line
 from elastic_fsdp.training.passes.order_check import LEFT, Stop
 from elastic_fsdp.training.step import Step
@@ -201,6 +202,37 @@ class Job:
             engine.note_evaluation(metrics, began)
         return metrics
 
+    def collect(
+        self,
+        data: Any,
+        function: Callable[[Any], Any],
+        *,
+        collate: Callable[[list[Any]], Any] | None = None,
+        into: Any = None,
+        raw: bool = False,
+    ) -> Any:
+        """Run `function(batch)` over a whole dataset, in evaluation mode, and join its outputs in the set's order.
+
+        The result is on the CPU, and the same on all workers. `function` may decode, as `generate()` does.
+
+        Args:
+            collate: Joins samples into a micro-batch. The default is that of the training data.
+            into: A metric, with `update` and `compute`, which takes the outputs as they come. Its value is returned.
+            raw: Take the weights themselves, and not their `weight_average`.
+        """
+        engine = self._engine
+        with self._evaluating("job.collect"):
+            began = time.perf_counter()
+            batches = engine.loader.eval_batches(checked_evaluation(data, "", "job.collect"), collate)
+            outputs = Joined(batches, function) if into is None else Folded(batches, function, into, self.config.seed)
+            # A decoder's many shapes would use up the compiler's allowance, and training would then run eagerly.
+            eager = torch.compiler.set_stance("force_eager") if self.config.compile else nullcontext()
+            with eager, engine.evaluation_weights(raw=raw):
+                means = engine.runner.evaluate(outputs.batches, outputs.run, is_loss=False)
+            result = outputs.result()
+            engine.note_evaluation(means, began)
+        return result
+
     def log(self, metrics: Mapping[str, Any], *, weight: Any = None) -> None:
         """Log numbers. In a micro-batch they are its means, which count by its samples or else by `weight`.
 
@@ -223,13 +255,13 @@ class Job:
         """Log a string or several for the present step, outside a micro-batch. Rank 0's are taken."""
         step = self._step_of_sample("job.log_text")
         if self.rank == 0:
-            self._media.text(step, name, text)
+            self._media.text(step, self._engine.in_set(name), text)
 
     def log_image(self, name: str, image: Any) -> None:
         """As `log_text`, for a PIL image, a tensor or array of uint8 or of floats in [0, 1], or a batch of those."""
         step = self._step_of_sample("job.log_image")
         if self.rank == 0:
-            self._media.image(step, name, image)
+            self._media.image(step, self._engine.in_set(name), image)
 
     def stop(self) -> None:
         """End the run with this step, as `break` does. It is then finished."""
@@ -317,10 +349,16 @@ class Job:
         put_back()  # Each rank has seeded them for other micro-batches.
 
     def _call_back(self, function: Callable[[], object]) -> None:
-        assert self._watch
-        seed_all(self.config.seed, self._engine.step, 0, "after a step")
-        with self._watch.running():
-            function()
+        """Run the user's evaluation, which is watched as a loop's own code is, in a recipe too."""
+        engine, before = self._engine, (self._watch, self._engine.watch)
+        seed_all(self.config.seed, engine.step, 0, "after a step")
+        self._watch = engine.watch = watch = self._watch or LoopWatch(engine)
+        try:
+            with watch.running():
+                function()
+        finally:
+            watch.close()
+            self._watch, engine.watch = before
 
     def _step_of_sample(self, call: str) -> int | None:
         """It takes no collective, so rank 0 may log alone."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -93,10 +93,25 @@ class RecipeLoop:
         return build_optimizers(recipe.optimizer, engine.sharded, config.seed)
 
     def _evaluate(self) -> None:
+        engine = self._engine
         for name, dataset in self._data.evaluation.items():
-            self._job.evaluate(
-                dataset, functools.partial(self._recipe.loss, self._engine.model), name=name, embed=self._embed
+            if self._recipe.evaluate:
+                engine.eval_set = name
+                with engine.runner.eval_mode():
+                    self._job._call_back(functools.partial(self._evaluate_set, dataset))
+                engine.eval_set = ""
+            else:
+                loss = functools.partial(self._recipe.loss, engine.model)
+                self._job.evaluate(dataset, loss, name=name, embed=self._embed)
+
+    def _evaluate_set(self, dataset: Any) -> None:
+        assert self._recipe.evaluate
+        metrics = self._recipe.evaluate(self._engine.model, dataset, self._job)
+        if not isinstance(metrics, Mapping | None):
+            raise RecipeError(
+                f"Recipe.evaluate must return a dict of numbers by name, or None, not a {type(metrics).__name__}"
             )
+        self._job.log(metrics or {})
 
     def _schedule_of(self, optimizer: Any) -> Schedule | None:
         schedule = schedule_for(self._recipe.scheduler(optimizer), optimizer) if self._recipe.scheduler else None

@@ -14,6 +14,7 @@ from torch import Tensor
 from elastic_fsdp.config import Config
 from elastic_fsdp.data.loader import StepBatches
 from elastic_fsdp.data.shares import MicroBatch
+from elastic_fsdp.distributed.collectives import all_gather_object
 from elastic_fsdp.distributed.mesh import data_parallel_group, data_parallel_rank, data_parallel_size
 from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.errors import RecipeError
@@ -28,8 +29,10 @@ from elastic_fsdp.training.optim.gradients import NORM_BINS, GradientReducer, cl
 from elastic_fsdp.training.passes.collectives import Collective, watch_collectives
 from elastic_fsdp.training.passes.compiler import compiled_graphs
 from elastic_fsdp.training.passes.explain import user_line
+from elastic_fsdp.training.passes.gathers import Gathers
 from elastic_fsdp.training.passes.order_check import OrderCheck
 from elastic_fsdp.training.passes.parameters import Parameters
+from elastic_fsdp.training.passes.torch_metrics import TorchMetrics
 from elastic_fsdp.training.reports import GpuWork
 from elastic_fsdp.training.step_metrics import StepMetrics, checked_metrics, loss_sums
 
@@ -96,7 +99,9 @@ class StepRunner:
     def __post_init__(self) -> None:
         self._buffers = self.modules.buffers
         self._findings = self.modules.findings
-        self.order_check.follow(self.sharded)
+        self._gathers = Gathers(self.sharded, bf16=self.config.precision == "bf16")
+        self.order_check.follow(self.sharded, self._gathers)
+        self._torch_metrics = TorchMetrics(self.order_check)
         self._parameters = Parameters(self.sharded, self.config, self.order_check, self.modules.hooks, self._findings)
         # The newer hook runs first, and the reducer's must see FSDP's own parameters.
         self._reducer = GradientReducer(self.sharded, ordered=self.ordered)
@@ -235,31 +240,45 @@ class StepRunner:
             self.modules.running_extras(),
             self._parameters.whole_on_call(),
             watch_collectives(self._collective_in_extra),
+            self._torch_metrics.between_passes(),
         ):
             yield
 
-    def evaluate(
-        self, batches: StepBatches, loss: Callable[[Any], Any], passes: Passes | None = None
-    ) -> dict[str, float]:
+    @contextmanager
+    def eval_mode(self) -> Iterator[None]:
         model = self.sharded.model
         modes = {module: module.training for module in model.modules()}
-        self._begin()
         model.eval()
         try:
-            with (
-                torch.no_grad(),
-                self.modules.attributes.evaluation(batches.count, self._findings),
-                watch_collectives(self._collective_in_evaluation),
-                self._losses(),
-                closing((passes or self.passes)(batches, 0, "evaluation", trains=False, kept=False)) as inputs,
-            ):
-                for batch in inputs:
-                    self._end_forward(loss(batch))
+            with torch.no_grad():
+                yield
         finally:
             # Parents come first, so each module ends up as it was. `train` may do more than set the flag.
             for module, training in modes.items():
                 if module.training != training:
                     module.train(training)
+
+    def evaluate(
+        self, batches: StepBatches, body: Callable[[Any], Any], passes: Passes | None = None, *, is_loss: bool = True
+    ) -> dict[str, float]:
+        """Returns the means of what `body` has logged, and of what it returns if that `is_loss`."""
+        if len(lengths := set(all_gather_object(batches.samples))) > 1:
+            raise RecipeError(
+                f"the workers evaluate sets of {min(lengths)} and of {max(lengths)} samples. Give each the whole set, "
+                "which is divided among them for you"
+            )
+        self._begin()
+        with (
+            self.eval_mode(),
+            self.modules.attributes.evaluation(batches.count, self._findings),
+            watch_collectives(self._collective_in_evaluation),
+            self._losses(),
+            closing((passes or self.passes)(batches, 0, "evaluation", trains=False, kept=False)) as inputs,
+        ):
+            for batch in inputs:
+                result = body(batch)
+                if is_loss:
+                    self._end_forward(result)
         self.sharded.reshard()
         totals = self._metrics.all_reduce(batches.count, [[self._findings.pending]])
         [[has_findings]] = totals.host
@@ -288,6 +307,9 @@ class StepRunner:
             self._reducer.contributors = min(world, batches.count - number * world)
             with ExitStack() as rest, ExitStack() as forward:
                 rest.enter_context(self._micro_batch(micro.index if kept else None, batches.count))
+                rest.enter_context(self._torch_metrics.micro_batch(filler=micro.index is None))
+                if purpose == "evaluation":
+                    rest.enter_context(self._gathers.on_demand())
                 if self._meter and trains and metered:
                     rest.enter_context(self._meter.micro_batch(micro))
                 batch = self._upload(micro.batch)

@@ -64,6 +64,8 @@ def refuse_bad_settings(recipe: Program, config: Config) -> None:
     check_settings(config)
     if isinstance(recipe, Recipe) and recipe.eval_data is None and (name := config.needs_evaluation):
         raise ConfigError(f"{name} is set, but the recipe has no eval_data; add it, or leave {name} out")
+    if isinstance(recipe, Recipe) and recipe.evaluate and recipe.eval_data is None:
+        raise RecipeError("Recipe.evaluate is called for each set of eval_data, but the recipe has none; add it")
 
 
 def preflight(recipe: Program, config: Config, notify: Callable[[str], None]) -> Plan:

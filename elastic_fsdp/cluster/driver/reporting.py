@@ -107,7 +107,7 @@ class Reporter:
 
     def evaluated(self, report: reports.Evaluated) -> None:
         values = ", ".join(f"{name.removeprefix('eval/')} {value:.4g}" for name, value in report.metrics.items())
-        self._bus.emit("evaluation", f"evaluated step {report.step}: {values}", **vars(report))
+        self._bus.emit("evaluation", f"evaluated step {report.step}: {values}" if values else "", **vars(report))
 
     def logged(self, report: reports.LoggedText | reports.LoggedImage) -> None:
         data = vars(report) | {"name": redact(report.name)}

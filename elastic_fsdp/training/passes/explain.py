@@ -15,7 +15,8 @@ _FEWER_BLOCKS = "or leave that block out of Recipe.blocks"
 _CAUSES = {
     ("mixed torch.Tensor and DTensor",): (
         "a sharded tensor, such as a copy of a parameter that an extra holds, meets an ordinary one. Call "
-        ".full_tensor() on it, on every worker. Outside a micro-batch, call a model itself and not its parts"
+        ".full_tensor() on it, on every worker. Outside a micro-batch, call a model itself and not its parts, or "
+        "call them in job.collect, where generate() belongs too"
     ),
     ("RegisterPostBackwardFunction", "inplace"): (
         f"a block changes its input in place, which FSDP does not allow. Use inplace=False, {_FEWER_BLOCKS}"

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from elastic_fsdp.distributed.fqn import cleaner
 from elastic_fsdp.distributed.mesh import global_rank, side_group, world_size
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.training.model.sharding import ShardedModel
 from elastic_fsdp.training.passes.collectives import Collective
+from elastic_fsdp.training.passes.gathers import Gathers
 
 TIMEOUT = 10.0  # Seconds that a rank which leaves the usual order waits for the others to leave it too.
 _STOP_BYTES = 512
@@ -40,6 +42,7 @@ class OrderCheck:
     def __init__(self, device: torch.device, *, compiled: bool) -> None:
         """It is collective."""
         self._device = device
+        self._gathers: Gathers | None = None
         self._timeout = TIMEOUT * (60 if compiled else 1)
         self._usual: dict[str, list[Stop] | None] = {}  # The order of stops in each mode, or None once it has varied.
         self._mode: str | None = None
@@ -49,11 +52,12 @@ class OrderCheck:
         self._stretches = 0  # Those of the loop's own code that this rank has finished.
         self._publish()
 
-    def follow(self, sharded: ShardedModel) -> None:
-        """Make a stop of each block."""
+    def follow(self, sharded: ShardedModel, gathers: Gathers) -> None:
+        """Make a stop of each block, but where `gathers` lets the ranks go their own ways."""
+        self._gathers = gathers
         clean = cleaner(sharded.model)
         for path, module in sharded.model.named_modules():
-            if module in sharded.units and module not in sharded.outermost and self._active:
+            if module in sharded.units and module not in sharded.outermost:
                 hook = functools.partial(self.reach, Stop(f"ran {clean(path)}"))
                 module.register_forward_pre_hook(torch.compiler.disable(hook), prepend=True)
 
@@ -78,10 +82,11 @@ class OrderCheck:
         self._stretches += 1
         self._publish()
 
-    def reach(self, stop: Stop, *_: Any) -> None:
-        if self._mode is None:  # Nothing to compare, or a backward pass.
+    def reach(self, stop: Stop, block: nn.Module | None = None, *_: Any) -> None:
+        gathers = self._gathers if self._gathers and self._gathers.active else None
+        if (gathers and gathers.ready(block)) or self._mode is None:  # Nothing to compare, or a backward pass.
             return
-        usual = self._usual.get(self._mode)
+        usual = None if gathers else self._usual.get(self._mode)
         if usual is None:
             self._compare(stop, None)
         elif stop.what != usual[len(self._order)].what:
@@ -158,12 +163,13 @@ def _refusal(who: str, stop: Stop, other: str, other_stop: Stop) -> RecipeError:
     elif stop.line or other_stop.line:
         advice = (
             "Every worker must come to a collective, which gathering a sharded tensor or calling a model is too. Call "
-            "it on all of them, and use its result on one"
+            "it on all of them, and use its result on one. In job.collect, each worker may call a model as often as "
+            "it likes"
         )
     else:
         advice = (
             "Blocks are gathered by all workers together, so every micro-batch must run the same blocks in the same "
             "order. Set Recipe.blocks to modules that always run, such as the layer around the experts; branches "
-            "inside a block are fine"
+            "inside a block are fine. To decode, as generate() does, use job.collect"
         )
     return RecipeError(f"{who} {stop} where {other} {other_stop}. {advice}")
