@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode  # Its documented home, despite the underscore.
 
@@ -111,6 +112,7 @@ class LoopWatch(Watch):
         self._refuse_backward(stack)
         self._take_optimizers(stack)
         stack.enter_context(runner.on_shards(self._on_write, may_gather=True))
+        stack.enter_context(patch.object(DTensor, "__reduce_ex__", functools.partialmethod(_pickled, self._engine)))
 
     def _on_write(self) -> None:
         self.writes += 1
@@ -203,6 +205,14 @@ class _Touches(TorchDispatchMode):
             tensors = operands(*args, *kwargs.values())
             self._watch.used_blanks |= any(tensor in blank for blank in self._watch._blanks for tensor in tensors)
         return func(*args, **kwargs)
+
+
+def _pickled(tensor: DTensor, engine: Engine, protocol: int) -> Any:
+    engine.notify(
+        f"{user_line()} saves sharded tensors, so each worker writes only its own rows. The run's checkpoints hold "
+        "the whole model: take it from load_full(run) after fit, or from `elastic-fsdp export`"
+    )
+    return Tensor.__reduce_ex__(tensor, protocol)
 
 
 def _zeroed_in_walk(*_: Any, **__: Any) -> NoReturn:

@@ -1,6 +1,7 @@
 """One training step, as a loop sees it."""
 
 import math
+import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -59,7 +60,7 @@ class StepParts:
     accumulation: Accumulation
     average: WeightAverage
     watch: Watch
-    updates: int = 0  # A checksum of the optimizers' steps so far.
+    updates: int = 0  # A checksum of the optimizers' steps so far, and of their rates.
 
 
 class Step:
@@ -177,7 +178,8 @@ class Step:
             parts.average.include(self._reached)
         if walked.sums[0] != parts.updates * data_parallel_size():
             raise RecipeError(
-                "the workers have stepped different optimizers; call each step() on all of them or on none"
+                "the workers have stepped different optimizers, or at different learning rates. Decide both from what "
+                "they all know, such as step.metrics, and not from a micro-batch's loss, the rank or the clock"
             )
         self._walks.append(walked)
         self._walking = None
@@ -209,7 +211,8 @@ class Step:
         parts.accumulation.refuse_carried(p for group in state.optimizer.param_groups for p in group["params"])
         if self._rate is None:
             self._rate = parts.optimizers.learning_rate()
-        parts.updates = (parts.updates * 31 + parts.optimizers.states.index(state) + 1) % 2**31
+        rates = [rate for group in state.optimizer.param_groups if isinstance(rate := group.get("lr"), float)]
+        parts.updates = zlib.crc32(repr((parts.optimizers.states.index(state), rates)).encode(), parts.updates)
         if not self.skipped:
             with parts.watch.paused():
                 if not self._walks:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from io import BytesIO
 
 import pytest
 import torch
@@ -132,6 +133,10 @@ MISTAKES = {
         but(after_update=lambda j, s, model, o: model(torch.ones(1, 5)).sum().backward()),
         "called outside `for batch in step`",
     ),
+    "a rate for each rank": (
+        but(after_update=lambda job, s, m, optimizer: optimizer.param_groups[0].update(lr=0.1 / (1 + job.rank))),
+        "at different learning rates",
+    ),
     "never zeroed": (never_zeroed, "still hold those of an earlier step", "raise global_batch"),
     "tracked late": (but(after_update=lambda job, *_: job.track(counts={})), "job.track after job.steps has restored"),
     "sharded late": (but(after_update=lambda job, *_: job.shard(Net())), "job.shard after job.steps has restored"),
@@ -153,6 +158,7 @@ MISTAKES = {
 def runs(tmp_path_factory):
     cases = {name: [Leg(function, 3)] for name, (function, *_) in MISTAKES.items()}
     cases["nothing to evaluate"] = [Leg(loop, 3, {"eval_every": 2})]
+    cases["torch.save"] = [Leg(but(after_update=lambda j, s, model, o: torch.save(model.state_dict(), BytesIO())), 1)]
     return run_legs(tmp_path_factory.mktemp("mistakes"), [2], cases)
 
 
@@ -163,6 +169,10 @@ def test_a_mistake_is_named(runs, name):
 
 def test_a_setting_that_needs_an_evaluation_is_refused_without_one(runs):
     assert runs["nothing to evaluate"][0].refused(ConfigError, "eval_every is set", "evaluate=")
+
+
+def test_saving_the_shards_by_hand_gets_a_notice(runs):
+    assert runs["torch.save"][0].said("test_loop_mistakes.py:", "only its own rows", "load_full")
 
 
 def leaves(job, rank):

@@ -1,5 +1,6 @@
 """Ray Train's ranks and collectives know only a worker's group. A recipe that uses them means the generation."""
 
+import logging
 import os
 from typing import Any
 
@@ -21,6 +22,14 @@ def span_the_generation(context: object) -> None:
         setattr(type(context), method, lambda _, variable=variable: int(os.environ[variable]))
     ray.train.collective.broadcast_from_rank_zero = _broadcast_from_rank_zero
     ray.train.collective.barrier = lambda: _broadcast_from_rank_zero(None)
+    ray.train.report = _report
+
+
+def _report(*_: Any, **__: Any) -> None:
+    """Ray's own would wait for the rest of the group, and store the checkpoint where nothing looks for it."""
+    logging.getLogger("elastic_fsdp").warning(
+        "ray.train.report does nothing here: the job saves its own checkpoints, and job.log takes the metrics"
+    )
 
 
 def _broadcast_from_rank_zero(data: Any) -> Any:
