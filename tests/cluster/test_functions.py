@@ -44,7 +44,7 @@ def test_a_rollback_calls_the_function_again_and_takes_back_what_it_tracks(tmp_p
     settings = SMALL | {"steps": 10, "shuffle": False, "checkpoint_every": 2}
     events = fit(tmp_path / "a", functools.partial(train, data=lambda: samples(80), bad=range(8, 28)), **settings)
     assert of_kind(events, "rollback", "bad_step") == [3]
-    assert of_kind(events, "evaluate", "metrics") == [{"eval/steps": 10.0}]
+    assert of_kind(events, "evaluation", "metrics") == [{"eval/steps": 10.0}]
     fit(tmp_path / "b", functools.partial(train, data=lambda: samples(80)[:8] + samples(80)[28:]), **settings)
     assert_same_weights(tmp_path / "a", tmp_path / "b")
 
@@ -89,7 +89,7 @@ def test_the_function_on_the_page_trains(tmp_path):
     names = {"torch": torch, "F": torch.nn.functional, "Net": Net, "data": samples(), "held_out": samples(5)}
     exec(code, names)
     events = fit(tmp_path, names["train"], steps=4, eval_every=2, keep_best="loss", **SMALL)
-    assert of_kind(events, "evaluate") == [2, 4]
+    assert of_kind(events, "evaluation") == [2, 4]
 
 
 @pytest.fixture(scope="module")
