@@ -2,6 +2,7 @@ r"""A small student learns the predictions of a larger, frozen teacher. Both are
 
     python -m elastic_fsdp.train --recipe examples/distill.py:train --run runs/student --steps 300 \
         --workers 2 --eval-every 100
+    elastic-fsdp export runs/student student.safetensors --model student
 """
 
 import torch

@@ -1,6 +1,7 @@
-"""A GAN that learns to put points on a ring: two models, and two optimizers that take turns.
+r"""A GAN that learns to put points on a ring: two models, and two optimizers that take turns.
 
-python -m elastic_fsdp.train --recipe examples/gan.py:train --run runs/gan --steps 600 --workers 2 --eval-every 100
+    python -m elastic_fsdp.train --recipe examples/gan.py:train --run runs/gan --steps 600 \
+        --workers 2 --eval-every 100
 """
 
 import torch

@@ -13,7 +13,8 @@ import torch
 
 from elastic_fsdp import Config, ElasticTrainer, ParquetDataset, load_full
 from elastic_fsdp.errors import ResumeMismatch
-from examples import distill, gan
+from examples import clip, distill, gan
+from tests.support.clip import plain_clip
 from tests.support.cluster import ROOT, cluster
 from tests.support.engines import Net, adamw, mse, samples
 from tests.support.in_process import Killed, fit, of_kind
@@ -122,7 +123,11 @@ def by_hand(function):
     return function, lambda config: PlainJob(function, config).weights
 
 
-EXAMPLES = {"gan": by_hand(gan.train), "distillation": by_hand(distill.train)}
+EXAMPLES = {
+    "gan": by_hand(gan.train),
+    "distillation": by_hand(distill.train),
+    "clip": (clip.train, lambda config: plain_clip(config).weights),
+}
 
 
 @pytest.mark.ray
@@ -140,6 +145,6 @@ def test_an_example_is_killed_and_resized_and_ends_as_its_plain_loop(nodes, tmp_
     assert [event.message for event in events if event.kind == "notice" and "report" in event.message]
     assert not [event.message for event in events if "holds on to" in event.message]
 
-    fit(tmp_path / "undisturbed", function, **settings)
+    ElasticTrainer(function, Config(run=tmp_path / "undisturbed", in_process=True, **settings)).fit()
     assert_same_weights(tmp_path / "run", tmp_path / "undisturbed")
     torch.testing.assert_close(load_full(tmp_path / "run")["model"], plain(config), atol=1e-5, rtol=0)

@@ -38,8 +38,12 @@ _CAUSES["data is not allocated",] = _CAUSES["storage of size 0",]
 
 
 def user_line() -> str:
-    """The file and line of the innermost running code that is neither torch's nor this package's."""
-    places = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
+    """The file and line of the innermost running code that is not Python's, torch's or this package's."""
+    places = (
+        (frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_stack(sys._getframe())
+        if frame.f_globals.get("__name__") not in ("contextlib", "functools", "pickle")
+    )
     return next((f"{file}:{line}" for file, line in places if not file.startswith((TORCH, PACKAGE))), "the recipe")
 
 
