@@ -128,13 +128,13 @@ class ElasticTrainer:
         return Result(commit.step, metrics, f"{config.run}/{commit.directory}")
 
     def check(self) -> CheckReport:
-        """Compare a few steps of the recipe with a plain PyTorch loop, and across a resume on another size.
+        """Compare a few steps with a plain PyTorch loop, and across a resume on another size.
 
         It needs no Ray, and neither reads nor writes the run. Settings that `fit` would refuse raise here too.
+        A training function is called several times, and is stopped before its code after the loop, unless it leaves
+        the loop itself in those steps.
         """
         refuse_bad_settings(self.recipe, self.config)
-        if not isinstance(self.recipe, Recipe):
-            raise ConfigError("check takes a Recipe")
         return check(self.recipe, self.config)
 
     def stop(self) -> None:

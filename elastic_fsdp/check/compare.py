@@ -109,10 +109,14 @@ def between(found: Trace, wanted: Trace, name: Name, step: int) -> Difference | 
     return None
 
 
-def first_changed_bits(found: Trace, wanted: Trace, steps: range) -> list[Difference]:
+def numbers(trace: Trace, step: int) -> dict[Name, float]:
+    return {Name(kind, path): n for kind in (METRIC, EVALUATION) for path, n in _numbers(trace, kind, step).items()}
+
+
+def first_changed_bits(found: Trace, wanted: Trace, steps: range, ignored: frozenset[Name]) -> list[Difference]:
     """All differences at the first step that has any."""
     for step in steps:
-        names = [Name(kind, path) for kind in (METRIC, EVALUATION) for path in _numbers(found, kind, step)]
+        names = [name for name in numbers(found, step) if name not in ignored]
         names += dict.fromkeys([*wanted.state(step), *found.state(step)])
         if differences := [each for name in names if (each := between(found, wanted, name, step))]:
             return differences

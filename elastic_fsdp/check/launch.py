@@ -15,7 +15,7 @@ from elastic_fsdp.check.report import CheckReport, Draft
 from elastic_fsdp.config import Config
 from elastic_fsdp.distributed.pickling import pickle_code
 from elastic_fsdp.distributed.torch_settings import changed_settings
-from elastic_fsdp.recipe import Recipe
+from elastic_fsdp.recipe import Program
 
 RECIPE_FILE = "recipe.pickle"
 CONFIG_FILE = "config.pickle"
@@ -31,10 +31,10 @@ main(directory)
 _OUTPUT_SHOWN = 2000  # Bytes.
 
 
-def check(recipe: Recipe, config: Config) -> CheckReport:
+def check(recipe: Program, config: Config) -> CheckReport:
     """Train a few steps in a plain loop, and on 2 workers with a resume on 3, and report what differs.
 
-    It needs no Ray, and neither reads nor writes `config.run`. A recipe that fails gives a finding, not an exception.
+    It needs no Ray, and neither reads nor writes `config.run`. Code that fails gives a finding, not an exception.
     """
     with tempfile.TemporaryDirectory(prefix="elastic-fsdp-check-", ignore_cleanup_errors=True) as name:
         directory = Path(name)
@@ -42,14 +42,14 @@ def check(recipe: Recipe, config: Config) -> CheckReport:
             write_job(directory, recipe, config)
         except Exception as error:
             fault = (
-                f"The recipe cannot be sent to the workers: {error}. Build such objects inside the recipe's "
-                "functions, instead of capturing them."
+                f"The code cannot be sent to the workers: {error}. Build such objects inside the training function "
+                "or the recipe's functions, instead of capturing them."
             )
             return Draft(faults=[fault]).finish()
         return _run_host(directory).finish()
 
 
-def write_job(directory: Path, recipe: Recipe, config: Config) -> None:
+def write_job(directory: Path, recipe: Program, config: Config) -> None:
     """No process of the check learns where the run is."""
     with open(directory / RECIPE_FILE, "wb") as file:
         pickle.dump(changed_settings(), file)

@@ -6,10 +6,11 @@ import pickle
 import shutil
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -18,15 +19,18 @@ from torch.utils.data import Subset
 
 from elastic_fsdp.check.launch import RECIPE_FILE
 from elastic_fsdp.check.processes import Line, OutOfMemory, is_library
+from elastic_fsdp.check.records import Name
 from elastic_fsdp.config import Config
 from elastic_fsdp.data.build import build_evaluation, has_named_sets
 from elastic_fsdp.distributed.memory import usage
 from elastic_fsdp.distributed.torch_settings import apply_settings
 from elastic_fsdp.errors import RecipeError
-from elastic_fsdp.recipe import Recipe
+from elastic_fsdp.recipe import Program
 from elastic_fsdp.text import size
-from elastic_fsdp.training.model.factory import TooLarge, call_factory, parameter_limit
+from elastic_fsdp.training.job import Halt, _current
+from elastic_fsdp.training.model.factory import TooLarge, call_factory, parameter_limit, seed_for_models
 
+CUT_EVALUATION = "Evaluation took the first {} of its {} samples."
 _STEPS = 7
 _STEPS_IF_LARGE = 4
 _LARGE_BYTES = 64 * 2**20
@@ -75,39 +79,81 @@ class Plan:
     worlds: tuple[int, int]  # Before and after the resume.
     steps: int
     save_step: int
-    eval_samples: int
     shallow: bool
     left_out: tuple[str, ...]
+    unsteady: frozenset[Name] = frozenset()  # Metrics that differ from run to run, such as times.
+
+    def until(self, steps: int) -> "Plan":
+        return replace(self, steps=steps, save_step=max(1, steps // 2))
 
     def evaluates(self, step: int) -> bool:
-        return self.eval_samples > 0 and step in (self.save_step, self.steps)
+        return step in (self.save_step, self.steps)
 
-    def load_recipe(self) -> Recipe:
-        recipe = _load_recipe(self.directory)
-        if self.shallow:
-            recipe = replace(recipe, model=partial(_build_shallow, recipe.model))
-        if recipe.eval_data is not None:
-            recipe = replace(recipe, eval_data=partial(_first_samples, recipe.eval_data, self.eval_samples))
-        return recipe
+    def load_program(self) -> Program:
+        """A training function's models and evaluation sets are cut when it hands them to its job."""
+        program = _load_recipe(self.directory)
+        if callable(program):
+            return program
+        factory = program.model
+        program = replace(program, model=lambda: self.cut_model(factory()))
+        if program.eval_data is not None:
+            program = replace(program, eval_data=partial(_first_samples, program.eval_data, self.cut_evaluation))
+        return program
+
+    def cut_model(self, model: Any) -> Any:
+        return _drop_layers(model) if self.shallow else model
+
+    def cut_evaluation(self, data: Any) -> Any:
+        count = _EVAL_MICRO_BATCHES * self.config.micro_batch
+        return Subset(data, range(count)) if len(data) > count else data
+
+
+class _Surveyor:
+    """Stands in for the job until the loop begins, and leaves the models as they are built."""
+
+    rank = 0
+    world_size = 1
+    device = torch.device("cpu")
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.models = nn.ModuleList()
+
+    def shard(self, model: Any, **_: Any) -> nn.Module:
+        self.models.append(model if isinstance(model, nn.Module) else model())
+        return self.models[-1]
+
+    def track(self, **_: Any) -> None:
+        pass
+
+    def steps(self, *_: Any, **__: Any) -> None:
+        raise Halt
+
+    def models_of(self, function: Callable[[Any], object]) -> list[nn.Module]:
+        seed_for_models(self.config.seed)
+        _current.set(cast(Any, self))
+        with suppress(Halt, Exception):  # It may need the weights' values. A true error meets the workers too.
+            function(self)
+        return list(self.models)
 
 
 def survey(line: Line, directory: Path, config: Config) -> Survey:
-    """Measure the recipe. It runs in a process of its own."""
+    """Measure the models and a recipe's evaluation. It runs in a process of its own."""
     imported = set(sys.modules)
-    recipe = _load_recipe(directory)
-    eval_samples = max(map(len, build_evaluation(recipe.eval_data, config.seed).values()), default=0)
-    limit = _free_memory() // 4
+    program = _load_recipe(directory)
+    sets = {} if callable(program) else build_evaluation(program.eval_data, config.seed)
+    eval_samples = max(map(len, sets.values()), default=0)
     try:
-        with parameter_limit(limit):
-            model = call_factory(recipe, config.seed)
+        with parameter_limit(_free_memory() // 4):
+            models = _Surveyor(config).models_of(program) if callable(program) else [call_factory(program, config.seed)]
     except TooLarge:
         raise MemoryError from None
-    whole = Weights.of(model)
+    whole = Weights.of(nn.ModuleList(models))
     gpus = range(torch.cuda.device_count())
     gpu_bytes = min((torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus), default=0)
     new = {name: module for name, module in list(sys.modules.items()) if name not in imported}
     libraries = [name for name, module in new.items() if is_library(_file_of(module))]
-    return Survey(whole, Weights.of(_drop_layers(model)), eval_samples, gpu_bytes, libraries)
+    return Survey(whole, Weights.of(nn.ModuleList(map(_drop_layers, models))), eval_samples, gpu_bytes, libraries)
 
 
 def make_plan(directory: Path, config: Config, found: Survey) -> Plan:
@@ -132,9 +178,8 @@ def make_plan(directory: Path, config: Config, found: Survey) -> Plan:
     if math.ceil(config.global_batch / micro) > _MAX_MICRO_BATCHES:
         changes["global_batch"] = (_FEWER_MICRO_BATCHES - 1) * micro + (config.global_batch % micro or micro)
         left_out.append(f"A step had {changes['global_batch']} samples, not {config.global_batch}.")
-    eval_samples = min(found.eval_samples, _EVAL_MICRO_BATCHES * micro)
-    if eval_samples < found.eval_samples:
-        left_out.append(f"Evaluation took the first {eval_samples} of its {found.eval_samples} samples.")
+    if (eval_samples := _EVAL_MICRO_BATCHES * micro) < found.eval_samples:
+        left_out.append(CUT_EVALUATION.format(eval_samples, found.eval_samples))
 
     lack = partial(_lack, directory, found.gpu_bytes if device_type == "cuda" else None, changes["shard_size"])
     weights = found.whole
@@ -158,7 +203,6 @@ def make_plan(directory: Path, config: Config, found: Survey) -> Plan:
         worlds=worlds,
         steps=steps,
         save_step=max(1, steps // 2),
-        eval_samples=eval_samples,
         shallow=weights is not found.whole,
         left_out=tuple(left_out),
     )
@@ -192,28 +236,21 @@ def _file_of(module: Any) -> str:
     return getattr(module, "__dict__", {}).get("__file__") or ""  # A lazy module imports on any missing attribute.
 
 
-def _load_recipe(directory: Path) -> Recipe:
+def _load_recipe(directory: Path) -> Program:
     try:
         with open(directory / RECIPE_FILE, "rb") as file:
             apply_settings(pickle.load(file))
             return pickle.load(file)
     except ModuleNotFoundError as error:
         raise RecipeError(
-            f"the recipe needs the module {error.name}, which a new process cannot import; install it, or put its "
+            f"the code needs the module {error.name}, which a new process cannot import; install it, or put its "
             "folder on PYTHONPATH"
         ) from None
 
 
-def _first_samples(factory: Callable[[], Any], count: int) -> Any:
-    def first(dataset: Any) -> Any:
-        return Subset(dataset, range(count)) if len(dataset) > count else dataset
-
+def _first_samples(factory: Callable[[], Any], first: Callable[[Any], Any]) -> Any:
     data = factory()
     return {name: first(each) for name, each in data.items()} if has_named_sets(data) else first(data)
-
-
-def _build_shallow(factory: Callable[[], nn.Module]) -> nn.Module:
-    return _drop_layers(factory())
 
 
 def _drop_layers(module: nn.Module) -> nn.Module:

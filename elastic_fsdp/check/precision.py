@@ -1,6 +1,6 @@
 """bf16 for the plain loop: rounded copies of the weights compute, and nothing else is rounded unless it has to be."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -50,10 +50,12 @@ class Bf16:
                 parameter.grad = total
 
     @contextmanager
-    def when_called(self) -> Iterator[None]:
-        """For an extra, which sees the weights in their own type, but calls the model in bf16."""
+    def when_called(self, unless: Callable[[], bool]) -> Iterator[None]:
+        """For code outside a pass, which sees the weights in their own type, but calls the model in bf16."""
 
         def enter(module: nn.Module, args: Any, kwargs: Any) -> Any:
+            if unless():
+                return None
             call.enter_context(self.one_pass())
             return _cast_activation(module, args, kwargs)
 

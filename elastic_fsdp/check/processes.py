@@ -226,7 +226,7 @@ def _stacks(processes: list[Any], scratch: Path) -> str:
         # The main thread comes last.
         dump = file.read_text(errors="replace").rpartition("most recent call first")[2] if file.exists() else ""
         frames = [frame for frame in _FRAME.findall(dump) if not (frame[0].startswith(ours) or _is_stdlib(frame[0]))]
-        text += f"\nRank {rank} was at:" if frames else f"\nRank {rank} was not seen in the recipe's code."
+        text += f"\nRank {rank} was at:" if frames else f"\nRank {rank} was not seen in your code."
         for path, number, name in reversed(frames):
             source = linecache.getline(path, int(number)).strip()
             text += f'\n  File "{path}", line {number}, in {name}' + (f"\n    {source}" if source else "")
@@ -235,6 +235,10 @@ def _stacks(processes: list[Any], scratch: Path) -> str:
 
 def is_library(path: str) -> bool:
     return not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts)
+
+
+def is_users(path: str) -> bool:
+    return bool(path) and not (is_library(path) or _is_stdlib(path) or Path(path).is_relative_to(_PACKAGE))
 
 
 def _is_stdlib(path: str) -> bool:

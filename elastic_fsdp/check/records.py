@@ -18,8 +18,10 @@ from elastic_fsdp.training.batches import tensors_in
 PARAMETER = "parameter"
 BUFFER = "buffer"
 UNSAVED_BUFFER = "non-persistent buffer"
-EXTRA = "extra's tensor"
+EXTRA = "saved tensor"
 GRADIENT = "gradient of"
+
+Variables = dict[tuple[str, str], dict[str, float]]  # By a variable's name and function, a number for each part of it.
 
 
 class Name(NamedTuple):
@@ -46,12 +48,26 @@ class Trace:
     metrics: dict[int, dict[str, float]] = field(default_factory=dict)
     evaluations: dict[int, dict[str, float]] = field(default_factory=dict)
     batches: dict[int, set[int]] = field(default_factory=dict)  # The digests of the micro-batches.
+    walks: dict[int, list[dict[str, float]]] = field(default_factory=dict)  # The metrics of each.
+    variables: dict[int, Variables] = field(default_factory=dict)
+    last: int = 0  # The last step that was completed.
+    stopped: bool = False  # Whether the code has ended the run with it.
+    left_out: list[str] = field(default_factory=list)
+
+    def model(self, number: int) -> "Record":
+        """One model, as it was once it had its initial values."""
+        return Record(self.directory, self.world, f"model-{number}")
 
     def state(self, step: int) -> "Record":
         return Record(self.directory, self.world, f"state-{step}")
 
-    def gradients(self, step: int) -> "Record":
-        return Record(self.directory, self.world, f"gradients-{step}")
+    def before_walk(self, step: int, number: int) -> "Record":
+        """Of all walks but a step's first, which has the number 0."""
+        return Record(self.directory, self.world, f"before-{step}-{number}")
+
+    def after_walk(self, step: int, number: int) -> "Record":
+        """The buffers, and the walk's own gradients."""
+        return Record(self.directory, self.world, f"after-{step}-{number}")
 
 
 class Recorder:
@@ -63,7 +79,8 @@ class Recorder:
         self._written: dict[Name, tuple[int, str]] = {}
         directory.mkdir(exist_ok=True)
 
-    def write(self, label: str, tensors: Mapping[Name, Tensor]) -> None:
+    def write(self, record: "Record", tensors: Mapping[Name, Tensor]) -> None:
+        label = record.label
         pieces: dict[Name, _Piece | str] = {}
         for name, tensor in tensors.items():
             if piece := self._piece(tensor):
@@ -92,16 +109,16 @@ class Record:
     def __init__(self, directory: Path, world: int, label: str) -> None:
         self._directory = directory
         self._world = world
-        self._label = label
+        self.label = label
 
     def __iter__(self) -> Iterator[Name]:
-        return iter(self._file(self._label, 0))
+        return iter(self._file(self.label, 0))
 
     def replicas(self, name: Name) -> Iterator[Tensor | None]:
         """Each copy that the workers have: one of a sharded tensor, each rank's of a buffer, or else one None."""
         groups: dict[int, list[_Piece]] = {}
         for rank in range(self._world):
-            if (piece := self._file(self._label, rank).get(name)) is not None:
+            if (piece := self._file(self.label, rank).get(name)) is not None:
                 piece = self._file(piece, rank)[name] if isinstance(piece, str) else piece
                 groups.setdefault(piece.replica, []).append(piece)
         if not groups:

@@ -12,11 +12,11 @@ class CheckReport:
     """The result of a check. `str()` gives all of it as text."""
 
     ok: bool
-    """Whether the recipe trained as in a plain loop, apart from the differences that are expected."""
+    """Whether it trained as in a plain loop, apart from the differences that are expected."""
     findings: tuple[str, ...] = ()
     """What differs or failed, where, and the likely cause. One that leaves `ok` true begins with "Expected"."""
     notices: tuple[str, ...] = ()
-    """What a run of this recipe would tell you."""
+    """What a run would tell you, and what is worth a look."""
     left_out: tuple[str, ...] = ()
     """What was not checked, or was checked at a smaller size."""
     compared: str = ""

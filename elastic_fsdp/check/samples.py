@@ -7,14 +7,12 @@ from typing import Any, NamedTuple
 from torch.utils.data import default_collate
 
 from elastic_fsdp.config import Config
-from elastic_fsdp.data.build import build_datasets
 from elastic_fsdp.data.epochs import parts_with_epochs
 from elastic_fsdp.data.mixture import sources_of
 from elastic_fsdp.data.order.cursor import Cursor
 from elastic_fsdp.data.stream.lane import Lane
 from elastic_fsdp.data.stream.stream import Stream
 from elastic_fsdp.distributed.seeding import seeded
-from elastic_fsdp.recipe import Recipe
 
 
 class Batch(NamedTuple):
@@ -23,11 +21,10 @@ class Batch(NamedTuple):
 
 
 class Samples:
-    def __init__(self, recipe: Recipe, config: Config) -> None:
-        self.collate = recipe.collate or default_collate
+    def __init__(self, data: Any, collate: Any, config: Config) -> None:
+        self.collate = collate or default_collate
         self._config = config
-        datasets = build_datasets(recipe, config.seed)
-        self._data, self.eval_sets = datasets.train, datasets.evaluation
+        self._data = data
         self._epochs: dict[str, int] = {}
 
     def of_step(self, done: int) -> list[Batch]:
@@ -41,11 +38,15 @@ class Samples:
                 batches.append(Batch(len(offsets), self.collate(samples)))
         return batches
 
-    def of_evaluation(self, name: str) -> list[Batch]:
+    def epoch_after(self, done: int) -> int:
+        [source] = sources_of(self._data).values()
+        return done * self._config.global_batch // len(source)
+
+    def of_evaluation(self, data: Any, collate: Any = None) -> list[Batch]:
         batches = []
-        for index, indices in enumerate(self._split(range(len(self.eval_sets[name])))):
+        for index, indices in enumerate(self._split(range(len(data)))):
             with seeded(self._config.seed, 0, index, "eval data"):
-                batches.append(Batch(len(indices), self.collate(_fetch(self.eval_sets[name], list(indices)))))
+                batches.append(Batch(len(indices), (collate or self.collate)(_fetch(data, list(indices)))))
         return batches
 
     def at(self, offsets: range) -> Any:

@@ -1,26 +1,35 @@
 """One rank of the real engine, which records each step."""
 
-from collections.abc import Generator
-from dataclasses import dataclass, replace
+import sys
+from collections.abc import Callable, Generator
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
-from elastic_fsdp.check.plan import Plan
+from elastic_fsdp.check.plan import CUT_EVALUATION, Plan
 from elastic_fsdp.check.processes import Launcher, Line
-from elastic_fsdp.check.records import GRADIENT, Name, Recorder, Trace, digest, live_tensors
+from elastic_fsdp.check.records import BUFFER, GRADIENT, Name, Record, Recorder, Trace, digest, live_tensors
+from elastic_fsdp.check.variables import BEFORE_RESTORE, read_variables
 from elastic_fsdp.checkpoint.format.manifest import assemble
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.io.staging import Stager
 from elastic_fsdp.checkpoint.io.writer import publish, write
+from elastic_fsdp.data.loader import Loader, StepBatches
+from elastic_fsdp.data.mixture import sources_of
+from elastic_fsdp.data.shares import MicroBatch
 from elastic_fsdp.distributed.collectives import all_gather_object
 from elastic_fsdp.distributed.fqn import parameters
 from elastic_fsdp.storage import Storage
 from elastic_fsdp.training.engine import Engine
 from elastic_fsdp.training.host import Host
+from elastic_fsdp.training.job import Job
 from elastic_fsdp.training.program import run_program
+from elastic_fsdp.training.runner import Walked
 from elastic_fsdp.training.step import Step
 
 
@@ -40,67 +49,140 @@ def run_leg(launcher: Launcher, plan: Plan, leg: Leg) -> Trace:
     for other in others:
         trace.exact &= other.exact
         for step, digests in other.batches.items():
-            trace.batches[step] |= digests
+            trace.batches.setdefault(step, set()).update(digests)
     return trace
 
 
 def _train(line: Line, plan: Plan, leg: Leg) -> Trace:
-    rank, config = dist.get_rank(), plan.config
-    trace = Trace(
-        plan.directory / f"{'resumed' if leg.resumes else 'started'}-on-{leg.world}-to-{leg.until}", leg.world
-    )
-    recorder = Recorder(trace.directory, rank)
-    recipe = plan.load_recipe()
-    batches: set[int] = set()
-
-    def loss(model: Any, batch: Any) -> Any:
-        batches.add(digest(batch))
-        return recipe.loss(model, batch)
-
-    def record_gradients() -> None:
-        if engine.step < leg.gradients_until:
-            found = {Name(GRADIENT, path): p.grad for path, p in parameters(engine.model).items() if p.grad is not None}
-            recorder.write(f"gradients-{engine.step + 1}", found)
-
-    if config.compile:
+    if plan.config.compile:
         from torch._inductor import config as inductor  # Documented, despite the underscore.
 
         inductor.fallback_random = True  # Compiled dropout then draws the plain loop's masks.
-    # A rank that enters a collective alone then waits in the user's line, instead of meeting the next step's.
-    meet = partial(dist.barrier, dist.new_group(backend="gloo"))
+    return _Worker(line, plan, leg).run()
 
-    def steps(engine: Engine) -> Generator[Step, None, None]:
-        storage = Storage(str(plan.directory / "checkpoint"))
+
+class _Worker:
+    def __init__(self, line: Line, plan: Plan, leg: Leg) -> None:
+        rank = dist.get_rank()
+        device = torch.device("cpu") if plan.device_type == "cpu" else torch.device("cuda", rank)
+        self._line = line
+        self._plan = plan
+        self._leg = leg
+        self._engine = Engine(plan.config, device, local_rank=rank, local_world=leg.world, notify=line.notify)
+        self._trace = Trace(plan.directory / "-".join(map(str, ("leg", *astuple(leg)))), leg.world)
+        self._recorder = Recorder(self._trace.directory, rank)
+        self._sources: list[Any] = []
+        # A rank that enters a collective alone then waits in the user's line, instead of meeting the next step's.
+        self._meet = partial(dist.barrier, dist.new_group(backend="gloo"))
+
+    def run(self) -> Trace:
+        def settle(data: Any, _: Loader) -> None:
+            self._sources += [data, *sources_of(data).values()]
+
+        self._frame = sys._getframe()
+        program = self._plan.load_program()
+        self._own_loop = callable(program)
+        with patch.object(Job, "shard", self._shard_with(Job.shard)):
+            run_program(program, self._engine, Host(self._steps, resumes=self._leg.resumes, settle=settle))
+        return self._trace
+
+    def _steps(self, engine: Engine) -> Generator[Step, None, None]:
+        """It never yields None, which would let a function's code after the loop run."""
+        plan, leg, trace = self._plan, self._leg, self._trace
+        storage = Storage(str(plan.directory / f"checkpoint-{plan.steps}"))
         if leg.resumes:
+            self._read_variables(BEFORE_RESTORE)
             engine.restore(Checkpoint.open(storage))
         else:
             engine.initialize()
-        meet()
-        recorder.write(f"state-{engine.step}", live_tensors(engine.model, engine.extras))
-        while engine.step < leg.until:
+        self._meet()
+        if not self._own_loop:
+            self._recorder.write(trace.model(0), live_tensors(engine.model, {}))
+        self._record(trace.state(engine.step))
+        self._read_variables(engine.step)
+        self._look_into(engine)
+        while engine.step < leg.until and not engine.stopping:
             step = engine.step + 1
-            line.enter(f"step {step}")
-            batches.clear()
-            yield engine.begin_step(list, record_gradients)
-            done = engine.end_step()
-            assert done
+            self._line.enter(f"step {step}")
+            trace.batches[step], trace.walks[step] = set(), []
+            yield engine.begin_step(list, lambda: None)
+            if not (done := engine.end_step()):
+                break
             trace.metrics[step] = dict(done.metrics)
-            meet()
-            trace.batches[step] = set(batches)
-            recorder.write(f"state-{step}", live_tensors(engine.model, engine.extras))
-            if plan.evaluates(step):
-                line.enter(f"the evaluation after step {step}")
-                trace.evaluations[step] = engine.evaluate()
-                meet()
+            self._meet()
+            self._record(trace.state(step))
+            if plan.evaluates(step) and engine.has_eval:
+                self._line.enter(f"the evaluation after step {step}")
+                engine.evaluate()
+                self._meet()
+            logged = (item for report in engine.take_evaluations() for item in report.metrics.items())
+            trace.evaluations[step] = {name.removeprefix("eval/"): value for name, value in logged}
+            self._read_variables(step)
             if leg.saves and step == plan.save_step:
-                line.enter("the save")
+                self._line.enter("the save")
                 _save(engine, storage)
-        trace.exact = engine.exact
+        trace.exact, trace.last = engine.exact, engine.step
+        trace.stopped = engine.stopping and trace.walks.get(engine.step + 1) is None
 
-    device = torch.device("cpu") if plan.device_type == "cpu" else torch.device("cuda", rank)
-    engine = Engine(config, device, local_rank=rank, local_world=leg.world, notify=line.notify)
-    run_program(replace(recipe, loss=loss), engine, Host(steps, resumes=leg.resumes))
-    return trace
+    def _shard_with(self, shard: Callable[..., Any]) -> Callable[..., Any]:
+        def cut_and_record(job: Job, model: Any, **options: Any) -> Any:
+            cut, engine = self._plan.cut_model, self._engine
+            if callable(model):
+                given = model
+                model = cut(given) if isinstance(given, nn.Module) else lambda: cut(given())
+            model = shard(job, model, **options)
+            if self._leg.saves:
+                with engine.watch.paused():
+                    self._recorder.write(self._trace.model(len(engine.models) - 1), live_tensors(model, {}))
+            return model
+
+        return cut_and_record
+
+    def _look_into(self, engine: Engine) -> None:
+        """Have the engine's walks and micro-batches recorded, and its evaluations cut."""
+        trace, loader, runner = self._trace, engine.loader, engine.runner
+        walk, next_step, eval_batches = runner.walk, loader.next_step, loader.eval_batches
+
+        def recorded_walk(*args: Any, **kwargs: Any) -> Generator[Any, None, Walked]:
+            step = engine.step + 1
+            number, followed = len(trace.walks[step]), step <= self._leg.gradients_until
+            if followed and number:
+                self._record(trace.before_walk(step, number))
+            walked = yield from walk(*args, **kwargs)
+            trace.walks[step].append(dict(walked.metrics))
+            if followed:
+                found = {name: each for name, each in live_tensors(engine.model, {}).items() if name.kind == BUFFER}
+                named = parameters(engine.model).items()
+                found |= {Name(GRADIENT, path): p.grad for path, p in named if p.grad is not None}
+                self._recorder.write(trace.after_walk(step, number), found)
+            return walked
+
+        def noted(micro: MicroBatch) -> MicroBatch:
+            trace.batches[engine.step + 1].add(digest(micro.batch))
+            return micro
+
+        def noted_step() -> StepBatches:
+            batches = next_step()
+            return replace(batches, _batches=(noted(micro) for micro in batches))
+
+        def cut_batches(data: Any, *args: Any, **kwargs: Any) -> StepBatches:
+            if (cut := self._plan.cut_evaluation(data)) is not data:
+                trace.left_out.append(CUT_EVALUATION.format(len(cut), len(data)))
+            self._sources.append(data)
+            return eval_batches(cut, *args, **kwargs)
+
+        vars(runner).update(walk=recorded_walk)
+        vars(loader).update(next_step=noted_step, eval_batches=cut_batches)
+
+    def _record(self, record: Record) -> None:
+        self._recorder.write(record, live_tensors(self._engine.model, self._engine.extras))
+
+    def _read_variables(self, step: int) -> None:
+        model = self._engine.model
+        saved = [*model.modules(), *model.parameters(), *model.buffers(), *self._sources]
+        found = read_variables(self._frame, saved) if dist.get_rank() == 0 else {}
+        if found or not self._trace.variables or not self._engine.stopping:  # After a break, the function has returned.
+            self._trace.variables[step] = found
 
 
 def _save(engine: Engine, storage: Storage) -> None:

@@ -81,7 +81,7 @@ def test_an_error_shows_the_line_but_no_credential(quick_check):
 def test_a_recipe_that_can_be_compared_with_nothing_does_not_pass(quick_check):
     class Gathers:
         def __init__(self, model):
-            next(model.parameters()).full_tensor()
+            next(model.parameters()).to_local()
 
         def after_step(self, step):
             pass

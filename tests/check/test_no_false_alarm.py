@@ -164,6 +164,41 @@ def test_a_mixture_and_a_stream_with_named_evaluation_sets(quick_check, kind):
     assert report.ok and not report.findings and "in a plain loop" in report.compared, report
 
 
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=pytest.mark.long)])
+def test_a_loss_over_the_whole_batch_with_a_plateau_among_the_schedulers(quick_check, precision):
+    def loss(model, whole):
+        outputs, targets = whole
+        return F.cross_entropy(F.dropout(outputs, 0.1, model.training) @ targets.T, torch.arange(len(outputs)))
+
+    def schedulers(optimizer):
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.9)
+        plateau.monitor = "train/loss"
+        return [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), plateau]
+
+    contrastive = recipe(
+        model=lambda: Net(Normed),
+        embed=lambda model, batch: (model(batch["x"]).float(), batch["y"]),
+        loss=loss,
+        scheduler=schedulers,
+        eval_data=lambda: samples(31),
+    )
+    report = quick_check(contrastive, global_batch=19, micro_batch=4, precision=precision)
+    assert report.ok and "in a plain loop" in report.compared and "tried" not in str(report), str(report)
+
+
+@pytest.mark.long
+def test_a_recipes_own_evaluation_with_torchmetrics(quick_check):
+    def evaluate(model, data, job):
+        from torchmetrics import MeanAbsoluteError
+
+        job.evaluate(data, lambda batch: float_mse(model, batch))
+        return {"error": job.collect(data, lambda batch: (model(batch["x"]), batch["y"]), into=MeanAbsoluteError())}
+
+    own = recipe(eval_data=lambda: {"short": samples(3), "long": samples(70)}, evaluate=evaluate)
+    report = quick_check(own, weight_average=0.5)
+    assert report.ok and not report.findings and "in a plain loop" in report.compared, str(report)
+
+
 def test_the_programs_default_dtype_applies(quick_check):
     def loss(model, x):
         assert x.dtype == model.head.weight.dtype == torch.float64
