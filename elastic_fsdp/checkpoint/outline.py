@@ -230,7 +230,7 @@ class Rebuilder:
         if kind := self.classes.get(node["class"], _BUILT_IN.get(node["class"])):
             return kind
         raise CheckpointError(
-            f"the checkpoint holds a {node['class']}, which the recipe's optimizer and scheduler do not make; put "
+            f"the checkpoint holds a {node['class']}, which your optimizer and scheduler do not make; put "
             "back their options, and the version of their package"
         )
 

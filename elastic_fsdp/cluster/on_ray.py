@@ -45,7 +45,7 @@ class OnRay:
             self._job = pickle_code((recipe, config), cloudpickle.Pickler)
         except Exception as error:
             raise RecipeError(
-                f"the recipe cannot be sent to the workers: {error}. Build such objects inside the recipe's "
+                f"your code cannot be sent to the workers: {error}. Build such objects inside its "
                 "functions, instead of capturing them"
             ) from None
 

@@ -257,7 +257,7 @@ class GroupCache:
         if self._misses > 2 * len(self._entries) + 50:
             self._tell(
                 "misses",
-                f"{self._name} is read a whole group of rows for almost every sample. Give the recipe the dataset "
+                f"{self._name} is read a whole group of rows for almost every sample. Train on the dataset "
                 "itself, with transform= in place of a wrapper or a Subset, or raise its memory=",
             )
         if self.window > 1 and (used := self._used()) > self.memory:

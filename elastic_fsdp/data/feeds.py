@@ -164,7 +164,7 @@ def _samples(sources: Mapping[str, Any], epochs: Mapping[str, Epochs], picks: li
             raise DataError(
                 f"a micro-batch spans two {'sources' if name else 'epochs'}, but __getitems__ returns a "
                 f"{type(fetched).__name__}, which cannot be joined with another; return a list of samples, and stack "
-                "them in Recipe.collate"
+                "them in collate="
             )
         samples.update(zip(numbers, fetched, strict=True))
     return [samples[number] for number in range(len(picks))]
@@ -186,7 +186,7 @@ def _collated(collate: Collate, samples: Any, sources: Mapping[str, Any], places
             if absent and "None" in str(error) and hasattr(type(sources[name]), "origin"):
                 raise DataError(
                     f"{sources[name].origin(index)} has no value in column {absent[0]!r}, and None cannot be put into "
-                    "a batch. Leave that column out with columns=, fill it in with transform=, or give a Recipe.collate"
+                    "a batch. Leave that column out with columns=, fill it in with transform=, or give a collate="
                 ) from error
         raise
 

@@ -117,7 +117,7 @@ def verify(data: Any, epochs: Mapping[str, Epochs], config: Config, expected: Pr
         found = differences(expected, {"sources": prints, "stages": _weights(data)})
     if found:
         raise DataError(
-            f"a worker has found other data than the job began with: {listing(found, 3, '; ')}. Recipe.data must give "
+            f"a worker has found other data than the job began with: {listing(found, 3, '; ')}. The data must give "
             "the same samples on every node for as long as the job runs. If the data was changed on purpose, submit "
             "the job again with --allow-changes data"
         )

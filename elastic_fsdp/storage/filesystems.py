@@ -25,7 +25,7 @@ def describe_filesystem(uri: str) -> bytes | None:
         if kind.__module__ == "__main__" or getattr(sys.modules.get(kind.__module__), kind.__name__, None) is not kind:
             raise ConfigError(
                 f"the file system {kind.__name__} cannot be sent to the nodes; define it at the top of a module that "
-                "the recipe imports"
+                "your code imports"
             )
     return pickle.dumps((classes, {name: value for name, value in fsspec.config.conf.items() if name in protocols}))
 

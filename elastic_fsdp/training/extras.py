@@ -60,9 +60,9 @@ def extras_state(extras: Mapping[str, Any]) -> dict[Key, Any]:
         paths = {path for theirs in everyone for path in theirs}
         if differing := sorted(path for path in paths if len({theirs.get(path) for theirs in everyone}) > 1):
             raise RecipeError(
-                f"the state of an extra differs from worker to worker: {listing(differing)}. One copy is saved, and "
-                "the number of workers may change. Keep per-parameter state as DTensors, such as "
-                "p.detach().clone() rather than p.to_local(), and all-reduce anything else in after_step"
+                f"the state of an extra or a tracked object differs from worker to worker: {listing(differing)}. "
+                "One copy is saved, and the number of workers may change. Keep per-parameter state as DTensors, such "
+                "as p.detach().clone() rather than p.to_local(), and all-reduce anything else once a step"
             )
     return state
 
@@ -104,7 +104,7 @@ def _outline(live: Any, name: str, state: dict[Key, Any]) -> Any:
         sharded: int | bool | None = False  # For a DTensor, the sharded dimension, or None if it is replicated.
         if isinstance(value, DTensor):
             if any(placement.is_partial() for placement in value.placements):
-                raise RecipeError(f"the extra {name!r} holds a DTensor that is not reduced yet; call full_tensor()")
+                raise RecipeError(f"the state of {name!r} holds a DTensor that is not reduced yet; call full_tensor()")
             sharded = getattr(value.placements[-1], "dim", None)
         number = len(state) - first
         # A second object, so that a reference to a parameter is not taken for a tie within the model.

@@ -106,7 +106,7 @@ def _explain(footprint: Footprint | None, config: Config) -> str:
         (
             max(allocated - state, 0),
             "in activations and gathered weights",
-            for_passes or "shorten the samples, or list smaller modules in Recipe.blocks",
+            for_passes or "shorten the samples, or list smaller modules in blocks=",
         ),
         (reserved - allocated, "in gaps between tensors", "set PYTORCH_ALLOC_CONF=expandable_segments:True"),
         (capacity - free - reserved, "outside torch, in NCCL or other processes", "look at nvidia-smi on that node"),

@@ -122,7 +122,7 @@ class ModuleState:
         now = self._rewired()
         if any(all_gather_object(saved.record.get("rewired", now) != now)):
             self.findings.add_obstacle(
-                "training had added or removed hooks or modules, which this resume has not repeated. Have the extra "
+                "training had added or removed hooks or modules, which this resume has not repeated. Have the object "
                 "that does so do it in its load_state_dict too, or build them all at the start and switch with a flag"
             )
 

@@ -143,10 +143,10 @@ def restore(
     if dropped := [name for name in loaded_extras if name not in extras]:
         if not allow_model:
             raise ResumeMismatch(
-                f"the checkpoint has extras that the recipe lacks: {listing(dropped)}. Put them back, or pass "
-                "--allow-changes model to drop their state"
+                f"the checkpoint has extras or tracked objects that the code lacks: {listing(dropped)}. Put them "
+                "back, or pass --allow-changes model to drop their state"
             )
-        notify(f"dropped the state of the extras {listing(dropped)}")
+        notify(f"dropped the state of {listing(dropped)}")
     modules.load_attributes(saved_modules, edited=bool(changes))
     optimizers.load_frozen(header["frozen",], notify)
     with modules.running_extras(), modules.shards.running():
@@ -154,7 +154,7 @@ def restore(
             if name in loaded_extras:
                 extra.load_state_dict(loaded_extras[name])
             else:
-                notify(f"the extra {name!r} is not in the checkpoint, so it starts afresh")
+                notify(f"the state of {name!r} is not in the checkpoint, so it starts afresh")
     modules.check_rewiring(saved_modules)
     optimizers.load(loaded_optimizers, step, allowed=allow_hyperparameters, notify=notify)
     return step, record

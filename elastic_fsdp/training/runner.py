@@ -56,7 +56,7 @@ _NOT_COMPILED = (
     "compile is set, but the compiler has given up on every block; TORCH_LOGS=graph_breaks shows why. With both exact "
     "and activation_checkpointing it gives up more often"
 )
-_COMPILED = "the recipe's compiled code picks kernels by the shapes that a worker has seen, unless exact is set"
+_COMPILED = "your compiled code picks kernels by the shapes that a worker has seen, unless exact is set"
 _NO_BACKWARD = (
     "a micro-batch ended without step.backward. Call step.backward(loss) once for each, in the place of "
     "loss.backward(), and give one that should not count as (loss * 0, 0). To walk a step without training, put "

@@ -188,11 +188,11 @@ def test_a_captured_model_serves_one_generation_and_never_starts_a_run_blank(tmp
         store = form([cold])  # noqa: F841
         cold.call(Served.train, 1, tmp_path / "1")
         expected = cold.call(Served.train, 2)
-        assert cold.call(Served.end) == "the recipe holds on to its model"
+        assert cold.call(Served.end) == "your code holds on to its model"
         weights, reasons = generation([restoring], tmp_path / "1", 2)
         assert_same(weights, expected)
-        assert reasons == ["the recipe holds on to its model"]
-        with pytest.raises(AssertionError, match=f"{Spent.__name__}: the recipe holds on to its model"):
+        assert reasons == ["your code holds on to its model"]
+        with pytest.raises(AssertionError, match=f"{Spent.__name__}: your code holds on to its model"):
             form([starting])
 
 
@@ -217,7 +217,7 @@ def hooking_model():
 def test_what_a_generation_leaves_behind_is_named(fields, reason):
     with members(1) as [member]:
         member.call(Served.load, job(**fields), False)
-        assert generation([member], None, 1)[1] == [f"the recipe {reason}"]
+        assert generation([member], None, 1)[1] == [f"your code {reason}"]
 
 
 def scaled_optimizer(model):

@@ -194,7 +194,10 @@ def reads(job, model):
 STRAYS = {
     "rank 0 leaves": (functools.partial(leaves, rank=0), "rank 0 left the loop where others went on"),
     "rank 2 leaves": (functools.partial(leaves, rank=2), "rank 2 left the loop where others went on"),
-    "evaluates": (but(after_update=alone(lambda job, _: job.evaluate(samples(), print))), "rank 0 called job.evaluate at .*mistakes.py"),
+    "evaluates": (
+        but(after_update=alone(lambda job, _: job.evaluate(samples(), print))),
+        "rank 0 called job.evaluate at .*mistakes.py",
+    ),
     "reads shards": (but(after_update=alone(reads)), "rank 0 gathered or reduced a sharded tensor at .*mistakes.py"),
     "calls before the loop": (but(before=alone(lambda _, model: model(torch.ones(5)))), "rank 0 called a model at"),
 }

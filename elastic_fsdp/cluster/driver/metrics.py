@@ -33,7 +33,7 @@ METRICS = {
     "loss": "The last step's loss.",
     "grad_norm": "The last step's gradient norm, before clipping.",
     "learning_rate": "The last step's learning rate.",
-    "metric": "The recipe's own metrics, and the last evaluation's as eval/NAME.",
+    "metric": "The run's own metrics, and the last evaluation's as eval/NAME.",
     "samples_per_second": "Throughput over the last 50 steps.",
     "tokens_per_second": "The same in the loss's weight, where that is not the number of samples.",
     "flops_per_gpu_second": "The model's FLOPs in those steps, for each GPU and second.",

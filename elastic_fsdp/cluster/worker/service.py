@@ -172,6 +172,6 @@ def _unpack(setup: messages.Setup) -> tuple[Program, Config]:
         return bind(recipe, pickle.loads(setup.terms)) if setup.terms else recipe, config
     except ModuleNotFoundError as error:
         raise RecipeError(
-            f"the recipe needs the module {error.name}, which a worker cannot import; install it on every node, or "
+            f"your code needs the module {error.name}, which a worker cannot import; install it on every node, or "
             "send it along with `ray job submit --working-dir`"
         ) from None

@@ -123,7 +123,7 @@ def _select(path: str, files: list[DataFile], wanted: str | None) -> list[DataFi
         if wanted != TEXT and (file := next((file for file in files if file.extension in _UNSUPPORTED), None)):
             raise DataError(
                 f"{file}: .{file.extension} files cannot be read; convert the data to Parquet, JSON Lines or "
-                "text, or write a recipe with a dataset of your own"
+                "text, or write a dataset of your own"
             )
         return files
     others = [file.name for file in files if file.format != chosen[0].format]

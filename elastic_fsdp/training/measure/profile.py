@@ -96,7 +96,7 @@ class StepProfiler:
     def _start(self, step: int, steps: int) -> None:
         # Nothing public tells, and a second profiler would end the first one's session.
         if torch.autograd._profiler_enabled():
-            raise RuntimeError("the recipe is running a profiler of its own; ask again when that has ended")
+            raise RuntimeError("your code is running a profiler of its own; ask again when that has ended")
         activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if self._device.type == "cuda" else [])]
         self._first_step = step
         self._steps_left = steps

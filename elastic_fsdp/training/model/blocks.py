@@ -48,10 +48,10 @@ def find_blocks(model: nn.Module, listed: Callable[[Any], Iterable[nn.Module]] |
         blocks = list(listed(model))
         for block in blocks:
             if not isinstance(block, nn.Module) or block not in paths:
-                raise RecipeError(f"Recipe.blocks must list modules of the model, but lists a {type(block).__name__}")
+                raise RecipeError(f"blocks= must list modules of the model, but lists a {type(block).__name__}")
             if not _has_forward(block):
                 raise RecipeError(
-                    f"Recipe.blocks lists {paths[block]}, a {type(block).__name__} that has no forward pass; "
+                    f"blocks= lists {paths[block]}, a {type(block).__name__} that has no forward pass; "
                     "list its children instead"
                 )
     blocks = [block for block in dict.fromkeys(blocks) if block is not model and list(block.parameters())]

@@ -52,17 +52,17 @@ def keep_from_checkpoint(
     sketches = {str(key[1]): saved.get(str(key[1])) or _sketch(value) for key, value in loaded.items()}
     changed = [name for name, sketch in sketches.items() if name in declared and not _close(sketch, declared[name])]
     if changed and "model" in config.allow_changes:
-        notify(f"the recipe's values now apply to the buffers {listing(changed)}, which differ from the checkpoint's")
+        notify(f"the code's values now apply to the buffers {listing(changed)}, which differ from the checkpoint's")
         return [key for key in loaded if key[1] not in changed], declared
     if (edited := [name for name in changed if name in saved]) and "seed" not in config.allow_changes:
         raise ResumeMismatch(
-            f"the model differs from the checkpoint's: the recipe now gives other values to the buffers "
+            f"the model differs from the checkpoint's: the code now gives other values to the buffers "
             f"{listing(edited)}. Put the model back, or pass --allow-changes model to take the new values"
         )
     if changed:
         notify(
-            f"the checkpoint's values still apply to the buffers {listing(changed)}, which differ from the recipe's. "
-            "Unless training has moved them, the recipe has changed: pass --allow-changes model to take its values"
+            f"the checkpoint's values still apply to the buffers {listing(changed)}, which differ from the code's. "
+            "Unless training has moved them, the code has changed: pass --allow-changes model to take its values"
         )
     return list(loaded), {name: sketch for name, sketch in declared.items() if name not in changed}
 

@@ -159,10 +159,10 @@ class _RefuseCollectives(TorchDispatchMode):
 
     def refuse(self, what: str) -> None:
         self.error = self.error or RecipeError(
-            f"Recipe.model called a collective ({what}) while the node's workers were taking turns to build "
+            f"the model's factory called a collective ({what}) while the node's workers were taking turns to build "
             "the model, so the others could never have joined it. They take turns because the node cannot "
             "hold one whole model for each. Build the model on the meta device, or move the collective to "
-            "a load_state_dict hook or to Recipe.extras"
+            "a load_state_dict hook, to Recipe.extras, or after job.shard"
         )
         raise self.error
 

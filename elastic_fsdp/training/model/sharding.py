@@ -299,17 +299,17 @@ def _recipe_mesh(
             )
     if mesh.size() != data_parallel_size() or mesh.device_type != device.type:
         raise RecipeError(
-            f"Recipe.model shards over {mesh.size()} {mesh.device_type} workers, but the run has "
+            f"the model shards itself over {mesh.size()} {mesh.device_type} workers, but the run has "
             f"{data_parallel_size()} on {device.type}; build the mesh from torch.distributed.get_world_size()"
         )
     if config.shard_size not in (None, mesh.size(-1)):
         raise ConfigError(
-            f"shard_size is {config.shard_size}, but Recipe.model shards the model itself over {mesh.size(-1)} "
+            f"shard_size is {config.shard_size}, but the model shards itself over {mesh.size(-1)} "
             "workers; leave out one of the two"
         )
     settings = {"precision": config.precision != "fp32", "cpu_offload": config.cpu_offload}
     if chosen := [name for name, is_set in settings.items() if is_set]:
-        notify(f"the modules that Recipe.model shards itself follow their own policies, not {listing(chosen)}")
+        notify(f"the modules that the model shards itself follow their own policies, not {listing(chosen)}")
     return mesh
 
 
@@ -325,12 +325,12 @@ def _find_units(root: Root) -> dict[nn.Module, dict[str, Place]]:
     for places in units.values():
         tensors = {name: getattr(*place) for name, place in places.items()}
         if ignored := [name for name, p in tensors.items() if not isinstance(p, DTensor)]:
-            raise RecipeError(f"Recipe.model keeps {listing(ignored)} out of FSDP; drop ignored_params")
+            raise RecipeError(f"the model keeps {listing(ignored)} out of FSDP; drop ignored_params")
         dtypes = {p.dtype: name for name, p in tensors.items() if p.requires_grad}
         if len(dtypes) > 1:
             raise RecipeError(
                 f"{listing(f'{name} ({dtype})' for dtype, name in dtypes.items())} are trained in one FSDP unit, "
-                "which needs one dtype; convert the model, or give each its own entry in Recipe.blocks"
+                "which needs one dtype; convert the model, or give each its own entry in blocks="
             )
     return units
 

@@ -217,7 +217,7 @@ def _refuse_renamed(source: Source, missing: Mapping[str, Any], unexpected: Mapp
         raise CheckpointError(
             f"{source.uri} has {listing(unexpected, 3)} where the model has {listing(lost, 3)}, so it seems to be "
             "stored in another layout. Load it with from_pretrained and write it out with "
-            "save_pretrained(folder, save_original_format=False), or call from_pretrained in Recipe.model"
+            "save_pretrained(folder, save_original_format=False), or call from_pretrained to build the model"
         )
 
 
@@ -226,7 +226,7 @@ def _placed(source: Source, indices: list[int], prefix: str) -> Stored:
     count = len({key[1] for key in source.entries if key[0] == "optimizer"})
     if count != len(indices):
         raise CheckpointError(
-            f"{source.uri} has {count} optimizers, and the recipe {len(indices)}; leave out init_optimizer"
+            f"{source.uri} has {count} optimizers, and the code {len(indices)}; leave out init_optimizer"
         )
     keys: dict[Key, Key] = {
         ("optimizer", indices[int(key[1])], "state", f"{prefix}{key[3]}", *key[4:]): key
@@ -254,7 +254,7 @@ def _load_optimizers(
         offered = {str(key[4]) for key in stored.entries if key[:3] == ("optimizer", index, "state")}
         if offered and not (needed and needed <= offered):
             raise CheckpointError(
-                f"the optimizer in {uri} has the state {listing(sorted(offered))}, but the recipe's "
+                f"the optimizer in {uri} has the state {listing(sorted(offered))}, but your "
                 f"{type(optimizer).__name__} keeps {listing(sorted(needed)) or 'none'}. Use the same kind of "
                 "optimizer, or leave out init_optimizer"
             )
@@ -278,5 +278,5 @@ def _load_optimizers(
         rest = ", and what it keeps on itself starts afresh" if verdict.has_shared_state else ""
         notify(
             f"took the {type(optimizer).__name__} state of {len(loaded.names)} of its {len(held)} parameters from "
-            f"{uri}; the learning rate, the other hyperparameters and the schedule are the recipe's{rest}"
+            f"{uri}; the learning rate, the other hyperparameters and the schedule are the code's{rest}"
         )

@@ -238,10 +238,10 @@ class Optimizers:
             all_loaded.append(LoadedOptimizer(groups, record, changes))
         problems = [conflict for loaded in all_loaded for conflict in loaded.changes.conflicts]
         if count != len(self.optimizers):
-            problems.insert(0, f"the checkpoint has {count} optimizers, and the recipe {len(self.optimizers)}")
+            problems.insert(0, f"the checkpoint has {count} optimizers, and the code {len(self.optimizers)}")
         if problems and not allowed:
             raise ResumeMismatch(
-                f"the optimizer differs from the checkpoint's: {listing(problems, separator='; ')}. Put the recipe "
+                f"the optimizer differs from the checkpoint's: {listing(problems, separator='; ')}. Put the code "
                 f"back, or pass {FLAG} to go on with the new one and whatever state fits it"
             )
         return all_loaded
@@ -300,7 +300,7 @@ class Optimizers:
             parameter.requires_grad_(name not in frozen)
         for verb, names in (("freezes", edited & frozen), ("trains", edited - frozen)):
             if names:
-                notify(f"the recipe now {verb} {listing(sorted(names))}; their optimizer state is kept")
+                notify(f"the code now {verb} {listing(sorted(names))}; their optimizer state is kept")
 
     def _load_one(self, index: int, saved: LoadedOptimizer, step: int, allowed: bool) -> None:
         optimizer, state, schedule = self.optimizers[index], self.states[index], self._schedules[index]

@@ -52,21 +52,21 @@ class Changes:
     def notices(self, *, allowed: bool) -> Iterator[str]:
         if self.conflicts:
             kept = "its state is kept" if self.same_optimizer else "its state starts afresh"
-            yield f"the recipe's optimizer and schedule now apply, and {kept}: {listing(self.conflicts, 4, '; ')}"
+            yield f"the code's optimizer and schedule now apply, and {kept}: {listing(self.conflicts, 4, '; ')}"
             return
         changed = listing(self.values, 4, "; ")
         if self.values and allowed:
-            yield f"the recipe's hyperparameters now apply: {changed}"
+            yield f"the code's hyperparameters now apply: {changed}"
         elif self.values:
-            yield f"the checkpoint's hyperparameters still apply: {changed}. Pass {FLAG} to take the recipe's"
+            yield f"the checkpoint's hyperparameters still apply: {changed}. Pass {FLAG} to take the code's"
         if self.function_changed:
             yield (
                 "the function of the learning-rate schedule has changed since the checkpoint. A function is code, "
-                "so the recipe's applies from here on; put it back to keep the old schedule"
+                "so the code's applies from here on; put it back to keep the old schedule"
             )
         if self.attributes:
             changed = listing(self.attributes, 4, "; ")
-            yield f"the optimizer was built with other options, and the recipe's apply: {changed}"
+            yield f"the optimizer was built with other options, and the code's apply: {changed}"
         yield from self.membership
 
 
@@ -94,7 +94,7 @@ def compare(
     changes = Changes(copy.deepcopy(current), same_optimizer=current["optimizer"] == declared["optimizer"])
     for kind in ("optimizer", "scheduler"):
         if current[kind] != declared[kind]:
-            changes.conflicts.append(f"the checkpoint has {declared[kind]} and the recipe {current[kind]}")
+            changes.conflicts.append(f"the checkpoint has {declared[kind]} and the code {current[kind]}")
     try:
         matches = match_groups(current["groups"], saved_groups)
     except ResumeMismatch as error:
@@ -204,7 +204,7 @@ def _one_object(before: Any, now: Any) -> bool:
 
 
 def _sentence(label: str, before: Any, now: Any) -> str:
-    return f"{label} is {_plain(before)!r:.60} in the checkpoint and {_plain(now)!r:.60} in the recipe"
+    return f"{label} is {_plain(before)!r:.60} in the checkpoint and {_plain(now)!r:.60} in the code"
 
 
 def _plain(value: Any) -> Any:

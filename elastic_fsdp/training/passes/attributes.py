@@ -149,7 +149,7 @@ class Attributes:
                     findings.add(
                         f"unsaved {names}",
                         f"training changes the attributes {names}, which a resume does not bring back: {error}. Use "
-                        "buffers, get_extra_state, or the state of an extra",
+                        "buffers, get_extra_state, or an object that is tracked or an extra",
                         obstacle=carried,
                     )
         return state
@@ -200,8 +200,8 @@ class Attributes:
             findings.add(
                 f"carried {names}",
                 f"the model carries {names} from one forward pass to the next, and each worker's copy sees only that "
-                "worker's micro-batches. If the loss depends on it, change it in an extra's after_step. For a metric, "
-                "return sums from Recipe.loss",
+                "worker's micro-batches. If the loss depends on it, change it in the loop or in an extra's after_step. "
+                "For a metric, give sums with the loss",
                 obstacle=True,
             )
         for slot in sorted(set_once):
@@ -212,7 +212,7 @@ class Attributes:
                 findings.add(
                     f"set once {_name(slot)} {tensor.shape}",
                     f"each worker has set {_name(slot)} from its own first micro-batch. Compute it in "
-                    "Recipe.model, or in an extra",
+                    "the model's constructor, or outside the micro-batches",
                     obstacle=True,
                     digest=xxhash.xxh3_64_intdigest(tensor.double().cpu().numpy().tobytes()),
                 )

@@ -278,7 +278,7 @@ class Buffers:
                 f"buffers {others}",
                 f"the model changes the buffers {listing(others)} in a way that cannot be summed over micro-batches, "
                 "so only the change of each step's first one is kept, where a plain loop would keep all. Only add to "
-                "a buffer in the forward pass, and act on it in an extra's after_step",
+                "a buffer in the forward pass, and act on it in the loop or in an extra's after_step",
             )
         findings.share()
 

@@ -10,11 +10,11 @@ from elastic_fsdp.tracebacks import folder_of, user_traceback
 
 TORCH = folder_of("torch")
 PACKAGE = folder_of("elastic_fsdp")
-_FEWER_BLOCKS = "or leave that block out of Recipe.blocks"
+_FEWER_BLOCKS = "or leave that block out of blocks="
 # By words of torch's message, since these errors have no types of their own.
 _CAUSES = {
     ("mixed torch.Tensor and DTensor",): (
-        "a sharded tensor, such as a copy of a parameter that an extra holds, meets an ordinary one. Call "
+        "a sharded tensor, such as a copy of a parameter for an average, meets an ordinary one. Call "
         ".full_tensor() on it, on every worker. Outside a micro-batch, call a model itself and not its parts, or "
         "call them in job.collect, where generate() belongs too"
     ),
@@ -44,7 +44,7 @@ def user_line() -> str:
         for frame, line in traceback.walk_stack(sys._getframe())
         if frame.f_globals.get("__name__") not in ("contextlib", "functools", "pickle")
     )
-    return next((f"{file}:{line}" for file, line in places if not file.startswith((TORCH, PACKAGE))), "the recipe")
+    return next((f"{file}:{line}" for file, line in places if not file.startswith((TORCH, PACKAGE))), "your code")
 
 
 @contextmanager

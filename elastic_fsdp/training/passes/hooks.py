@@ -56,7 +56,7 @@ class ParameterHooks:
         if self._hooks and not loss_is_mean:
             findings.add(
                 "hooks on sums",
-                f"the hooks on {listing(self._hooks, 3)} see the gradient of the sum that Recipe.loss returns, before "
+                f"the hooks on {listing(self._hooks, 3)} see the gradient of each micro-batch's summed loss, before "
                 "it is divided by the step's weight. That matters to a threshold, and not to a mask",
             )
         if count > 1 and (names := [name for name in self._hooks if self._of(name, _AFTER_ACCUMULATION)]):
@@ -89,6 +89,6 @@ class ParameterHooks:
         if whole.grad is None:
             raise RecipeError(
                 f"a hook on {name} clears its gradient, as an optimizer does that steps in the backward pass, where "
-                "the gradient is not yet summed over the workers. Return the optimizer from Recipe.optimizer instead"
+                "the gradient is not yet summed over the workers. Step it in the loop, or use Recipe.optimizer"
             )
         whole.grad = gradient if whole.grad is shown and not shown._version else whole.grad * self.divisor

@@ -169,7 +169,7 @@ def _refusal(who: str, stop: Stop, other: str, other_stop: Stop) -> RecipeError:
     else:
         advice = (
             "Blocks are gathered by all workers together, so every micro-batch must run the same blocks in the same "
-            "order. Set Recipe.blocks to modules that always run, such as the layer around the experts; branches "
+            "order. Set blocks= to modules that always run, such as the layer around the experts; branches "
             "inside a block are fine. To decode, as generate() does, use job.collect"
         )
     return RecipeError(f"{who} {stop} where {other} {other_stop}. {advice}")

@@ -313,7 +313,7 @@ class Parameters:
             if parameter in self._copies:
                 raise RecipeError(
                     f"{user_line()} differentiates by {parameter.name}, which the pass uses both inside and outside "
-                    "its block. Leave that block out of Recipe.blocks"
+                    "its block. Leave that block out of blocks="
                 )
             return parameter.whole.tensor
         if parameter not in self._copies:
@@ -328,7 +328,7 @@ class Parameters:
             f"read at {line}",
             f"{line} uses {parameter.name} outside its block. Each parameter that is used so is gathered once more, "
             "and stays whole until the micro-batch ends. If memory is short, do that work inside the block, in the "
-            "optimizer, or on the shards in an extra's after_step",
+            "optimizer, or on the shards in the loop or in an extra's after_step",
         )
         value = self._written.get(parameter, gathered(parameter.sharded))
         in_bf16 = self._config.precision == "bf16" and not hasattr(parameter.places[0][0], "running_mean")
@@ -387,7 +387,7 @@ class Parameters:
 
     def _report_writes(self, count: int) -> None:
         names = listing([parameter.name for parameter in self._written], 3)
-        advice = "Write to them in an extra's after_step instead"
+        advice = "Write to them in the loop or in an extra's after_step instead"
         if count > 1:
             self._findings.add(
                 "writes",

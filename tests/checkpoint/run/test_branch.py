@@ -43,7 +43,7 @@ def test_a_branch_equals_a_run_that_had_its_schedule_from_the_start_and_needs_no
     origin = {"branch_from": parent, "branch_step": 2}
     first = decay(tmp_path / "branch", on_event=kill_at("step", step=3), **origin)
     assert of_kind(first, "step") == [3] and contents(parent) == before
-    assert any("decay_steps is None in the checkpoint and [3, 6] in the recipe" in event.message for event in first)
+    assert any("decay_steps is None in the checkpoint and [3, 6] in the code" in event.message for event in first)
     shutil.rmtree(parent)
     decay(tmp_path / "branch", steps=4, **origin)
     last = decay(tmp_path / "branch")

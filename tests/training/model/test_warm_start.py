@@ -112,7 +112,7 @@ def test_another_shape_is_refused_unless_allowed(runs):
         ("tied", "blocks.0.weight and blocks.1.weight are tied in the model, but differ"),
         ("unrelated", "has none of the model's weights"),
         ("no moments", "leave out init_optimizer"),
-        ("other moments", "exp_avg, exp_avg_sq, step, but the recipe's SGD keeps none"),
+        ("other moments", "exp_avg, exp_avg_sq, step, but your SGD keeps none"),
     ],
 )
 def test_what_would_lose_something_in_silence_is_refused(runs, name, words):

@@ -60,7 +60,7 @@ def test_by_default_the_checkpoints_rate_applies_and_every_resume_offers_the_oth
 
 def test_an_allowed_rate_applies_at_the_place_that_the_schedule_has_reached(runs):
     assert rates(runs["taken"]) == [0.08, 0.04, 0.2, 0.1, 0.05, 0.025]
-    assert runs["taken"][1].said("recipe's hyperparameters now apply", "0.8")
+    assert runs["taken"][1].said("code's hyperparameters now apply", "0.8")
     assert rates(runs["taken later"]) == [0.08, 0.04, 0.02, 0.01, 0.05, 0.025]
 
 
@@ -72,19 +72,19 @@ def test_allowing_changes_is_idempotent(runs):
 
 def test_other_options_are_treated_like_the_rate(runs):
     _, kept, taken = runs["no scheduler"]
-    assert kept.said("weight_decay is 0.01 in the checkpoint and 0.5 in the recipe", OFFER)
+    assert kept.said("weight_decay is 0.01 in the checkpoint and 0.5 in the code", OFFER)
     assert [leg.full["optimizer"][0]["param_groups"][0]["weight_decay"] for leg in (kept, taken)] == [0.01, 0.5]
     assert rates(runs["no scheduler"]) == [0.01] * 4 + [0.02] * 2
 
 
 def test_a_schedulers_settings_are_treated_like_the_rate(runs):
-    assert runs["schedule"][1].said("step_size is 1 in the checkpoint and 2 in the recipe", OFFER)
+    assert runs["schedule"][1].said("step_size is 1 in the checkpoint and 2 in the code", OFFER)
     assert rates(runs["schedule"]) == [0.08, 0.04, 0.02, 0.01, 0.02, 0.02]
 
 
 def test_a_changed_function_applies_at_once_and_says_so_once(runs):
     assert rates(runs["function"]) == [0.1, 0.09, 0.09, 0.085, 0.08, 0.075]
-    assert runs["function"][1].said("function", "the recipe's applies") and not runs["function"][2].notices
+    assert runs["function"][1].said("function", "the code's applies") and not runs["function"][2].notices
     assert rates(runs["function and rate"]) == [0.1, 0.09, 0.09, 0.085, 0.8, 0.75]
 
 

@@ -40,10 +40,10 @@ class Leftovers:
             gc.unfreeze()  # A frozen object may be garbage by now, and hold it.
             gc.collect()
         if kind := self._survivor():
-            return f"the recipe holds on to its {kind}"
+            return f"your code holds on to its {kind}"
         self._built = []
         changed = [name for name, value in _torch_state().items() if value != self._state[name]]
-        return f"the recipe has changed torch's {changed[0]}" if changed else None
+        return f"your code has changed torch's {changed[0]}" if changed else None
 
     def _survivor(self) -> str | None:
         return next((kind for kind, reference in self._built if reference() is not None), None)
