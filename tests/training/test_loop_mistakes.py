@@ -101,6 +101,10 @@ def unsharded_head(tracks):
     return function
 
 
+def saves(job, step, model, optimizer):
+    torch.save(model.state_dict(), BytesIO())
+
+
 MISTAKES = {
     "untracked optimizer": (but(tracks=False), "test_loop_mistakes.py:", "AdamW that was never tracked", "job.track"),
     "untracked scheduler": (
@@ -158,7 +162,7 @@ MISTAKES = {
 def runs(tmp_path_factory):
     cases = {name: [Leg(function, 3)] for name, (function, *_) in MISTAKES.items()}
     cases["nothing to evaluate"] = [Leg(loop, 3, {"eval_every": 2})]
-    cases["torch.save"] = [Leg(but(after_update=lambda j, s, model, o: torch.save(model.state_dict(), BytesIO())), 1)]
+    cases["torch.save"] = [Leg(but(after_update=saves), 1)]
     return run_legs(tmp_path_factory.mktemp("mistakes"), [2], cases)
 
 
