@@ -8,7 +8,6 @@ import torch
 
 from tests.support.cluster import ROOT, offline_ray
 
-
 GUIDE = (ROOT / "docs" / "guide.md").read_text()
 [DIFF] = re.findall(r"```diff\n(.*?)```", GUIDE, re.DOTALL)
 PLAIN, ELASTIC = ("\n".join(line[1:] for line in DIFF.splitlines() if line[:1] != other) for other in "+-")
