@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import signal
+import subprocess
 from dataclasses import replace
 from pathlib import Path
 from shutil import copytree
@@ -14,13 +16,16 @@ from torch.utils.data import Subset
 
 from elastic_fsdp import Config, ElasticTrainer
 from elastic_fsdp.checkpoint.run.log import RunLog
-from elastic_fsdp.errors import CheckpointDamaged, CheckpointError, ConfigError, ResumeMismatch, Stopped
+from elastic_fsdp.cli import main as cli
+from elastic_fsdp.errors import CheckpointDamaged, CheckpointError, ConfigError, ResumeMismatch, Stopped, StorageError
 from elastic_fsdp.storage import Storage
 from elastic_fsdp.train import main
 from elastic_fsdp.training.optim.state import OptimizerState
+from tests.cluster.test_takeover import training_elsewhere
 from tests.support import runs, workload
 from tests.support.cluster import offline_ray
 from tests.support.in_process import fit, of_kind
+from tests.support.s3 import ACCESS_KEY, SECRET_KEY
 
 KEEP_ALL = {"steps": 6, "eval_every": 2, "checkpoint_every": 2}
 
@@ -146,6 +151,39 @@ def test_the_job_that_holds_the_run_is_left_alone_and_its_requests_are_not_taken
     assert untouched(run) == before
 
 
+@pytest.mark.long
+def test_a_job_trains_on_beside_an_evaluation(tmp_path):
+    run = str(tmp_path / "run")
+    with training_elsewhere(run, tmp_path / "events") as job:
+        driver = RunLog(Storage(run)).state.driver.id
+        for saves in (1, 2):
+            assert cli(["save", run, "--wait", "240"]) == 0
+            assert evaluate(run, recipe()).step == RunLog(Storage(run)).commits[saves - 1].step
+        assert job.poll() is None and RunLog(Storage(run)).is_held_by(driver)
+
+
+@pytest.mark.long
+def test_credentials_that_can_only_read_are_enough(bucket, s3_server, tmp_path, monkeypatch):
+    if not (s3_server.is_minio and shutil.which("mc")):
+        pytest.skip("minio and its client mc are not both on the PATH")
+    logged = logged_in(fit(run := f"{bucket}/run", recipe(), steps=2))
+    rights = {"Effect": "Allow", "Action": ["s3:GetObject", "s3:ListBucket"], "Resource": ["arn:aws:s3:::*"]}
+    (tmp_path / "policy.json").write_text(json.dumps({"Version": "2012-10-17", "Statement": [rights]}))
+    store = s3_server.endpoint.replace("://", f"://{ACCESS_KEY}:{SECRET_KEY}@")
+    for command in (
+        "user add store reader the-readers-password",
+        "policy create store reading policy.json",
+        "policy attach store reading --user reader",
+    ):
+        environment = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "MC_HOST_store": store}
+        subprocess.run(["mc", "admin", *command.split()], env=environment, cwd=tmp_path, check=True)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "reader")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "the-readers-password")
+    with pytest.raises(StorageError):
+        Storage(run).put("probe", [b""])
+    assert evaluate(run, recipe()).metrics == logged[2]
+
+
 def test_a_checkpoint_that_is_retired_meanwhile_is_named(run, capsys):
     def retire(event, trainer):
         if event.kind == "boot":
@@ -212,3 +250,13 @@ def test_three_workers_give_the_logged_metrics_although_one_dies(trained, tmp_pa
     assert result.metrics == logged[4]
     assert of_kind(events, "boot", "workers") == [3, 3] and of_kind(events, "fault", "cause") == ["crash"]
     assert untouched(run) == before
+
+
+@pytest.mark.ray
+@pytest.mark.long
+def test_a_function_gives_its_logged_metrics_and_text_on_two_workers(tmp_path):
+    logged, events = logged_in(fit(tmp_path, function, **KEEP_ALL)), []
+    with offline_ray():
+        result = evaluate(tmp_path, function, 2, lambda event, _: events.append(event), in_process=False, workers=2)
+    assert result.metrics == logged[2]
+    assert of_kind(events, "text") == of_kind(events, "image") == [2]
