@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 from dataclasses import replace
@@ -142,6 +141,17 @@ def test_training_state_that_reaches_the_evaluation_is_restored(tmp_path, make):
     assert evaluate(tmp_path, make(), 4).metrics == logged[4]
 
 
+def test_a_recipes_own_evaluation_has_the_average_of_the_weights(tmp_path, capsys):
+    def own(model, data, job):
+        return {"largest": job.collect(data, lambda batch: model(batch["tokens"])).max()}
+
+    logged = logged_in(fit(tmp_path, recipe(evaluate=own), steps=3, weight_average=0.9))
+    assert evaluate(tmp_path, recipe(evaluate=own), weight_average=0.9).metrics == logged[3]
+    assert "may change the metrics" not in capsys.readouterr().out
+    assert evaluate(tmp_path, recipe(evaluate=own)).metrics != logged[3]
+    assert "weight_average changes from 0.9 to None" in capsys.readouterr().out
+
+
 def test_the_job_that_holds_the_run_is_left_alone_and_its_requests_are_not_taken(run, trained):
     holder = runs.claim(str(run))
     RunLog(Storage(run)).request_stop()
@@ -164,7 +174,7 @@ def test_a_job_trains_on_beside_an_evaluation(tmp_path):
 
 @pytest.mark.long
 def test_credentials_that_can_only_read_are_enough(bucket, s3_server, tmp_path, monkeypatch):
-    if not (s3_server.is_minio and shutil.which("mc")):
+    if not (s3_server.is_minio and "MinIO" in subprocess.getoutput("mc --version")):
         pytest.skip("minio and its client mc are not both on the PATH")
     logged = logged_in(fit(run := f"{bucket}/run", recipe(), steps=2))
     rights = {"Effect": "Allow", "Action": ["s3:GetObject", "s3:ListBucket"], "Resource": ["arn:aws:s3:::*"]}

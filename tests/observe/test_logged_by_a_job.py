@@ -1,6 +1,7 @@
 """Text and images, from the call in the user's code to the report."""
 
 import io
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -55,6 +56,16 @@ def test_what_a_loop_logs_reaches_the_report_once_across_a_kill(tmp_path, cli):
         *((f"step {n}", [f"in {n}", "<b>"]) for n in (4, 3, 2)),
     ]
     assert len(Storage(run).list("media/")) == 12
+
+
+def test_a_recipes_evaluation_logs_under_each_sets_name(tmp_path, cli):
+    def evaluate(model, data, job):
+        job.log_text("samples", job.collect(data, list))
+
+    sets = {"a": ["one", "two", "three"], "b": ["four"]}
+    recipe = replace(workload.recipe(), eval_data=lambda: sets, evaluate=evaluate)
+    assert of_kind(fit(tmp_path / "run", recipe, steps=1), "text", "name") == ["a/samples", "b/samples"]
+    assert figures(cli, tmp_path / "run", tmp_path) == [("step 1", sets["a"]), ("step 1", sets["b"])]
 
 
 def test_logging_in_a_micro_batch_is_refused(tmp_path):

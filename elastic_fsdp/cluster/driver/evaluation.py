@@ -37,7 +37,7 @@ def refuse_nothing_to_evaluate(program: Program, config: Config) -> None:
 
 
 def without_training_data(program: Program, checkpoint: Checkpoint) -> Program:
-    """Data that has `set_epoch` stays, since an evaluation set may be built on the same object."""
+    """It stays for a loop that may ask for its length, and where an evaluation set may share its `set_epoch`."""
     sources = by_source(checkpoint.manifest.info["data"]).values()
     if callable(program) or any(source.get("set_epoch") for source in sources):
         return program
