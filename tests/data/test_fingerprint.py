@@ -122,7 +122,7 @@ class Stream(IterableDataset):
     ],
 )
 def test_what_cannot_be_read_by_index_is_refused(dataset, message):
-    with pytest.raises(DataError, match=f"The data .*{message}"):
+    with pytest.raises(DataError, match=f"Recipe.data .*{message}"):
         build_training(lambda: dataset, 0)
     with pytest.raises(DataError, match=f"Recipe.eval_data's set 'a' .*{message}"):
         build_evaluation(lambda: {"a": dataset}, 0)
