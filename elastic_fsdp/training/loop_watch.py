@@ -1,7 +1,7 @@
 """Looks after a training function's own code: it lets that treat shards as whole tensors, and names its mistakes."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 from unittest.mock import patch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode  # Its documented home, despite the underscore.
+from torch.utils.weak import WeakIdKeyDictionary
 
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.training.batches import tensors_in
@@ -23,7 +24,7 @@ from elastic_fsdp.training.optim.watch import ModelTensors, operands, reads_valu
 from elastic_fsdp.training.passes.collectives import watch_collectives
 from elastic_fsdp.training.passes.explain import user_line
 from elastic_fsdp.training.passes.order_check import Stop
-from elastic_fsdp.training.passes.shards import ShardWork
+from elastic_fsdp.training.passes.shards import ShardWork, storage_of
 from elastic_fsdp.training.step import Watch
 
 
@@ -37,11 +38,16 @@ class LoopWatch(Watch):
         self.before_write: Callable[[], None] = lambda: None
         self._engine = engine
         self._blanks: list[ModelTensors] = []
+        self._gradients = WeakIdKeyDictionary()  # Their memory.
         self._stack: ExitStack | None = None
         self._modes = 0  # The number of dispatch modes, with ours on top.
 
     def note_blank(self, sharded: ShardedModel) -> None:
         self._blanks.append(ModelTensors(sharded.model))
+
+    def follow(self, parameters: Iterable[Tensor]) -> None:
+        storages = (storage_of(p.grad) for p in parameters if p.grad is not None)
+        self._gradients = WeakIdKeyDictionary({storage: None for storage in storages if storage is not None})
 
     def start(self) -> None:
         with ExitStack() as stack:
@@ -114,8 +120,9 @@ class LoopWatch(Watch):
         stack.enter_context(runner.on_shards(self._on_write, may_gather=True))
         stack.enter_context(patch.object(DTensor, "__reduce_ex__", functools.partialmethod(_pickled, self._engine)))
 
-    def _on_write(self) -> None:
-        self.writes += 1
+    def _on_write(self, written: list[Tensor]) -> None:
+        # One rank may write to other tensors alone, which must not send it to a collective.
+        self.writes += any((storage := storage_of(t)) is not None and storage in self._gradients for t in written)
         self.before_write()
 
     def _refuse_backward(self, stack: ExitStack) -> None:
@@ -166,7 +173,7 @@ class LoopWatch(Watch):
     def _switch(self, state: OptimizerState, mode: str) -> None:
         if self._engine.current:
             self._engine.current._refuse_in_walk(f"calls an optimizer's {mode}()")
-        self._on_write()
+        self.before_write()
         with self.paused():
             self._engine.optimizers.switch(state, mode)
 

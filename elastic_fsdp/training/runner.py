@@ -33,6 +33,7 @@ from elastic_fsdp.training.passes.gathers import Gathers
 from elastic_fsdp.training.passes.order_check import OrderCheck
 from elastic_fsdp.training.passes.parameters import Parameters
 from elastic_fsdp.training.passes.torch_metrics import TorchMetrics
+from elastic_fsdp.training.passes.shards import OnWrite
 from elastic_fsdp.training.reports import GpuWork
 from elastic_fsdp.training.step_metrics import StepMetrics, checked_metrics, loss_sums
 
@@ -362,7 +363,7 @@ class StepRunner:
         return loss
 
     def on_shards(
-        self, on_write: Callable[[], None] = lambda: None, *, may_gather: bool = False
+        self, on_write: OnWrite = lambda _: None, *, may_gather: bool = False
     ) -> AbstractContextManager[None]:
         """For the user's code that works on the sharded model.
 

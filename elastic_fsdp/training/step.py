@@ -43,8 +43,11 @@ class StepResult:
 class Watch:
     """What looks after a loop's own code. A recipe's loop is ours, and needs nothing."""
 
-    writes = 0  # How often that code has changed a tensor in place.
+    writes = 0  # How often that code has changed the `follow`ed gradients in place.
     walks_again = False  # Whether it may.
+
+    def follow(self, parameters: Iterable[Tensor]) -> None:
+        pass
 
     def paused(self, *, for_passes: bool = False) -> AbstractContextManager[None]:
         return nullcontext()
@@ -186,6 +189,7 @@ class Step:
         self.skipped = walked.skipped
         norm = walked.metrics.get("grad_norm", 0.0)
         norm *= clip_factor(self._config.max_grad_norm, norm)
+        parts.watch.follow(self._reached)
         self._known_norm = (norm, self._gradients_now(self._reached)) if alone and not walked.skipped else None
         seed_all(self._config.seed, self.number - 1, count, "update")
 

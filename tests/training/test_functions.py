@@ -45,8 +45,12 @@ def clipped(job):
         optimizer.zero_grad(set_to_none=False)
         for batch in step:
             step.backward(mse(model, batch))
-        model.head.weight.grad.mul_(3)
-        step.clip_grad_norm(0.05, list(model.stem.parameters()))
+        if job.rank == 0:
+            torch.zeros(1).add_(1)  # It changes no gradient, so this rank need not ask the others for the norm.
+        if step.number % 3 == 1:
+            model.head.weight.grad.data.mul_(3)
+        if step.number % 3 == 2:
+            step.clip_grad_norm(0.05, list(model.stem.parameters()))
         if step.clip_grad_norm(0.5) < 1e9:
             optimizer.step()
 

@@ -18,6 +18,7 @@ from elastic_fsdp.training.passes.explain import user_line
 from elastic_fsdp.training.passes.writes import DATA
 
 OnLine = Callable[[str], None]
+OnWrite = Callable[[list[Tensor]], None]
 
 
 class ShardWork:
@@ -29,10 +30,10 @@ class ShardWork:
     def running(
         self,
         on_rounding: OnLine = lambda _: None,
-        on_write: Callable[[], None] = lambda: None,
+        on_write: OnWrite = lambda _: None,
         on_part: OnLine | None = None,
     ) -> Iterator[None]:
-        """Run the user's code. `on_write` is called before any tensor is changed in place.
+        """Run the user's code. `on_write` gets the tensors that are about to be changed in place.
 
         `on_rounding` gets the line of a sum over shards after which the code changed the model. `on_part` gets one
         that reads this rank's part of such a sum as a number. Without it, the ranks complete the sum together.
@@ -66,7 +67,7 @@ class _AsWhole(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(
-        self, parameters: list[Tensor], on_rounding: OnLine, on_write: Callable[[], None], on_part: OnLine | None
+        self, parameters: list[Tensor], on_rounding: OnLine, on_write: OnWrite, on_part: OnLine | None
     ) -> None:
         super().__init__()
         self._parameters = parameters
@@ -84,7 +85,7 @@ class _AsWhole(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if hasattr(func, "is_view") and func._schema.is_mutable:
-            self._on_write()
+            self._on_write(written_by(func, args, kwargs))
         inputs = operands(*args, *kwargs.values())
         has_shards = any(isinstance(tensor, DTensor) for tensor in inputs)
         if not (has_shards or self._summed_at) or not hasattr(func, "is_view"):  # Or an operator such as `cond`.
@@ -96,7 +97,7 @@ class _AsWhole(TorchDispatchMode):
         written = written_by(func, args, kwargs)
         if self._summed_at and any(_memory(tensor) in self._model for tensor in written):
             self._on_rounding(self._summed_at)
-        if self._gathered and written and isinstance(written[0], DTensor) and _storage(written[0]) in self._gathered:
+        if self._gathered and written and isinstance(written[0], DTensor) and storage_of(written[0]) in self._gathered:
             return self._write_through(func, args, kwargs, written[0])
         if not (cut := [tensor for tensor in inputs if is_cut(tensor)]):
             return func(*args, **kwargs)
@@ -120,7 +121,7 @@ class _AsWhole(TorchDispatchMode):
         return func(DTensor.from_local(whole, sharded.device_mesh, replicas), *args[1:], **kwargs)
 
     def _write_through(self, func: Any, args: Any, kwargs: Any, view: DTensor) -> Any:
-        sharded = self._gathered[_storage(view)]
+        sharded = self._gathered[storage_of(view)]
         storage = local(view).untyped_storage()
         whole = local(view).new_empty(0, dtype=sharded.dtype).set_(storage).view(sharded.shape)
         whole.copy_(_whole(sharded))  # The shards may have changed since the view was made.
@@ -153,13 +154,13 @@ def _whole(tensor: Tensor) -> Tensor:
     return gathered(tensor).to(tensor.device) if isinstance(tensor, DTensor) else tensor
 
 
-def _storage(tensor: Tensor) -> torch.UntypedStorage | None:
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
     shard = local(tensor)
     return shard.untyped_storage() if type(shard) in (Tensor, torch.nn.Parameter) and not shard.is_sparse else None
 
 
 def _memory(tensor: Tensor) -> int:
-    return 0 if (storage := _storage(tensor)) is None else storage.data_ptr()
+    return 0 if (storage := storage_of(tensor)) is None else storage.data_ptr()
 
 
 def _is_part(tensor: Tensor) -> bool:
