@@ -4,7 +4,9 @@ import functools
 import gc
 import inspect
 from contextlib import closing, suppress
+from dataclasses import replace
 
+from elastic_fsdp.data.build import build_datasets
 from elastic_fsdp.data.terms import under
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.recipe import Program, Recipe
@@ -18,6 +20,9 @@ from elastic_fsdp.training.recipe_loop import Supplies, train_recipe
 def run_program(program: Program, engine: Engine, host: Host, supplies: Supplies | None = None) -> None:
     """Return once the run has ended, or the host has halted it."""
     with closing(engine), engine.explaining(), suppress(Halt):
+        if isinstance(program, Recipe) and callable(program):  # It brings a loop of its own.
+            datasets = supplies.datasets if supplies else build_datasets(program, engine.config.seed)
+            program, host = functools.partial(program, datasets=datasets), replace(host, terms=datasets.terms)
         if isinstance(program, Recipe):
             job = Job(engine, host, own_loop=False)
             with job._running():

@@ -245,6 +245,12 @@ class StepRunner:
         ):
             yield
 
+    def allow_parts(self) -> None:
+        """Until `between_passes` ends, a model's parts may be called too. That is too slow to do in every step."""
+        for module in self.sharded.model.modules():
+            if next(module.parameters(), None) is not None:
+                self._parameters.include_part(module)
+
     @contextmanager
     def eval_mode(self) -> Iterator[None]:
         model = self.sharded.model

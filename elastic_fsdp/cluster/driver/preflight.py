@@ -83,7 +83,7 @@ def preflight(recipe: Program, config: Config, notify: Callable[[str], None]) ->
         with running_users_code(config, notify):
             datasets = build_datasets(bind(recipe, terms), config.seed)
             settle(data := datasets.train, config, terms)
-            _check_evaluation(datasets.evaluation, config)
+            _check_evaluation(datasets.evaluation, config, prefixed=not callable(recipe))
     return _plan(recipe, config, log, newest, terms, data, predecessor, notify)
 
 
@@ -133,10 +133,10 @@ def _plan(
     return Plan(log, start, damaged, info, last.get("device"), same_start, log.commits, predecessor, terms, data)
 
 
-def _check_evaluation(sets: Mapping[str, Any], config: Config) -> None:
+def _check_evaluation(sets: Mapping[str, Any], config: Config, *, prefixed: bool) -> None:
     for dataset in sets.values():
         fingerprint(dataset)  # Read some of it now, rather than find it broken after the last step.
-    for name in ("keep_best", "early_stop"):
+    for name in ("keep_best", "early_stop") if prefixed else ():
         if value := getattr(config, name):
             refuse_unknown_set(f"{name} is {value!r}", metric_of(value), sets)
 

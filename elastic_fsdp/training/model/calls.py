@@ -39,8 +39,13 @@ def whole_roots(sharded: ShardedModel) -> Iterator[None]:
 
 
 @contextmanager
-def around_calls(sharded: ShardedModel, context: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
-    """Run each call of one of the models in a `context`, unless it comes from inside another."""
+def around_calls(
+    sharded: ShardedModel, context: Callable[[], AbstractContextManager[None]]
+) -> Iterator[Callable[[nn.Module], None]]:
+    """Run each call of one of the models in a `context`, unless it comes from inside another.
+
+    The function that this yields does the same for a part of a model.
+    """
     calls: list[ExitStack] = []
 
     def begin(*_: Any) -> None:
@@ -51,8 +56,11 @@ def around_calls(sharded: ShardedModel, context: Callable[[], AbstractContextMan
     def end(*_: Any) -> None:
         calls.pop().close()
 
+    def include(module: nn.Module) -> None:
+        hooks.enter_context(module.register_forward_pre_hook(begin, prepend=True))
+        hooks.enter_context(module.register_forward_hook(end, always_call=True))
+
     with ExitStack() as hooks:
         for root in sharded.roots:
-            hooks.enter_context(root.model.register_forward_pre_hook(begin, prepend=True))
-            hooks.enter_context(root.model.register_forward_hook(end, always_call=True))
-        yield
+            include(root.model)
+        yield include

@@ -197,7 +197,7 @@ class Parameters:
                     yield
                 self.end_pass(None, 1)
 
-        with around_calls(self._sharded, call):
+        with around_calls(self._sharded, call) as self.include_part:
             yield
         self._sharded.reshard()
 

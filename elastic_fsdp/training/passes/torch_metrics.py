@@ -26,6 +26,11 @@ def _metric_class() -> Any:
     return getattr(sys.modules.get("torchmetrics"), "Metric", None) if world_size() > 1 else None
 
 
+def kept_whole() -> bool:
+    """The `distributed_available_fn` of a metric whose owner gives every rank all of its state."""
+    return False
+
+
 def unsynced() -> AbstractContextManager[object]:
     """For code that one rank runs alone."""
     kind = _metric_class()
@@ -44,7 +49,8 @@ class TorchMetrics:
 
             def before_change(metric: Any, name: str, _: Any) -> None:
                 # An update and a reset each begin with one of these.
-                if name in ("_computed", "_update_count") and "_defaults" in vars(metric) and id(metric) not in touched:
+                begins = name in ("_computed", "_update_count") and "_defaults" in vars(metric)
+                if begins and id(metric) not in touched and metric.distributed_available_fn is not kept_whole:
                     touched.add(id(metric))
                     self._parts[metric] = True
                     if filler:

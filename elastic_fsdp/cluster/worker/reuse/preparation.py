@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -85,7 +86,7 @@ class Preparation:
             self._leftovers = Leftovers()
             gc.collect()
             freeze_long_lived()
-        if model:
+        if model and not callable(self._recipe):  # A recipe with its own loop builds it there.
             self._build_blank(local_world)
 
     def begin(
@@ -111,6 +112,8 @@ class Preparation:
         self._engine = engine = Engine(self.config, device, notify=notify, verdicts=self._verdicts, **node)
         if not isinstance(recipe, Recipe):
             return functools.partial(self._call_function, recipe), engine, None
+        if callable(recipe):
+            recipe = replace(recipe, model=watch_questions(self._note)(recipe.model))
         if self._blank and not restores_all:
             self._forget_model()
 

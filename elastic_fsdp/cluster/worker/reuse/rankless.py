@@ -21,7 +21,11 @@ from elastic_fsdp.training.model.factory import NeedsCuda, without_cuda
 
 _PASS_ON = ("os", "collections.abc", "_collections_abc", "torch.distributed", __name__)  # They ask for their callers.
 # These look for a group, and build the same thing without one. peft's layers look for tensor parallelism.
-_ONLY_LOOK = ("torch", "transformers", "peft.tuners.lora.layer")
+# The last three keep a rank on import. Lightning's is set again in each generation, and the other decides who warns.
+_ONLY_LOOK = (
+    *("torch", "transformers", "peft.tuners.lora.layer"),
+    *("lightning.fabric.utilities.rank_zero", "lightning_fabric.utilities.rank_zero", "torchmetrics.utilities.prints"),
+)
 _NEED_A_GROUP = ("_get_default_group", "init_process_group")
 
 
