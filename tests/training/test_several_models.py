@@ -9,9 +9,10 @@ from safetensors.torch import load_file, save_file
 
 from elastic_fsdp import Config, load_full
 from elastic_fsdp.checkpoint.export.weights import export
-from elastic_fsdp.checkpoint.importers import check_source, open_source
+from elastic_fsdp.checkpoint.importers import check_source, models_at, open_source
 from elastic_fsdp.cli import main
 from elastic_fsdp.errors import CheckpointError, ConfigError
+from elastic_fsdp.storage import Storage
 from tests.support.engines import Leg, Net, adamw, mse, recipe, run_legs, samples
 
 transformers = pytest.importorskip("transformers")
@@ -132,6 +133,15 @@ def test_a_source_that_leaves_the_choice_open_is_refused(runs):
         open_source(runs["pair"].directory, list(Net().state_dict()))  # As for a module's initial_weights.
     with pytest.raises(CheckpointError, match="no model or module named 'third'"):
         check_source(f"{runs['pair'].directory}#third", trust=False)
+
+
+def test_a_model_is_chosen_in_any_storage(runs, location):
+    source, target = runs["pair"].checkpoint.store, Storage(location)
+    for name in source.list():
+        target.put(name, [source.get(name)])
+    assert models_at(target.uri) == ["first", "second"] and models_at(f"{target.uri}#second") == []
+    found = open_source(f"{target.uri}#second").read([("model", "head.bias")])
+    assert torch.equal(found["model", "head.bias"], runs["pair"].full["model"]["second.head.bias"])
 
 
 def test_a_hash_in_a_path_stays_part_of_it(runs, tmp_path, monkeypatch):

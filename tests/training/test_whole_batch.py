@@ -66,6 +66,11 @@ def centred(model, whole):
     return loss
 
 
+def clamped(model, whole):
+    model.scale.data.clamp_(max=1.5)
+    return contrast(model, whole)
+
+
 def frozen_towers():
     model = Encoder().requires_grad_(False)
     model.scale.requires_grad_(True)
@@ -88,6 +93,7 @@ LIKE_PLAIN = {
     "dropout, labels and parameters of the loss": (BASE, {"max_grad_norm": 0.5}),
     "blocks in the loss": (replace(BASE, loss=with_block), {"activation_checkpointing": True}),
     "a buffer that the loss moves": (replace(BASE, loss=centred), {}),
+    "a parameter that the loss clamps": (replace(BASE, loss=clamped), {}),
     "frozen towers": (replace(BASE, model=frozen_towers), {}),
     "hooks": (replace(BASE, model=hooked), {}),
     "one micro-batch": (BASE, {"micro_batch": 9}),

@@ -275,6 +275,8 @@ def test_the_code_in_the_docs_works(transformers, pretrained, tmp_path, monkeypa
     stored, groups = list(model.state_dict()), [[list(dict(model.named_parameters()))]]
     lora = changed(peft.get_peft_model(reloaded(transformers, "base"), peft.LoraConfig(target_modules=["v_proj"])))
     run_of("runs/lora", lora)
+    pair = torch.nn.ModuleDict({"student": model, "teacher": reloaded(transformers, "base")})
+    runs.save(runs.claim("runs/distilled"), 5, runs.model_state(pair, optimizer) | {("engine",): {}})
 
     page, names = (Path(__file__).parents[3] / "docs/import-export.md").read_text(encoding="utf-8"), {}
     for language, code in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
