@@ -143,6 +143,22 @@ def watched(job):
     assert saved
 
 
+def counted(job):
+    from torchmetrics import SumMetric
+
+    model, in_embed, in_loss = job.shard(Encoder()), SumMetric(), SumMetric()
+
+    def embed(batch):
+        in_embed.update(len(batch["x"]))
+        return model(batch["x"])
+
+    for step in job.steps(samples()):
+        for outputs in step.whole(embed):
+            in_loss.update(len(outputs))
+            step.backward(outputs.var())
+        job.log({"in embed": in_embed.compute(), "in loss": in_loss.compute()})
+
+
 def evaluated(engine):
     return engine.evaluate()
 
@@ -226,6 +242,15 @@ def test_statistics_and_counters_move_once(outcomes):
     plain = plain_whole(ONLY_EXACT["batch norm"][0], config(steps=4)).weights
     assert ours["blocks.0.2.num_batches_tracked"] == 4 and ours["seen"] == 4 * 2 * 9
     torch.testing.assert_close(ours["stem.weight"], plain["stem.weight"], atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.long  # Each rank imports torchmetrics.
+@pytest.mark.parametrize("world", [1, 2])
+def test_torchmetrics_count_each_sample_once(tmp_path, world):
+    [outcome] = run_legs(tmp_path, [world], {"counted": [Leg(counted, 1)]})["counted"]
+    assert outcome.checkpoint
+    [step] = outcome.steps
+    assert step.metrics["in embed"] == step.metrics["in loss"] == 9
 
 
 def test_the_batch_is_in_order_and_a_loss_that_is_not_finite_skips_its_step(outcomes):

@@ -21,9 +21,9 @@ from elastic_fsdp.training.batches import map_tensors, tensors_in
 from elastic_fsdp.training.passes.order_check import OrderCheck, Stop
 
 
-def _metric_class() -> Any:
+def _metric_class(*, alone_too: bool = False) -> Any:
     """None where there is nothing to do. torchmetrics is slow to import, so that is left to the user's code."""
-    return getattr(sys.modules.get("torchmetrics"), "Metric", None) if world_size() > 1 else None
+    return getattr(sys.modules.get("torchmetrics"), "Metric", None) if alone_too or world_size() > 1 else None
 
 
 def kept_whole() -> bool:
@@ -56,7 +56,7 @@ class TorchMetrics:
                     if filler:
                         undo.callback(_remember(metric))
 
-            with _assignments(before_change):
+            with _assignments(before_change, alone_too=filler):
                 yield
 
     @contextmanager
@@ -94,8 +94,10 @@ class TorchMetrics:
         )
 
 
-def _assignments(listener: Callable[[Any, str, Any], None]) -> AbstractContextManager[object]:
-    if not (kind := _metric_class()):
+def _assignments(
+    listener: Callable[[Any, str, Any], None], *, alone_too: bool = False
+) -> AbstractContextManager[object]:
+    if not (kind := _metric_class(alone_too=alone_too)):
         return nullcontext()
     original = kind.__setattr__
 
