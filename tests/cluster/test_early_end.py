@@ -2,7 +2,9 @@
 
 import functools
 import json
+import os
 import shutil
+import signal
 
 import pytest
 import torch
@@ -10,7 +12,9 @@ import torch
 from elastic_fsdp import Config, ElasticTrainer, Recipe, load_full
 from elastic_fsdp.cli import main
 from elastic_fsdp.errors import ConfigError
+from tests.support.cluster import cluster
 from tests.support.in_process import fit, kill_at, of_kind
+from tests.support.jobs import Job
 
 ONE_BY_ONE = {"global_batch": 1, "micro_batch": 1, "shuffle": False, "max_grad_norm": None}
 STOP = ONE_BY_ONE | {"steps": 50, "eval_every": 2, "early_stop": "loss", "patience": 4}
@@ -49,6 +53,16 @@ def function(job, leave):
             break
     with torch.no_grad():
         model.bias.fill_(7)
+
+
+def killed_once_after_its_loop(_):
+    def train(job):
+        function(job, "break before a step")
+        if job.rank == 1 and not os.path.exists(mark := f"{job.config.run}.killed"):
+            os.mkdir(mark)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    return train
 
 
 def result_of(run, program, **settings):
@@ -127,3 +141,19 @@ def test_an_early_stop_that_lacks_its_sets_name_is_refused_before_training(tmp_p
     named = Recipe(**vars(recipe()) | {"eval_data": lambda: {"web": [torch.tensor(1.0)]}})
     with pytest.raises(ConfigError, match=r"early_stop is 'loss'.* as in web/loss"):
         result_of(tmp_path, named, **STOP)
+
+
+@pytest.mark.ray
+@pytest.mark.long
+@pytest.mark.timeout(1200)
+def test_a_cluster_finishes_a_run_whose_worker_is_killed_between_the_loop_and_the_last_save(tmp_path):
+    run = str(tmp_path / "run")
+    program = {"variant": "tests.cluster.test_early_end:killed_once_after_its_loop"}
+    settings = {"steps": 50, "global_batch": 2, "workers": 2, "standby": False, "loaders": 0, "eval_every": 2}
+    with cluster() as nodes:
+        nodes.add_node(cpus=2)
+        with Job(tmp_path, nodes.address, program, run=run, **ONE_BY_ONE | settings, checkpoint_every=4) as job:
+            assert job.finish(900) == 0, job.output
+    assert len(job.events("resume")) == 2
+    assert job.events("end", outcome="finished", step=4)
+    assert load_full(run)["model"]["bias"] == 7

@@ -150,7 +150,8 @@ class World:
         """Returns whether the storage let a driver claim the run."""
         self.invariants.check_commits()
         if self._steps == self.invariants.finished:
-            self._steps += 10**6 if self.script.endless else self.random.randint(10, 200)
+            more = 10**6 if self.script.endless else self.random.randint(10, 200)
+            self._steps = max(self._steps + 1, self.invariants.committed + more)
             self.loop_ends[self._steps] = self.choose_end()
         try:
             driver = Driver(self, Config(run=RUN, steps=self._steps, **self.script.settings))
