@@ -136,8 +136,11 @@ def test_settings(quick_check, fields, settings):
         f"--recipe {EXAMPLES}/classifier.py:classifier",
         "--model llama --data corpus.txt --seq-len 8",
         f"--recipe {EXAMPLES}/lora.py:lora --model llama --data corpus.txt --seq-len 8 --precision bf16",
+        f"--recipe {EXAMPLES}/gan.py:train",
+        f"--recipe {EXAMPLES}/distill.py:train",
+        f"--recipe {EXAMPLES}/clip.py:train",
     ],
-    ids=["gpt", "gpt-bf16", "classifier", "huggingface", "lora"],
+    ids=["gpt", "gpt-bf16", "classifier", "huggingface", "lora", "gan", "distill", "clip"],
 )
 def test_the_built_in_recipes_and_the_examples(tmp_path, monkeypatch, flags):
     monkeypatch.chdir(tmp_path)
