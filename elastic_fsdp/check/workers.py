@@ -168,7 +168,6 @@ class _Worker:
         def cut_batches(data: Any, *args: Any, **kwargs: Any) -> StepBatches:
             if (cut := self._plan.cut_evaluation(data)) is not data:
                 trace.left_out.append(CUT_EVALUATION.format(len(cut), len(data)))
-            self._sources.append(data)
             return eval_batches(cut, *args, **kwargs)
 
         vars(runner).update(walk=recorded_walk)

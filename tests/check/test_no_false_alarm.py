@@ -139,8 +139,9 @@ def test_settings(quick_check, fields, settings):
         f"--recipe {EXAMPLES}/gan.py:train",
         f"--recipe {EXAMPLES}/distill.py:train",
         f"--recipe {EXAMPLES}/clip.py:train",
+        f"--recipe {EXAMPLES}/lightning_module.py:spirals",
     ],
-    ids=["gpt", "gpt-bf16", "classifier", "huggingface", "lora", "gan", "distill", "clip"],
+    ids=["gpt", "gpt-bf16", "classifier", "huggingface", "lora", "gan", "distill", "clip", "lightning"],
 )
 def test_the_built_in_recipes_and_the_examples(tmp_path, monkeypatch, flags):
     monkeypatch.chdir(tmp_path)
@@ -148,6 +149,7 @@ def test_the_built_in_recipes_and_the_examples(tmp_path, monkeypatch, flags):
     Path("corpus.txt").write_text("\n".join(SENTENCES * 4))
     report = check(*parse([*flags.split(), "--run", "unused", "--steps", "100", "--device", "cpu"]))
     print(report)
+    assert "does not restore" not in str(report)
     assert report.ok and not report.findings and "in a plain loop" in report.compared, report
 
 

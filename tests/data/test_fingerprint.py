@@ -114,7 +114,7 @@ class Stream(IterableDataset):
     [
         (Stream(), "only be iterated.*by its index"),
         ((index for index in range(3)), "only be iterated"),
-        (DataLoader(TensorDataset(torch.ones(3))), "return its dataset"),
+        (DataLoader(TensorDataset(torch.ones(3))), "give its dataset"),
         ({"train": [1], "test": [2]}, "'train', 'test'; return one split"),
         ("data.parquet", "ParquetDataset"),
         (None, "NoneType; return something with __len__"),
