@@ -249,7 +249,7 @@ class Job:
         elif engine.current and not self._left:
             engine.current._log({name: float(value) for name, value in checked_metrics(metrics).items()})
         else:
-            engine.note_evaluation({name: float(value) for name, value in checked_metrics(metrics, ()).items()})
+            self._note_evaluation(metrics)
 
     def log_text(self, name: str, text: str | Sequence[str]) -> None:
         """Log a string or several for the present step, outside a micro-batch. Rank 0's are taken."""
@@ -371,6 +371,9 @@ class Job:
                 "number of workers. Log after the loop over the batches, or in the evaluation"
             )
         return engine.step + bool(engine.current and (engine.current._walks or not self._left))
+
+    def _note_evaluation(self, metrics: Mapping[str, Any]) -> None:
+        self._engine.note_evaluation({name: float(value) for name, value in checked_metrics(metrics, ()).items()})
 
     def _models(self) -> list[nn.Module]:
         return [sharded.model for sharded in self._engine.models.values()]

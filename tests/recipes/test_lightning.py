@@ -71,6 +71,8 @@ def runs(tmp_path_factory):
         cases |= {f"{name} undisturbed": [leg(9)]} if name in UNDISTURBED else {}
     cases |= {name: [Leg(from_lightning(module, Points), 9, SETTINGS)] for name, (module, _) in REFUSED.items()}
     cases["counter"] = [Leg(from_lightning(modules.Counter, Points), 3, SETTINGS)]
+    recipe = from_lightning(modules.Logging, modules.TwoSets)
+    cases["dropped"] = [Leg(recipe, 3, SETTINGS, around=modules.leaving_no_module)]
     return run_legs(tmp_path_factory.mktemp("lightning"), [2, 3], cases)
 
 
@@ -112,6 +114,10 @@ def test_a_checkpoint_hook_gets_back_what_the_other_has_added(runs):
 @pytest.mark.parametrize("name", REFUSED)
 def test_what_cannot_give_lightnings_result_is_refused(runs, name):
     assert runs[name][0].refused(RecipeError, REFUSED[name][1])
+
+
+def test_a_recipe_lets_go_of_its_module_so_that_a_worker_can_serve_again(runs):
+    assert runs["dropped"][0].checkpoint
 
 
 def test_a_counter_of_one_workers_validation_batches_is_named(runs):
@@ -182,6 +188,12 @@ def test_a_whole_run_stops_early_logs_samples_and_passes_its_check(tmp_path, cap
 
 
 @pytest.mark.long
-def test_lightning_is_imported_only_by_the_users_code():
-    code = "import sys, elastic_fsdp.recipes; sys.exit(any('lightning' in m.split('.')[0] for m in sys.modules))"
+def test_lightning_is_imported_only_by_the_users_code_and_needs_no_rank():
+    code = """
+import sys, elastic_fsdp.recipes
+from elastic_fsdp.cluster.worker.reuse.rankless import rankless
+assert not any("lightning" in name.partition(".")[0] for name in sys.modules)
+with rankless():
+    import lightning.pytorch, pytorch_lightning
+"""
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -2,6 +2,8 @@
 
 import collections
 import copy
+import gc
+from contextlib import contextmanager
 
 import lightning.pytorch as L
 import pytorch_lightning as old
@@ -146,6 +148,13 @@ class Logging(Basic):
         self.log("block", self.net.blocks[1](torch.ones(1, 7, device=self.device)).sum())
         self.seen.reset()
         self.outputs.clear()
+
+
+@contextmanager
+def leaving_no_module():
+    yield
+    gc.collect()
+    assert not any(type(each) is Logging for each in gc.get_objects())
 
 
 class Hooked(L.LightningModule):

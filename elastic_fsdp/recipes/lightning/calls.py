@@ -46,7 +46,7 @@ class Calls:
         self._module = module
         self._trainer = trainer
         self._job = job
-        self.engine = getattr(job, "_engine", None)  # The plain loop of a check has none.
+        self._engine = getattr(job, "_engine", None)  # The plain loop of a check has none.
         self._accumulators = Accumulators(module)
         self._call: _Call | None = None
         self._said: set[str] = set()
@@ -77,7 +77,7 @@ class Calls:
         if name not in self.overridden:
             getattr(self._module, name)(*arguments, **options)
             return
-        runner = getattr(self.engine, "runner", None)
+        runner = getattr(self._engine, "runner", None)
         if runner and ("epoch" in name or "validation" in name or name == "on_train_end"):
             runner.allow_parts()
         with self._calling(_Call(name, None, size)) as effects, _WholeNumbers():
@@ -129,9 +129,9 @@ class Calls:
             self._accumulators.metrics[paths.pop()].reset()
 
     def notify(self, text: str) -> None:
-        if self.engine and text not in self._said:
+        if self._engine and text not in self._said:
             self._said.add(text)
-            self.engine.notify(text)
+            self._engine.notify(text)
 
     def number_of(self, optimizer: Any) -> int:
         optimizer = optimizer.optimizer if type(optimizer) is _Wrapped else optimizer

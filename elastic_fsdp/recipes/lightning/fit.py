@@ -125,8 +125,8 @@ class Fit:
         clock.advance(config.global_batch, trainer.data.length)
         if trainer.should_stop:
             job.stop()
-        elif self._validated and calls.engine and not config.eval_every and step.number < config.steps:
-            calls.engine.note_evaluation(self._validated)  # In all other cases `_evaluate` follows.
+        elif self._validated and not config.eval_every and step.number < config.steps:
+            job._note_evaluation(self._validated)  # In all other cases `_evaluate` follows.
 
     def _evaluate(self) -> None:
         """The run's own evaluation. One that Lightning would not have made is only logged."""
