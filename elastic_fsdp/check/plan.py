@@ -21,7 +21,7 @@ from elastic_fsdp.check.launch import RECIPE_FILE
 from elastic_fsdp.check.processes import Line, OutOfMemory, is_library
 from elastic_fsdp.check.records import Name
 from elastic_fsdp.config import Config
-from elastic_fsdp.data.build import build_evaluation, has_named_sets
+from elastic_fsdp.data.build import has_named_sets
 from elastic_fsdp.distributed.memory import usage
 from elastic_fsdp.distributed.torch_settings import apply_settings
 from elastic_fsdp.errors import RecipeError
@@ -30,7 +30,6 @@ from elastic_fsdp.text import size
 from elastic_fsdp.training.job import Halt, _current
 from elastic_fsdp.training.model.factory import TooLarge, call_factory, parameter_limit, seed_for_models
 
-CUT_EVALUATION = "Evaluation took the first {} of its {} samples."
 _STEPS = 7
 _STEPS_IF_LARGE = 4
 _LARGE_BYTES = 64 * 2**20
@@ -65,7 +64,6 @@ class Weights:
 class Survey:
     whole: Weights
     shallow: Weights  # With only the first layers.
-    eval_samples: int
     gpu_bytes: int
     libraries: list[str]  # The modules that the recipe imported.
 
@@ -81,6 +79,7 @@ class Plan:
     save_step: int
     shallow: bool
     left_out: tuple[str, ...]
+    eval_micro_batches: int = _EVAL_MICRO_BATCHES
     unsteady: frozenset[Name] = frozenset()  # Metrics that differ from run to run, such as times.
 
     def until(self, steps: int) -> "Plan":
@@ -104,8 +103,17 @@ class Plan:
         return _drop_layers(model) if self.shallow else model
 
     def cut_evaluation(self, data: Any) -> Any:
-        count = _EVAL_MICRO_BATCHES * self.config.micro_batch
-        return Subset(data, range(count)) if len(data) > count else data
+        count = self.eval_micro_batches * self.config.micro_batch
+        if not hasattr(data, "__getitem__") or not hasattr(data, "__len__") or len(data) <= count:
+            return data
+        (self.directory / f"cut-{count}-{len(data)}").touch()  # A process that fails afterwards returns nothing.
+        return Subset(data, range(count))
+
+    def cuts(self) -> list[str]:
+        """What `cut_evaluation` has left out so far, in any process."""
+        count = self.eval_micro_batches * self.config.micro_batch
+        lengths = sorted(int(path.name.rpartition("-")[2]) for path in self.directory.glob(f"cut-{count}-*"))
+        return [f"Evaluation took the first {count} of its {length} samples." for length in lengths]
 
 
 class _Surveyor:
@@ -138,11 +146,9 @@ class _Surveyor:
 
 
 def survey(line: Line, directory: Path, config: Config) -> Survey:
-    """Measure the models and a recipe's evaluation. It runs in a process of its own."""
+    """Measure the models. It runs in a process of its own."""
     imported = set(sys.modules)
     program = _load_recipe(directory)
-    sets = {} if callable(program) else build_evaluation(program.eval_data, config.seed)
-    eval_samples = max(map(len, sets.values()), default=0)
     try:
         with parameter_limit(_free_memory() // 4):
             models = _Surveyor(config).models_of(program) if callable(program) else [call_factory(program, config.seed)]
@@ -153,7 +159,7 @@ def survey(line: Line, directory: Path, config: Config) -> Survey:
     gpu_bytes = min((torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus), default=0)
     new = {name: module for name, module in list(sys.modules.items()) if name not in imported}
     libraries = [name for name, module in new.items() if is_library(_file_of(module))]
-    return Survey(whole, Weights.of(nn.ModuleList(map(_drop_layers, models))), eval_samples, gpu_bytes, libraries)
+    return Survey(whole, Weights.of(nn.ModuleList(map(_drop_layers, models))), gpu_bytes, libraries)
 
 
 def make_plan(directory: Path, config: Config, found: Survey) -> Plan:
@@ -178,8 +184,6 @@ def make_plan(directory: Path, config: Config, found: Survey) -> Plan:
     if math.ceil(config.global_batch / micro) > _MAX_MICRO_BATCHES:
         changes["global_batch"] = (_FEWER_MICRO_BATCHES - 1) * micro + (config.global_batch % micro or micro)
         left_out.append(f"A step had {changes['global_batch']} samples, not {config.global_batch}.")
-    if (eval_samples := _EVAL_MICRO_BATCHES * micro) < found.eval_samples:
-        left_out.append(CUT_EVALUATION.format(eval_samples, found.eval_samples))
 
     lack = partial(_lack, directory, found.gpu_bytes if device_type == "cuda" else None, changes["shard_size"])
     weights = found.whole

@@ -3,6 +3,7 @@
 import importlib
 import pickle
 import re
+import shutil
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -22,6 +23,7 @@ from elastic_fsdp.check.workers import Leg, run_leg
 from elastic_fsdp.text import count, listing
 
 _NEEDS_SHARDS = re.compile(r"'(Tensor|Parameter)' object has no attribute '(to_local|device_mesh|placements)'")
+_MAX_EVAL_MICRO_BATCHES = 500
 _UNSET = re.compile(r"^(UnboundLocalError|NameError)", re.MULTILINE)
 
 
@@ -59,16 +61,26 @@ def run_check(directory: Path, quick: Any, fresh: Any) -> Draft:
 
 
 def _train_undisturbed(launcher: Launcher, plan: Plan, draft: Draft) -> tuple[Plan, Trace]:
-    """If the code ends the run early, the plan is shortened so that steps still follow the resume."""
+    """Change the plan where the code needs whole evaluation sets, or ends the run before the plan does."""
     while True:
-        trace = run_leg(launcher, plan, Leg(plan.worlds[0], plan.steps, saves=True, gradients_until=plan.save_step))
+        try:
+            trace = run_leg(launcher, plan, Leg(plan.worlds[0], plan.steps, saves=True, gradients_until=plan.save_step))
+        except Failure as error:
+            # The code may hold what it has collected against labels of its own, for the whole set.
+            if not (plan.cuts() and str(error).startswith("failed")):
+                raise
+            if plan.eval_micro_batches == _MAX_EVAL_MICRO_BATCHES:
+                raise Failure(f"{error}\n{plan.cuts()[0]} If the code counts on all, check with fewer.") from None
+            plan = replace(plan, eval_micro_batches=_MAX_EVAL_MICRO_BATCHES)
+            shutil.rmtree(plan.directory / f"checkpoint-{plan.steps}", ignore_errors=True)
+            continue
         if trace.stopped or trace.last < plan.steps:
             draft.left_out.append(
                 f"The code ended the run after step {trace.last}. If it left its loop to do so, as with break, then "
                 "the code after the loop has run too, in each process of the check."
             )
         if trace.last == plan.steps:
-            draft.left_out += trace.left_out
+            draft.left_out += plan.cuts()
             return plan, trace
         if not trace.last:
             raise Failure("ended before its first step, so nothing was compared.")

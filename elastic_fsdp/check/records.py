@@ -52,7 +52,6 @@ class Trace:
     variables: dict[int, Variables] = field(default_factory=dict)
     last: int = 0  # The last step that was completed.
     stopped: bool = False  # Whether the code has ended the run with it.
-    left_out: list[str] = field(default_factory=list)
 
     def model(self, number: int) -> "Record":
         """One model, as it was once it had its initial values."""

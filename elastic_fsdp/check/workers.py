@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from elastic_fsdp.check.plan import CUT_EVALUATION, Plan
+from elastic_fsdp.check.plan import Plan
 from elastic_fsdp.check.processes import Launcher, Line
 from elastic_fsdp.check.records import BUFFER, GRADIENT, Name, Record, Recorder, Trace, digest, live_tensors
 from elastic_fsdp.check.variables import BEFORE_RESTORE, read_variables
@@ -166,9 +166,7 @@ class _Worker:
             return replace(batches, _batches=(noted(micro) for micro in batches))
 
         def cut_batches(data: Any, *args: Any, **kwargs: Any) -> StepBatches:
-            if (cut := self._plan.cut_evaluation(data)) is not data:
-                trace.left_out.append(CUT_EVALUATION.format(len(cut), len(data)))
-            return eval_batches(cut, *args, **kwargs)
+            return eval_batches(self._plan.cut_evaluation(data), *args, **kwargs)
 
         vars(runner).update(walk=recorded_walk)
         vars(loader).update(next_step=noted_step, eval_batches=cut_batches)

@@ -32,8 +32,8 @@ from elastic_fsdp.training.passes.explain import user_line
 from elastic_fsdp.training.passes.gathers import Gathers
 from elastic_fsdp.training.passes.order_check import OrderCheck
 from elastic_fsdp.training.passes.parameters import Parameters
-from elastic_fsdp.training.passes.torch_metrics import TorchMetrics
 from elastic_fsdp.training.passes.shards import OnWrite
+from elastic_fsdp.training.passes.torch_metrics import TorchMetrics
 from elastic_fsdp.training.reports import GpuWork
 from elastic_fsdp.training.step_metrics import StepMetrics, checked_metrics, loss_sums
 

@@ -173,6 +173,20 @@ def test_an_update_that_depends_on_the_number_of_workers(quick_check):
 
 
 @pytest.mark.long
+def test_a_set_is_not_cut_where_the_code_counts_on_all_of_it(quick_check):
+    def train(job):
+        def after(step, model):
+            outputs = job.collect(held_out, lambda batch: model(batch["x"]))
+            job.log({"error": (outputs - torch.stack([row["y"] for row in held_out])).abs().mean()})
+
+        held_out = samples(30)
+        loop(job, after=after)
+
+    report = quick_check(train, steps=2)
+    assert report.ok and not report.left_out and "in a plain loop" in report.compared, str(report)
+
+
+@pytest.mark.long
 def test_a_counter_that_ends_the_run(quick_check):
     _steps = []  # So only its effect shows.
     report = quick_check(partial(loop, after=lambda step, model: _steps.append(1) or len(_steps) == 4))
