@@ -102,7 +102,7 @@ class StepRunner:
         self._findings = self.modules.findings
         self._gathers = Gathers(self.sharded, bf16=self.config.precision == "bf16")
         self.order_check.follow(self.sharded, self._gathers)
-        self._torch_metrics = TorchMetrics(self.order_check)
+        self.torch_metrics = TorchMetrics(self.order_check, self._findings)
         self._parameters = Parameters(self.sharded, self.config, self.order_check, self.modules.hooks, self._findings)
         # The newer hook runs first, and the reducer's must see FSDP's own parameters.
         self._reducer = GradientReducer(self.sharded, ordered=self.ordered)
@@ -241,7 +241,7 @@ class StepRunner:
             self.modules.running_extras(),
             self._parameters.whole_on_call(),
             watch_collectives(self._collective_in_extra),
-            self._torch_metrics.between_passes(),
+            self.torch_metrics.between_passes(),
         ):
             yield
 
@@ -314,7 +314,7 @@ class StepRunner:
             self._reducer.contributors = min(world, batches.count - number * world)
             with ExitStack() as rest, ExitStack() as forward:
                 rest.enter_context(self._micro_batch(micro.index if kept else None, batches.count))
-                rest.enter_context(self._torch_metrics.micro_batch(filler=micro.index is None))
+                rest.enter_context(self.torch_metrics.micro_batch(step, filler=micro.index is None))
                 if purpose == "evaluation":
                     rest.enter_context(self._gathers.on_demand())
                 if self._meter and trains and metered:

@@ -23,7 +23,6 @@ from elastic_fsdp.distributed.mesh import data_parallel_group, data_parallel_ran
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.training.batches import map_tensors, tensors_in
 from elastic_fsdp.training.model.sharding import ShardedModel
-from elastic_fsdp.training.passes.torch_metrics import TorchMetrics
 from elastic_fsdp.training.runner import StepRunner
 
 _ROUNDING = 0.03  # Of an output's norm. In bf16, kernels that keep no graph may differ by a third of this.
@@ -55,7 +54,7 @@ class WholeBatch:
             own.append(micro)
             return replace(micro, batch=map_tensors(micro.batch, Tensor.clone))  # `embed` may change its batch.
 
-        with TorchMetrics(runner.order_check).micro_batch(filler=trains):  # They count the second run alone.
+        with runner.torch_metrics.micro_batch(step, filler=trains):  # They count the second run alone.
             parts, waited = self._outputs(batches, map(copied, batches), step, purpose, kept=kept and not trains)
         for tensor in tensors_in([part.batch for part in parts]) if trains else ():
             tensor.requires_grad_(tensor.is_floating_point() or tensor.is_complex())

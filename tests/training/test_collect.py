@@ -5,6 +5,7 @@ from collections import namedtuple
 from unittest.mock import patch
 
 import numpy as np
+import peft
 import pytest
 import torch
 import torchmetrics
@@ -282,6 +283,7 @@ REFUSED = {
     "own share": (lambda job, _: job.collect(samples(5)[job.rank :: 2], len), "sets of 2 and of 3 samples"),
     "no metric": (lambda job, _: job.collect(samples(), len, into=sum), "update() and compute()"),
     "other forms": (lambda job, _: job.collect(samples(3), lambda b: {len(b["id"]): 1}), "the same form"),
+    "one rank": (lambda job, _: job.rank or torchmetrics.SumMetric().compute(), "compute() of a SumMetric"),
     "an object": (lambda job, _: job.collect(samples(), lambda _: object()), "returned a object"),
 }
 
@@ -310,6 +312,12 @@ def in_a_plain_loop(data, function):
     for index, start in enumerate(range(0, len(data), 2)):
         seed_all(0, 0, index, "evaluation")
         yield function(default_collate(data[start : start + 2]))
+
+
+def assert_generated(seen, model):
+    parts = list(in_a_plain_loop(texts(7), functools.partial(generate, model)))
+    assert seen == {key: [row for part in parts for row in part[key]] for key in parts[0]}
+    assert len(set(map(len, seen["sampled one by one"]))) > 1
 
 
 @pytest.mark.parametrize("world", WORLDS)
@@ -358,6 +366,8 @@ class TestAtEachWorldSize:
         assert retrieval == pytest.approx(average_precision_score(labels, scores))
         assert total == 12 and order == list(range(COUNT))
         assert results[world]["in training"].evaluations == {STEPS: {"eval/samples": 9 * STEPS}}
+        assert results[world]["in training"].said("SumMetric", "several steps", "resume")
+        assert not results[world]["metrics"].said("several steps")
 
     def test_evaluating_leaves_the_bits_of_training_alone(self, results, world):
         for name in results[world].keys() & {"forms", "metrics", "room for one", "too much"}:
@@ -372,9 +382,7 @@ class TestAtEachWorldSize:
 )
 def test_generated_text_is_the_unsharded_models(results, world, name, build):
     seen, model = looked(results[world][name], build)
-    parts = list(in_a_plain_loop(texts(7), functools.partial(generate, model)))
-    assert seen == {key: [row for part in parts for row in part[key]] for key in seen}
-    assert len(set(map(len, seen["sampled one by one"]))) > 1
+    assert_generated(seen, model)
     assert not results[world][name].said("collective")
 
 
@@ -401,6 +409,37 @@ def test_too_large_a_result_is_refused_after_one_micro_batch(results):
 def test_collect_takes_the_average_of_the_weights_as_evaluate_does(results):
     (collected, evaluated), _ = looked(results[3]["average"])
     assert collected == pytest.approx(evaluated) and evaluated[0] != pytest.approx(evaluated[1])
+
+
+def with_lora():
+    return peft.get_peft_model(llama(), peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
+
+
+def in_bf16():
+    model = llama()
+    for parameter in model.parameters():  # The buffers stay as they are.
+        parameter.data = parameter.data.bfloat16()
+    return model
+
+
+def with_quick_compiler():
+    return patch.object(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+
+
+@pytest.mark.long
+def test_text_is_the_same_under_other_settings(tmp_path):
+    variants = {
+        "two groups of shards": (llama, llama, {"shard_size": 2, "exact": False, "around": with_room(0)}),
+        "lora": (with_lora, with_lora, {}),
+        "bf16": (llama, in_bf16, {"precision": "bf16"}),
+        "offloaded": (llama, llama, {"cpu_offload": True}),
+        "compiled": (llama, llama, {"compile": True, "around": with_quick_compiler}),
+    }
+    results = run_legs(
+        tmp_path, [4], {name: [decodes(build, **fields)] for name, (build, _, fields) in variants.items()}
+    )
+    for name, (_, unsharded, _) in variants.items():
+        assert_generated(*looked(results[name][0], unsharded))
 
 
 @pytest.mark.parametrize("name", REFUSED)

@@ -4,7 +4,6 @@ A metric that micro-batches update holds its rank's part, without the fillers, a
 all ranks have fed the same values is whole already. torchmetrics has no hook for either, so `Metric` is wrapped.
 """
 
-import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -16,14 +15,15 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from elastic_fsdp.distributed.collectives import all_gather_object
-from elastic_fsdp.distributed.mesh import world_size
 from elastic_fsdp.training.batches import map_tensors, tensors_in
+from elastic_fsdp.training.passes.explain import user_line
+from elastic_fsdp.training.passes.findings import Findings
 from elastic_fsdp.training.passes.order_check import OrderCheck, Stop
 
 
-def _metric_class(*, alone_too: bool = False) -> Any:
+def _metric_class() -> Any:
     """None where there is nothing to do. torchmetrics is slow to import, so that is left to the user's code."""
-    return getattr(sys.modules.get("torchmetrics"), "Metric", None) if alone_too or world_size() > 1 else None
+    return getattr(sys.modules.get("torchmetrics"), "Metric", None)
 
 
 def kept_whole() -> bool:
@@ -38,12 +38,13 @@ def unsynced() -> AbstractContextManager[object]:
 
 
 class TorchMetrics:
-    def __init__(self, order: OrderCheck) -> None:
+    def __init__(self, order: OrderCheck, findings: Findings) -> None:
         self._order = order
-        self._parts = WeakIdKeyDictionary()  # The metrics that a micro-batch has changed since their last reset.
+        self._findings = findings
+        self._parts = WeakIdKeyDictionary()  # By metric, the first and last step to change it since its last reset.
 
     @contextmanager
-    def micro_batch(self, *, filler: bool) -> Iterator[None]:
+    def micro_batch(self, step: int, *, filler: bool) -> Iterator[None]:
         touched: set[int] = set()
         with ExitStack() as undo:
 
@@ -52,11 +53,11 @@ class TorchMetrics:
                 begins = name in ("_computed", "_update_count") and "_defaults" in vars(metric)
                 if begins and id(metric) not in touched and metric.distributed_available_fn is not kept_whole:
                     touched.add(id(metric))
-                    self._parts[metric] = True
+                    self._parts[metric] = (self._parts.get(metric, [step])[0], step)
                     if filler:
                         undo.callback(_remember(metric))
 
-            with _assignments(before_change, alone_too=filler):
+            with _assignments(before_change):
                 yield
 
     @contextmanager
@@ -85,19 +86,23 @@ class TorchMetrics:
 
     def _is_in_parts(self, metric: Any) -> bool:
         """Also where the loop has fed it data that it has divided among the ranks by itself."""
-        self._order.reach(Stop(f"called the compute() of a {type(metric).__name__}"))
+        kind = type(metric).__name__
+        self._order.reach(Stop(f"called the compute() of a {kind}", user_line()))
         sums = [_sums(state) for state in metric.metric_state.values()]
-        everyone = all_gather_object((metric in self._parts, sums))
+        everyone = all_gather_object((set(self._parts.get(metric, ())), sums))
+        if any(len(steps) > 1 for steps, _ in everyone) and self._findings.add(
+            f"parts of {kind}",
+            f"a {kind} adds up the micro-batches of several steps. A resume or a resize does not bring that back, "
+            "tracked or not, so its next value will be off. Give each micro-batch's value to job.log, or compute and "
+            "reset it in every step",
+        ):
+            self._findings.share()
         first = torch.tensor(everyone[0][1])
-        return any(
-            is_part or not torch.allclose(torch.tensor(each), first, equal_nan=True) for is_part, each in everyone
-        )
+        return any(steps or not torch.allclose(torch.tensor(each), first, equal_nan=True) for steps, each in everyone)
 
 
-def _assignments(
-    listener: Callable[[Any, str, Any], None], *, alone_too: bool = False
-) -> AbstractContextManager[object]:
-    if not (kind := _metric_class(alone_too=alone_too)):
+def _assignments(listener: Callable[[Any, str, Any], None]) -> AbstractContextManager[object]:
+    if not (kind := _metric_class()):
         return nullcontext()
     original = kind.__setattr__
 
@@ -127,7 +132,7 @@ def _remember(metric: Any) -> Callable[[], None]:
 
 def _sums(state: Any) -> list[float]:
     tensors = [tensor.detach().double() for tensor in tensors_in(state)]
-    return [math.fsum(tensor.pow(power).sum().item() for tensor in tensors) for power in range(3)]
+    return [sum(tensor.pow(power).sum().item() for tensor in tensors) for power in range(3)]
 
 
 def _join_parts(metric: Any) -> None:
