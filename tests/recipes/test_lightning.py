@@ -3,7 +3,7 @@ import subprocess
 import sys
 from collections import namedtuple
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
@@ -28,6 +28,8 @@ CASES = {
     **{name: (partial(Validating, scheduled(form)), Points, {}, {}) for name, form in modules.FORMS.items()},
     "example": (partial(Classifier, 8, 0.01), partial(Spirals, 36), {"global_batch": 12, "micro_batch": 4}, {}),
     "eval_every": (partial(Validating, scheduled(modules.FORMS["plateau"])), Points, {"eval_every": 1}, {}),
+    "a loader": (Basic, lambda: DataLoader(modules.points(30), batch_size=2), {}, {}),
+    "own sharding": (modules.Sharding, Points, {}, {}),
     "clipped": (Basic, Points, {"max_grad_norm": 0.2}, {}),
     "logging": (modules.Logging, modules.TwoSets, {}, {}),
     "norms": (modules.Normed, Points, {}, {}),
@@ -38,6 +40,7 @@ CASES = {
     "manual in turns": (partial(Manual, modules.in_turns), WHOLE_BATCHES, {}, {}),
 }
 UNDISTURBED = ("example", "logging", "hooks", "manual")
+QUICK = ("two lists", "plateau", "logging", "hooks", "old package", "manual in turns", "gan", "counter", "dropped")
 UNKNOWN = scheduled(lambda o: {"optimizer": o, "lr_scheduler": modules.plateau(o), "monitor": "val_los"})
 REFUSED = {
     "gan": (partial(Manual, modules.like_a_gan), "a GAN's two passes"),
@@ -55,14 +58,13 @@ Observed = namedtuple("Observed", "latest logged history")
 
 def observe(engine):
     module = engine.model
-    if engine.has_eval:
+    if engine.has_eval and engine.finished:
         engine.evaluate()  # As the end of a run does.
     logged = [report.metrics for report in engine.take_evaluations()]
     return Observed(dict(module.trainer.latest), logged, getattr(module, "history", None))
 
 
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory):
+def launch(directory, *, quick):
     """Each case goes from 2 ranks to 3 in the middle of an epoch."""
     cases = {}
     for name, (module, data, settings, _) in CASES.items():
@@ -73,29 +75,42 @@ def runs(tmp_path_factory):
     cases["counter"] = [Leg(from_lightning(modules.Counter, Points), 3, SETTINGS)]
     recipe = from_lightning(modules.Logging, modules.TwoSets)
     cases["dropped"] = [Leg(recipe, 3, SETTINGS, around=modules.leaving_no_module)]
-    return run_legs(tmp_path_factory.mktemp("lightning"), [2, 3], cases)
+    chosen = {name: legs for name, legs in cases.items() if (name.removesuffix(" undisturbed") in QUICK) == quick}
+    return run_legs(directory, [2, 3], chosen)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """Gives a case's outcomes. The quick cases share one launch, and the others another."""
+    launched = cache(lambda quick: launch(tmp_path_factory.mktemp("lightning"), quick=quick))
+    return lambda name: launched(name.removesuffix(" undisturbed") in QUICK)[name]
+
+
+def marked(names):
+    return [pytest.param(name, marks=() if name in QUICK else pytest.mark.long) for name in names]
+
+
+@pytest.mark.parametrize("name", marked(CASES))
 def test_a_module_trains_and_logs_as_under_a_trainer(runs, name):
     module, data, settings, options = CASES[name]
     expected = fit_with_lightning(module, data, config(**SETTINGS | settings), **options)
-    _, outcome = runs[name]
+    first, outcome = runs(name)
+    assert first.checkpoint and len(first.steps) == 4 and len(outcome.steps) <= 5
     torch.testing.assert_close(outcome.full["model"], dict(expected.weights), atol=1e-5, rtol=1e-5)
     for each in outcome.observed:
         assert each.latest == pytest.approx(expected.metrics, abs=1e-5, rel=1e-5)
     assert name == "norms" or (outcome.exact and not outcome.notices), outcome.notices
 
 
-@pytest.mark.parametrize("name", UNDISTURBED)
+@pytest.mark.parametrize("name", marked(UNDISTURBED))
 def test_a_resume_on_more_ranks_changes_no_bit(runs, name):
-    (undisturbed,), (_, resumed) = runs[f"{name} undisturbed"], runs[name]
+    (undisturbed,), (_, resumed) = runs(f"{name} undisturbed"), runs(name)
     assert_identical(undisturbed, resumed)
     assert [each.latest for each in resumed.observed] == [undisturbed.observed[0].latest] * 3
 
 
 def test_what_is_logged_reaches_the_run_under_lightnings_names(runs):
-    (outcome,) = runs["logging undisturbed"]
+    (outcome,) = runs("logging undisturbed")
     latest, (logged,), _ = outcome.observed[0]
     assert [step for step, metrics in outcome.evaluations.items() if metrics] == [3, 6]
     for name in ("val_loss/dataloader_idx_0", "val_loss/dataloader_idx_1", "val_BinaryAUROC", "seen"):
@@ -108,20 +123,20 @@ def test_what_is_logged_reaches_the_run_under_lightnings_names(runs):
 
 
 def test_a_checkpoint_hook_gets_back_what_the_other_has_added(runs):
-    assert runs["hooks"][1].observed[0].history == ["step 4"]
+    assert runs("hooks")[1].observed[0].history == ["step 4"]
 
 
-@pytest.mark.parametrize("name", REFUSED)
+@pytest.mark.parametrize("name", marked(REFUSED))
 def test_what_cannot_give_lightnings_result_is_refused(runs, name):
-    assert runs[name][0].refused(RecipeError, REFUSED[name][1])
+    assert runs(name)[0].refused(RecipeError, REFUSED[name][1])
 
 
 def test_a_recipe_lets_go_of_its_module_so_that_a_worker_can_serve_again(runs):
-    assert runs["dropped"][0].checkpoint
+    assert runs("dropped")[0].checkpoint
 
 
 def test_a_counter_of_one_workers_validation_batches_is_named(runs):
-    assert runs["counter"][0].said("validation changes total")
+    assert runs("counter")[0].said("validation changes total")
 
 
 def test_what_is_not_called_or_used_is_named_when_the_data_is_built(caplog):

@@ -10,6 +10,7 @@ import pytorch_lightning as old
 import torch
 import torch.nn.functional as F
 import torchmetrics
+from torch.distributed.fsdp import fully_shard
 from torch.optim import SGD, AdamW, lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -229,6 +230,13 @@ class Counting(Points):
 
     def load_state_dict(self, state):
         self.epochs = state["epochs"]
+
+
+class Sharding(Validating):
+    def configure_model(self):
+        if torch.distributed.is_initialized():
+            for part in (*self.net.blocks, self.net):
+                fully_shard(part)
 
 
 class Stopping(Basic):

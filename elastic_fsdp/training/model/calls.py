@@ -1,5 +1,6 @@
 """Calls of a sharded model from outside a pass, where no root has been entered."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -56,6 +57,7 @@ def around_calls(
     def end(*_: Any) -> None:
         calls.pop().close()
 
+    @functools.cache
     def include(module: nn.Module) -> None:
         hooks.enter_context(module.register_forward_pre_hook(begin, prepend=True))
         hooks.enter_context(module.register_forward_hook(end, always_call=True))
