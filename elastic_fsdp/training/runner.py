@@ -15,10 +15,9 @@ from elastic_fsdp.config import Config
 from elastic_fsdp.data.loader import StepBatches
 from elastic_fsdp.data.shares import MicroBatch
 from elastic_fsdp.distributed.collectives import all_gather_object
-from elastic_fsdp.distributed.mesh import data_parallel_group, data_parallel_rank, data_parallel_size
+from elastic_fsdp.distributed.mesh import data_parallel_group, data_parallel_size
 from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.errors import RecipeError
-from elastic_fsdp.text import listing
 from elastic_fsdp.training.batches import Uploader
 from elastic_fsdp.training.measure.flops import FlopMeter, peak_flops
 from elastic_fsdp.training.model.calls import start_roots
@@ -26,7 +25,8 @@ from elastic_fsdp.training.model.precision import losses_in_float32
 from elastic_fsdp.training.model.sharding import ShardedModel
 from elastic_fsdp.training.module_state import ModuleState
 from elastic_fsdp.training.optim.gradients import NORM_BINS, GradientReducer, clip_factor, scale_gradients
-from elastic_fsdp.training.passes.collectives import Collective, watch_collectives
+from elastic_fsdp.training.passes.collective_rules import CollectiveRules
+from elastic_fsdp.training.passes.collectives import watch_collectives
 from elastic_fsdp.training.passes.compiler import compiled_graphs
 from elastic_fsdp.training.passes.explain import user_line
 from elastic_fsdp.training.passes.gathers import Gathers
@@ -102,6 +102,7 @@ class StepRunner:
         self._findings = self.modules.findings
         self._gathers = Gathers(self.sharded, bf16=self.config.precision == "bf16")
         self.order_check.follow(self.sharded, self._gathers)
+        self._collectives = CollectiveRules(self.order_check, self.sharded.mesh.size(-1), self._buffers, self._findings)
         self.torch_metrics = TorchMetrics(self.order_check, self._findings)
         self._parameters = Parameters(self.sharded, self.config, self.order_check, self.modules.hooks, self._findings)
         # The newer hook runs first, and the reducer's must see FSDP's own parameters.
@@ -148,7 +149,7 @@ class StepRunner:
         graphs = compiled_graphs()
         with (
             self.modules.attributes.passes(batches.count, self._findings, lambda: parameters.has_writes),
-            watch_collectives(self._collective_in_training),
+            watch_collectives(self._collectives.in_training),
             self._losses(),
         ):
             data_wait = yield from (passes or self.passes)(batches, step, purpose, trains=trains, kept=True)
@@ -240,7 +241,7 @@ class StepRunner:
         with (
             self.modules.running_extras(),
             self._parameters.whole_on_call(),
-            watch_collectives(self._collective_in_extra),
+            watch_collectives(self._collectives.between_passes),
             self.torch_metrics.between_passes(),
         ):
             yield
@@ -278,7 +279,7 @@ class StepRunner:
         with (
             self.eval_mode(),
             self.modules.attributes.evaluation(batches.count, self._findings),
-            watch_collectives(self._collective_in_evaluation),
+            watch_collectives(self._collectives.in_evaluation),
             self._losses(),
             closing((passes or self.passes)(batches, 0, "evaluation", trains=False, kept=False)) as inputs,
         ):
@@ -384,43 +385,6 @@ class StepRunner:
                 self._findings.add(f"sum at {line}", f"{line} {_SUM_OVER_SHARDS}", obstacle=True)
 
         return self.modules.shards.running(on_rounding, on_write, None if may_gather else on_part)
-
-    def _collective_in_training(self, call: Collective) -> None:
-        if self._reach(call):
-            self._findings.add(
-                call.line,
-                f"{call.line} calls a collective ({call.name}) in a pass. It joins the micro-batches that happen to "
-                "run side by side, and the fillers of idle workers. Have the layer or the loss work on its own "
-                "micro-batch, as with BatchNorm for SyncBatchNorm. For the negatives of the whole step, use "
-                "Recipe.embed or step.whole",
-                obstacle=True,
-            )
-
-    def _collective_in_evaluation(self, call: Collective) -> None:
-        if self._reach(call):
-            self._findings.add(
-                call.line,
-                f"{call.line} calls a collective ({call.name}) in an evaluation, whose result may therefore depend on "
-                "the number of workers. Return sums from the loss, which are added over all of them",
-            )
-
-    def _collective_in_extra(self, call: Collective) -> None:
-        if not self._reach(call) or not self._buffers.counters or call.name == "broadcast":
-            return
-        if call.name == "allreduce" and self._buffers.counter_at(call.arguments[0][0]):
-            # The extra takes each worker's buffer for a part of the sum, but it is the whole sum already.
-            if call.arguments[1].reduceOp == dist.ReduceOp.SUM and data_parallel_rank() > 0:
-                call.arguments[0][0].zero_()
-            return
-        self._findings.add_obstacle(
-            f"{call.line} calls a collective ({call.name}), but the buffers {listing(self._buffers.counters)} hold the "
-            "sum over all workers already. If it adds up a copy of those, leave it out"
-        )
-
-    def _reach(self, call: Collective) -> bool:
-        """Wait until all ranks are at this collective, if it needs all. True if it mixes their data."""
-        self.order_check.reach_collective(call, self.sharded.mesh.size(-1))
-        return not call.by_dtensor and call.name != "barrier"
 
 
 def _refuse_late_call(*_: Any) -> NoReturn:
