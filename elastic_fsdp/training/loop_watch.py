@@ -20,11 +20,11 @@ from elastic_fsdp.training.model.calls import around_calls, whole_roots
 from elastic_fsdp.training.model.sharding import ShardedModel
 from elastic_fsdp.training.optim.attributes import has_modes
 from elastic_fsdp.training.optim.state import OptimizerState
-from elastic_fsdp.training.optim.watch import ModelTensors, operands, reads_values
+from elastic_fsdp.training.optim.watch import ModelTensors, operands, reads_values, storage_of
 from elastic_fsdp.training.passes.collectives import watch_collectives
 from elastic_fsdp.training.passes.explain import user_line
 from elastic_fsdp.training.passes.order_check import Stop
-from elastic_fsdp.training.passes.shards import ShardWork, storage_of
+from elastic_fsdp.training.passes.shards import ShardWork
 from elastic_fsdp.training.step import Watch
 
 

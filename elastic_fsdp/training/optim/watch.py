@@ -19,11 +19,11 @@ class ModelTensors:
     """Contains a model's parameters and buffers, and all views of them."""
 
     def __init__(self, model: nn.Module) -> None:
-        storages = (_storage(tensor) for tensor in (*model.parameters(), *model.buffers()))
+        storages = (storage_of(tensor) for tensor in (*model.parameters(), *model.buffers()))
         self._storages = {id(storage): storage for storage in storages if storage is not None}
 
     def __contains__(self, tensor: Tensor) -> bool:
-        return id(_storage(tensor)) in self._storages
+        return id(storage_of(tensor)) in self._storages
 
 
 class Watch(TorchDispatchMode):
@@ -80,6 +80,6 @@ def is_cut(tensor: Tensor) -> bool:
     return isinstance(tensor, DTensor) and tensor.placements[-1].is_shard()
 
 
-def _storage(tensor: Tensor) -> torch.UntypedStorage | None:
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
     shard = local(tensor)
     return shard.untyped_storage() if is_ordinary(shard) and shard.layout == torch.strided else None

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from elastic_fsdp.distributed.dtensor import fill, gathered, local
 from elastic_fsdp.training.batches import map_tensors
-from elastic_fsdp.training.optim.watch import is_cut, operands, reads_values, written_by
+from elastic_fsdp.training.optim.watch import is_cut, operands, reads_values, storage_of, written_by
 from elastic_fsdp.training.passes.explain import user_line
 from elastic_fsdp.training.passes.writes import DATA
 
@@ -152,11 +152,6 @@ def _draw(func: Any, args: Any, kwargs: Any, like: Any, written: list[Tensor]) -
 
 def _whole(tensor: Tensor) -> Tensor:
     return gathered(tensor).to(tensor.device) if isinstance(tensor, DTensor) else tensor
-
-
-def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
-    shard = local(tensor)
-    return shard.untyped_storage() if type(shard) in (Tensor, torch.nn.Parameter) and not shard.is_sparse else None
 
 
 def _memory(tensor: Tensor) -> int:
