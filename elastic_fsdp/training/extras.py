@@ -16,6 +16,7 @@ from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.text import listing
 from elastic_fsdp.training.model.sharding import ShardedModel
+from elastic_fsdp.training.passes.explain import explaining_deepcopy
 
 # An extra's state is stored as an "outline", in which a dict with this key stands for a tensor with its own entry.
 _REFERENCE = "__tensor_entry__"
@@ -25,15 +26,11 @@ _MAX_INLINE_ELEMENTS = 1024  # A larger tensor gets its own entry.
 def build_extras(factory: Callable[[Any], Mapping[str, Any]] | None, model: nn.Module, seed: int) -> dict[str, Any]:
     """Run `Recipe.extras`. Call it only once the weights have the values that an extra may copy."""
     seed_all(seed, 0, 0, "extras")
-    try:
+    with explaining_deepcopy(
+        "Recipe.extras copies the model, which FSDP does not allow. Copy its tensors instead: "
+        "{name: p.detach().clone() for name, p in model.named_parameters()}"
+    ):
         extras = factory(model) if factory else {}
-    except AssertionError as error:
-        if "deepcopy" not in str(error):  # FSDP's refusal has no type of its own.
-            raise
-        raise RecipeError(
-            "Recipe.extras copies the model, which FSDP does not allow. Copy its tensors instead: "
-            "{name: p.detach().clone() for name, p in model.named_parameters()}"
-        ) from error
     if not isinstance(extras, Mapping) or not all(isinstance(name, str) for name in extras):
         raise RecipeError(f"Recipe.extras must return a dict of named objects, but returned {extras!r:.80}")
     for name, extra in extras.items():

@@ -14,6 +14,7 @@ from elastic_fsdp.training.engine import Engine
 from elastic_fsdp.training.host import Host
 from elastic_fsdp.training.job import Halt, Job, NeedsInitialValues
 from elastic_fsdp.training.model.factory import seed_for_models
+from elastic_fsdp.training.passes.explain import explaining_deepcopy
 from elastic_fsdp.training.recipe_loop import Supplies, train_recipe
 
 
@@ -47,12 +48,8 @@ def _call(function: Program, engine: Engine, host: Host, *, fills: bool) -> None
     job = Job(engine, host, own_loop=True, fills=fills)
     seed_for_models(engine.config.seed)
     with under(host.terms), job._running():
-        try:
+        with explaining_deepcopy("a sharded model cannot be copied. Copy it before job.shard, and shard both"):
             returned = function(job)
-        except AssertionError as error:
-            if "deepcopy" not in str(error):  # FSDP's refusal has no type of its own.
-                raise
-            raise RecipeError("a sharded model cannot be copied. Copy it before job.shard, and shard both") from error
         if inspect.isgenerator(returned) or inspect.iscoroutine(returned):
             returned.close()
             raise RecipeError("the training function must be an ordinary one, without yield or async")

@@ -48,6 +48,17 @@ def user_line() -> str:
 
 
 @contextmanager
+def explaining_deepcopy(message: str) -> Iterator[None]:
+    """FSDP refuses to copy a sharded model with an error that has no type of its own."""
+    try:
+        yield
+    except AssertionError as error:
+        if "deepcopy" not in str(error):
+            raise
+        raise RecipeError(message) from error
+
+
+@contextmanager
 def explained() -> Iterator[None]:
     try:
         yield
