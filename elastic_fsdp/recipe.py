@@ -67,4 +67,15 @@ class Recipe:
                 )
 
 
+class RecipeWithLoop(Recipe):
+    """A recipe that is also the training function which runs it.
+
+    Its data is checked and built ahead like any recipe's, and comes as `datasets`. Its loop builds the model, and
+    names the metrics.
+    """
+
+    def __call__(self, job: Any, datasets: Any = None) -> None:
+        raise NotImplementedError
+
+
 Program = Recipe | Callable[[Any], object]  # A recipe, or a training function, which takes a `Job`.

@@ -9,7 +9,7 @@ from dataclasses import replace
 from elastic_fsdp.data.build import build_datasets
 from elastic_fsdp.data.terms import under
 from elastic_fsdp.errors import RecipeError
-from elastic_fsdp.recipe import Program, Recipe
+from elastic_fsdp.recipe import Program, Recipe, RecipeWithLoop
 from elastic_fsdp.training.engine import Engine
 from elastic_fsdp.training.host import Host
 from elastic_fsdp.training.job import Halt, Job, NeedsInitialValues
@@ -21,7 +21,7 @@ from elastic_fsdp.training.recipe_loop import Supplies, train_recipe
 def run_program(program: Program, engine: Engine, host: Host, supplies: Supplies | None = None) -> None:
     """Return once the run has ended, or the host has halted it."""
     with closing(engine), engine.explaining(), suppress(Halt):
-        if isinstance(program, Recipe) and callable(program):  # It brings a loop of its own.
+        if isinstance(program, RecipeWithLoop):
             datasets = supplies.datasets if supplies else build_datasets(program, engine.config.seed)
             program, host = functools.partial(program, datasets=datasets), replace(host, terms=datasets.terms)
         if isinstance(program, Recipe):

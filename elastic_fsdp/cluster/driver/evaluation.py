@@ -12,13 +12,13 @@ from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.run.log import RunLog
 from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster.driver.members.generation import Generation
-from elastic_fsdp.cluster.driver.preflight import changed_order, changed_settings, running_users_code
+from elastic_fsdp.cluster.driver.preflight import changed_order, changed_settings, read_a_little, running_users_code
 from elastic_fsdp.cluster.driver.state.committer import Committer
 from elastic_fsdp.cluster.driver.supervisor import Supervisor
 from elastic_fsdp.cluster.interfaces import Cluster
 from elastic_fsdp.config import Change, Config
 from elastic_fsdp.data.build import bind, build_datasets
-from elastic_fsdp.data.fingerprint import by_source, fingerprint, terms_after
+from elastic_fsdp.data.fingerprint import by_source, terms_after
 from elastic_fsdp.data.terms import Terms
 from elastic_fsdp.errors import CheckpointDamaged, ConfigError, Stopped
 from elastic_fsdp.observe.events import Event, EventBus
@@ -51,8 +51,7 @@ def check_evaluation(program: Program, config: Config, checkpoint: Checkpoint, n
     found: dict[Change, list[str]] = {"seed": changed_order(saved["config"], settings)}
     if isinstance(program, Recipe):
         with running_users_code(config, notify):
-            for dataset in build_datasets(bind(program, terms), config.seed).evaluation.values():
-                fingerprint(dataset)  # Reads some of it.
+            read_a_little(build_datasets(bind(program, terms), config.seed).evaluation)
             found["model"] = check_resume(program, config, checkpoint)
     refuse_or_allow(found, config, saved["step"], notify)
     for line in changed_settings(saved["config"], {name: settings[name] for name in _DECIDE_THE_NUMBERS}):

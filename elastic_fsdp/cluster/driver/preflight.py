@@ -24,7 +24,7 @@ from elastic_fsdp.data.fingerprint import (
 )
 from elastic_fsdp.data.terms import Terms
 from elastic_fsdp.errors import CheckpointDamaged, ConfigError, DataError, ElasticError, RecipeError, ResumeMismatch
-from elastic_fsdp.recipe import Program, Recipe
+from elastic_fsdp.recipe import Program, Recipe, RecipeWithLoop
 from elastic_fsdp.storage import Storage
 from elastic_fsdp.tracebacks import user_traceback
 from elastic_fsdp.training.decisions import refuse_unknown_set
@@ -83,7 +83,9 @@ def preflight(recipe: Program, config: Config, notify: Callable[[str], None]) ->
         with running_users_code(config, notify):
             datasets = build_datasets(bind(recipe, terms), config.seed)
             settle(data := datasets.train, config, terms)
-            _check_evaluation(datasets.evaluation, config, prefixed=not callable(recipe))
+            read_a_little(datasets.evaluation)
+            if not isinstance(recipe, RecipeWithLoop):
+                _refuse_unknown_sets(config, datasets.evaluation)
     return _plan(recipe, config, log, newest, terms, data, predecessor, notify)
 
 
@@ -133,10 +135,14 @@ def _plan(
     return Plan(log, start, damaged, info, last.get("device"), same_start, log.commits, predecessor, terms, data)
 
 
-def _check_evaluation(sets: Mapping[str, Any], config: Config, *, prefixed: bool) -> None:
+def read_a_little(sets: Mapping[str, Any]) -> None:
+    """Rather than find an evaluation set broken after the last step."""
     for dataset in sets.values():
-        fingerprint(dataset)  # Read some of it now, rather than find it broken after the last step.
-    for name in ("keep_best", "early_stop") if prefixed else ():
+        fingerprint(dataset)
+
+
+def _refuse_unknown_sets(config: Config, sets: Mapping[str, Any]) -> None:
+    for name in ("keep_best", "early_stop"):
         if value := getattr(config, name):
             refuse_unknown_set(f"{name} is {value!r}", metric_of(value), sets)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from elastic_fsdp.data.build import Datasets, build_datasets
 from elastic_fsdp.errors import RecipeError
-from elastic_fsdp.recipe import Recipe
+from elastic_fsdp.recipe import Recipe, RecipeWithLoop
 from elastic_fsdp.recipes.lightning import hooks
 from elastic_fsdp.recipes.lightning.data import Data, Sources
 from elastic_fsdp.recipes.lightning.fit import Fit
@@ -49,8 +49,8 @@ def from_lightning(module: Callable[[], Any], data: Any = None) -> Recipe:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LightningRecipe(Recipe):
-    """Lightning's hooks need a loop of their own, so this recipe is also the training function that runs it."""
+class LightningRecipe(RecipeWithLoop):
+    """Lightning's hooks need a loop of their own."""
 
     loaded: Callable[[], Data]  # What `data` has last built in this process, with its DataModule and loaders.
 

@@ -21,7 +21,7 @@ from elastic_fsdp.cluster.worker.reuse.warm_up import import_compiler, warm_up
 from elastic_fsdp.config import Config
 from elastic_fsdp.data.build import Datasets, build_datasets
 from elastic_fsdp.distributed.collectives import all_gather_object
-from elastic_fsdp.recipe import Program, Recipe
+from elastic_fsdp.recipe import Program, Recipe, RecipeWithLoop
 from elastic_fsdp.training import exact
 from elastic_fsdp.training.engine import Engine
 from elastic_fsdp.training.model import factory
@@ -86,7 +86,7 @@ class Preparation:
             self._leftovers = Leftovers()
             gc.collect()
             freeze_long_lived()
-        if model and not callable(self._recipe):  # A recipe with its own loop builds it there.
+        if model and not isinstance(self._recipe, RecipeWithLoop):
             self._build_blank(local_world)
 
     def begin(
@@ -112,7 +112,7 @@ class Preparation:
         self._engine = engine = Engine(self.config, device, notify=notify, verdicts=self._verdicts, **node)
         if not isinstance(recipe, Recipe):
             return functools.partial(self._call_function, recipe), engine, None
-        if callable(recipe):
+        if isinstance(recipe, RecipeWithLoop):
             recipe = replace(recipe, model=watch_questions(self._note)(recipe.model))
         if self._blank and not restores_all:
             self._forget_model()
