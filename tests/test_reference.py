@@ -9,13 +9,14 @@ import re
 import textwrap
 from pathlib import Path
 
-from elastic_fsdp import Config, cli, errors
+from elastic_fsdp import Config, Job, Step, cli, errors
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/reference.md"
 PUBLIC = ["elastic_fsdp", *(f"elastic_fsdp.{name}" for name in ("checkpoint", "data", "observe", "recipes"))]
 INTERNAL = [f"elastic_fsdp.{name}" for name in ("check", "checkpoint.importers", "flags", "storage")]
 GENERATED = "<!-- What follows is written from the code, by `python -m tests.test_reference`. -->\n"
+GIVEN = (Job, Step)  # Only the engine builds these, so their constructors are not public.
 # Config's own names for its constrained types.
 ALIASES = {"PositiveInt": "int", "NonNegativeInt": "int", "_Positive": "float", "_Amount": "float"}
 
@@ -35,6 +36,12 @@ def attributes(cls):
         if isinstance(node, ast.AnnAssign) and not node.target.id.startswith("_"):
             text = after.value.value if isinstance(after, ast.Expr) else ""
             yield node.target.id, plain(ast.unparse(node.annotation)), " ".join(text.split())
+
+
+def properties(cls):
+    for name, each in vars(cls).items():
+        if isinstance(each, property) and not name.startswith("_"):
+            yield name, ast.unparse(syntax(each.fget).returns), " ".join(each.__doc__.split())
 
 
 def plain(annotation):
@@ -70,8 +77,12 @@ def describe(name, thing):
         ]
         yield table(("Field", "Type", "Meaning"), rows)
     elif inspect.isclass(thing):
-        yield signature(thing.__init__, name)
+        if thing not in GIVEN:
+            yield signature(thing.__init__, name)
         yield from prose(thing)
+        if thing in GIVEN:
+            rows = [*attributes(thing), *properties(thing)]
+            yield table(("Attribute", "Type", "Meaning"), [(f"`{key}`", f"`{kind}`", text) for key, kind, text in rows])
         # Other classes' methods implement the interfaces of torch.
         for method, function in vars(thing).items() if thing.__bases__ == (object,) else ():
             if inspect.isfunction(function) and not method.startswith("_"):
