@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from elastic_fsdp import Config
+from elastic_fsdp import Config, Recipe
 from elastic_fsdp.flags import parse
 from tests.support.recipes import SENTENCES, train_on_ranks
 
@@ -22,6 +22,7 @@ def project(tmp_path, monkeypatch):
     """The files that the pages speak of."""
     monkeypatch.chdir(tmp_path)
     points = [{"x": [number / 50, 1.0], "y": [number / 25]} for number in range(100)]
+    Path("examples").symlink_to(ROOT / "examples")
     Path("points").mkdir()
     pq.write_table(pa.Table.from_pylist(points), "points/part-0.parquet")
     Path("corpus.txt").write_text("\n".join(SENTENCES))
@@ -52,7 +53,8 @@ def test_the_code_of_a_page_builds_recipes_that_train(project, page):
         for line in block.replace("\\\n", "").splitlines():
             if "--model" not in line and "s3://" not in line:  # those need a download or a bucket
                 recipe, config = parse(shlex.split(line.removeprefix("python -m elastic_fsdp.train"), comments=True))
-                runs.append((recipe, config.model_copy(update={"steps": 20, "global_batch": 8})))
+                if isinstance(recipe, Recipe):  # tests/training/test_functions.py trains the functions
+                    runs.append((recipe, config.model_copy(update={"steps": 20, "global_batch": 8})))
     assert runs
     for result in train_on_ranks(1, *runs):
         assert sum(result["losses"][-5:]) < sum(result["losses"][:5])
