@@ -144,7 +144,7 @@ class PlainJob:
         with self._evaluating(raw=raw):
             batches = self.samples.of_evaluation(self._plan.cut_evaluation(data), collate)
             passes = self.passes(batches, Pass(tally), 0, "evaluation", None)
-            parts = [outputs._on_host(function(batch)) for batch in passes]
+            parts = [outputs.output_of(function, batch) for batch in passes]
             self._note_evaluation(tally.means())
             return outputs.join(parts) if into is None else _fold(parts, into, self.config.seed)
 

@@ -37,7 +37,7 @@ class Outputs:
         self._refusal = ""  # It ends the passes in good order, so that a loop may catch it and train on.
 
     def run(self, batch: Any) -> None:
-        self._own = cloudpickle.dumps(_on_host(self._function(batch)))
+        self._own = cloudpickle.dumps(output_of(self._function, batch))
 
     def result(self) -> Any:
         raise NotImplementedError
@@ -167,11 +167,28 @@ def _form(value: Any) -> str:
     return "one value" if isinstance(value, _SINGLE) else f"a {type(value).__name__}"
 
 
-def _on_host(value: Any) -> Any:
+def output_of(function: Callable[[Any], Any], batch: Any) -> Any:
+    """On the host."""
+    columns = list(_tuples_of_strings(batch))  # Before the function takes any out.
+    return _on_host(function(batch), columns)
+
+
+def _tuples_of_strings(batch: Any) -> Iterator[tuple[Any, ...]]:
+    """torch collates the strings of samples that are tuples into a tuple, whose items are rows and not fields."""
+    if type(batch) is tuple and all(isinstance(item, str | bytes) for item in batch):
+        yield batch
+    elif isinstance(batch, Mapping | list | tuple):
+        for item in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from _tuples_of_strings(item)
+
+
+def _on_host(value: Any, columns: list[Any]) -> Any:
     if isinstance(value, Mapping):
-        return {key: _on_host(item) for key, item in value.items()}
+        return {key: _on_host(item, columns) for key, item in value.items()}
+    if any(value is column for column in columns):
+        return list(value)
     if isinstance(value, tuple):
-        return _like(value, list(map(_on_host, value)))
+        return _like(value, [_on_host(item, columns) for item in value])
     if value is None or isinstance(value, (Tensor, list, np.ndarray, *_SINGLE)):
         return map_tensors(value, _host_copy)
     raise RecipeError(
