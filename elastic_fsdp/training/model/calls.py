@@ -11,6 +11,16 @@ from torch import nn
 from elastic_fsdp.training.model.sharding import ShardedModel
 
 
+@contextmanager
+def without_inference_mode() -> Iterator[None]:
+    """FSDP keeps the tensors of a unit's first gather for good, and those of that mode could never be trained."""
+    if not torch.is_inference_mode_enabled():
+        yield
+        return
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
 @torch.no_grad()
 def start_roots(sharded: ShardedModel) -> None:
     """Give FSDP an empty first pass, in which it finds each root and fixes the type of each unit's gradients."""
@@ -32,9 +42,10 @@ def start_roots(sharded: ShardedModel) -> None:
 @contextmanager
 def whole_roots(sharded: ShardedModel) -> Iterator[None]:
     """Gather the parameters that belong to no block. It is collective."""
-    start_roots(sharded)
-    for unit in sharded.outermost:
-        unit.unshard()
+    with without_inference_mode():
+        start_roots(sharded)
+        for unit in sharded.outermost:
+            unit.unshard()
     yield
     sharded.reshard()
 

@@ -24,7 +24,9 @@ _CAUSES = {
     ("Found dtype Float but expected BFloat16",): (
         "a loss function is given the model's bf16 output beside float32 targets. Call .float() on the output"
     ),
-    ("Inference tensors",): "FSDP cannot run a model under torch.inference_mode(). Use torch.no_grad()",
+    (
+        "Inference tensors",
+    ): "a tensor from torch.inference_mode() is used where its version counts. Use torch.no_grad()",
     ("storage of size 0",): (
         "a block's parameter is used after FSDP has freed it: through a view of it that outlives the block's forward "
         f"pass, or by a result that the block does not return. Clone the view, return the result, {_FEWER_BLOCKS}"

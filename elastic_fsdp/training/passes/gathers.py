@@ -16,6 +16,7 @@ from torch import nn
 
 from elastic_fsdp.distributed import memory
 from elastic_fsdp.distributed.mesh import world_size
+from elastic_fsdp.training.model.calls import without_inference_mode
 from elastic_fsdp.training.model.sharding import ShardedModel
 
 _WANTED, _RUNNING = 1, 2  # The highest vote counts, since a rank cannot gather the block that it is inside.
@@ -42,7 +43,8 @@ class _Block:
         unit, was_whole = self.units[0], self.group.is_unsharded
         tables = [(m._parameters, dict(m._parameters)) for each in self.units for m in each.modules()]
         unit.reshard()
-        unit.unshard()
+        with without_inference_mode():
+            unit.unshard()
         if not was_whole:
             unit.reshard()
         for table, before in tables:

@@ -24,7 +24,7 @@ from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.text import listing
 from elastic_fsdp.training.batches import map_tensors, tensors_in
 from elastic_fsdp.training.model.blocks import has_rows
-from elastic_fsdp.training.model.calls import around_calls, whole_roots
+from elastic_fsdp.training.model.calls import around_calls, whole_roots, without_inference_mode
 from elastic_fsdp.training.model.proxy import Need, make_proxy
 from elastic_fsdp.training.model.sharding import Place, ShardedModel, find_tensors, hook_beside_fsdp
 from elastic_fsdp.training.passes.explain import user_line
@@ -223,6 +223,9 @@ class Parameters:
                     f"{user_line()} runs a block with other tensors in the place of its parameters, which are gone "
                     "when the block is recomputed. Turn off activation_checkpointing"
                 )
+            if torch.is_inference_mode_enabled():
+                with without_inference_mode():
+                    cast(Any, block).unshard()
 
         def before(*_: Any) -> None:
             nonlocal entered_with
@@ -296,13 +299,16 @@ class Parameters:
         for parameter in members:
             if parameter.current is parameter.sharded:
                 if parameter.proxy is None:
-                    like = parameter.sharded
-                    stand_in = torch.empty((), dtype=like.dtype, device=self._sharded.device).expand(like.shape)
-                    resolve = functools.partial(self._resolve, parameter)
-                    trainable = like.is_floating_point()
-                    parameter.proxy = make_proxy(nn.Parameter(stand_in, trainable), parameter.name, resolve)
-                    self._take_hooks_of(parameter.proxy, parameter)
+                    self._make_proxy(parameter)
                 parameter.install(parameter.proxy)
+
+    @without_inference_mode()
+    def _make_proxy(self, parameter: _Parameter) -> None:
+        like = parameter.sharded
+        stand_in = torch.empty((), dtype=like.dtype, device=self._sharded.device).expand(like.shape)
+        resolve = functools.partial(self._resolve, parameter)
+        parameter.proxy = make_proxy(nn.Parameter(stand_in, like.is_floating_point()), parameter.name, resolve)
+        self._take_hooks_of(parameter.proxy, parameter)
 
     def _resolve(self, parameter: _Parameter, need: Need) -> Tensor:
         if need == "metadata" or not self._in_pass:
@@ -320,6 +326,7 @@ class Parameters:
             self._gather(parameter)
         return self._copies[parameter].tensor
 
+    @without_inference_mode()
     @torch.no_grad()
     def _gather(self, parameter: _Parameter) -> None:
         line = user_line()
@@ -335,7 +342,9 @@ class Parameters:
         dtype = torch.bfloat16 if in_bf16 and value.is_floating_point() else value.dtype
         self._copy(parameter, value.to(dtype, copy=True))
 
+    @without_inference_mode()
     def _copy(self, parameter: _Parameter, value: Tensor) -> nn.Parameter:
+        value = value.clone() if value.is_inference() else value
         copy = nn.Parameter(value.detach().to(self._sharded.device), parameter.sharded.requires_grad)
         vars(copy).update(vars(parameter.sharded))
         self._copies[parameter] = WriteWatch(copy)
