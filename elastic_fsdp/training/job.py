@@ -24,6 +24,7 @@ from elastic_fsdp.training.host import Host
 from elastic_fsdp.training.loop_watch import LoopWatch
 from elastic_fsdp.training.media import Media
 from elastic_fsdp.training.model.blocks import Blueprint
+from elastic_fsdp.training.model.calls import without_inference_mode
 from elastic_fsdp.training.model.factory import build_model, construct, without_ddp
 from elastic_fsdp.training.model.sharding import prepare
 from elastic_fsdp.training.outputs import Folded, Joined
@@ -196,8 +197,10 @@ class Job:
         with self._evaluating("job.evaluate"):
             began = time.perf_counter()
             batches = engine.loader.eval_batches(checked_evaluation(data, name, "job.evaluate"))
+            passes = embed and WholeBatch(engine.runner, embed).of_set
             with engine.evaluation_weights(raw=raw):
-                means = engine.runner.evaluate(batches, loss, embed and WholeBatch(engine.runner, embed).of_set)
+                # With no watch, this is a recipe's loss, which runs the same blocks on all ranks, as in training.
+                means = engine.runner.evaluate(batches, loss, passes, may_decode=self._watch is not None)
             metrics = {f"{name}/{key}" if name else key: value for key, value in means.items()}
             engine.note_evaluation(metrics, began)
         return metrics
@@ -342,7 +345,7 @@ class Job:
         if self._watch:
             engine.runner.order_check.reach(Stop(f"called {call}", user_line()))
         activity, put_back = control.activity[0], self._generators()
-        with engine.watch.paused():
+        with engine.watch.paused(), without_inference_mode():
             control.enter("evaluate")
             yield
             control.enter(activity)

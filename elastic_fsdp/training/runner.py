@@ -111,6 +111,7 @@ class StepRunner:
         self._upload = Uploader(self.sharded.device)
         self._losses = losses_in_float32 if self.config.precision == "bf16" else nullcontext
         self._pass: _Pass | None = None
+        self._may_decode = False  # Of the last evaluation.
         self._divisor = 1.0  # What the last loss's gradient is to be divided by, as far as that is known in its pass.
         self._meter: FlopMeter | None = None
         if self.sharded.device.type == "cuda":
@@ -267,9 +268,19 @@ class StepRunner:
                     module.train(training)
 
     def evaluate(
-        self, batches: StepBatches, body: Callable[[Any], Any], passes: Passes | None = None, *, is_loss: bool = True
+        self,
+        batches: StepBatches,
+        body: Callable[[Any], Any],
+        passes: Passes | None = None,
+        *,
+        is_loss: bool = True,
+        may_decode: bool = True,
     ) -> dict[str, float]:
-        """Returns the means of what `body` has logged, and of what it returns if that `is_loss`."""
+        """Returns the means of what `body` has logged, and of what it returns if that `is_loss`.
+
+        If it `may_decode`, the ranks vote on each gather, and the host waits for that.
+        """
+        self._may_decode = may_decode
         if len(lengths := set(all_gather_object(batches.samples))) > 1:
             raise RecipeError(
                 f"the workers evaluate sets of {min(lengths)} and of {max(lengths)} samples. Give each the whole set, "
@@ -316,7 +327,7 @@ class StepRunner:
             with ExitStack() as rest, ExitStack() as forward:
                 rest.enter_context(self._micro_batch(micro.index if kept else None, batches.count))
                 rest.enter_context(self.torch_metrics.micro_batch(step, filler=micro.index is None))
-                if purpose == "evaluation":
+                if purpose == "evaluation" and self._may_decode:
                     rest.enter_context(self._gathers.on_demand())
                 if self._meter and trains and metered:
                     rest.enter_context(self._meter.micro_batch(micro))

@@ -250,6 +250,77 @@ def both_weights(job, model):
     ]
 
 
+def names_of_tuples(job, model):
+    data = [(torch.zeros(5), f"sample {number}") for number in range(6)]
+    return job.collect(data, lambda batch: (batch.pop(), ("a", "b")))
+
+
+def with_scale():
+    model = Net()
+    model.scale = nn.Parameter(torch.tensor(2.0))
+    return model
+
+
+def scaled(model, batch):
+    return model.blocks[0].linear.bias.sum() + model.scale * mse(model, batch)
+
+
+def inferring(look):
+    """Call `look(job, model)` before the first gather, as an evaluation of a checkpoint does."""
+
+    def train(job):
+        model = job.shard(with_scale())
+        job.track(optimizer=(optimizer := adamw(model)))
+        for step in job.steps(samples()):
+            if step.number == 1:
+                job.log({"seen": look(job, model)})
+            for batch in step:
+                step.backward(scaled(model, batch))
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return Leg(train, 2)
+
+
+def backwards_on_some(job, model, mode):
+    """Rank 1 lends its shards of the first block before it has ever run that."""
+
+    @mode()
+    def function(batch):
+        x = model.stem(batch["x"])
+        for block in model.blocks[:: -1 if batch["id"][0] else 1]:
+            x = block(x)
+        return x + model.blocks[0].linear.bias
+
+    return job.collect(samples(4), function).sum()
+
+
+def around_evaluate(job, model, mode):
+    with mode():
+        return job.evaluate(samples(4), functools.partial(scaled, model))["loss"]
+
+
+def called_directly(_, model, mode):
+    with mode():
+        return model(torch.ones(5)).item()
+
+
+INFERRING = {
+    f"{look.__name__}, {mode.__name__}": inferring(functools.partial(look, mode=mode))
+    for look in (backwards_on_some, around_evaluate, called_directly)
+    for mode in (torch.inference_mode, torch.no_grad)
+}
+
+
+def votes_in_evaluation(engine):
+    with patch.object(gathers.Gathers, "_highest", autospec=True, side_effect=gathers.Gathers._highest) as votes:
+        return engine.evaluate()["loss"], votes.call_count
+
+
+def by_job(model, data, job):
+    job.evaluate(data, functools.partial(mse, model))
+
+
 def too_much(job, model):
     calls = []
     with patch.object(outputs, "MAX_BYTES", 10_000), pytest.raises(RecipeError, match=r"limit is.*into=metric"):
@@ -277,6 +348,10 @@ ON_THREE = {
     "room for one": case(most_whole, around=with_room(2 * BLOCK_BYTES)),
     "plain generate": case(plain_generate, llama, next_token, texts),
     "too much": case(too_much),
+    "tuples": case(names_of_tuples),
+    "plain recipe": Leg(recipe(eval_data=lambda: samples(7)), 1, after=votes_in_evaluation),
+    "recipe that may decode": Leg(recipe(eval_data=lambda: samples(7), evaluate=by_job), 1, after=votes_in_evaluation),
+    **INFERRING,
     "own prompts": case(functools.partial(plain_generate, own_prompts=True), llama, next_token, texts),
 }
 REFUSED = {
@@ -400,6 +475,22 @@ def test_generate_between_steps_works_if_all_ranks_do_the_same(results):
     seen, model = looked(results[3]["plain generate"], llama)
     assert seen == model.generate(texts(1)[0][None], max_new_tokens=4, eos_token_id=-1).tolist()
     assert results[3]["own prompts"].refused(RecipeError, "called a model", "job.collect")
+
+
+def test_strings_that_torch_has_collated_into_a_tuple_are_rows(results):
+    assert looked(results[3]["tuples"])[0] == ([f"sample {number}" for number in range(6)], (["a"] * 3, ["b"] * 3))
+
+
+def test_a_recipes_own_loss_takes_no_votes(results):
+    (loss, votes), (same, more) = (results[3][name].observed[0] for name in ("plain recipe", "recipe that may decode"))
+    assert loss == same and votes == 0 < more
+
+
+@pytest.mark.parametrize("look", ["backwards_on_some", "around_evaluate", "called_directly"])
+def test_inference_mode_works_also_before_any_training(results, look):
+    ours, usual = (results[3][f"{look}, {mode}"] for mode in ("inference_mode", "no_grad"))
+    assert_identical(ours, usual)
+    assert ours.steps[0].metrics["seen"] == usual.steps[0].metrics["seen"]
 
 
 def test_too_large_a_result_is_refused_after_one_micro_batch(results):
