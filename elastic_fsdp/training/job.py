@@ -61,9 +61,11 @@ class Job:
     """One worker's handle on the run. All workers make the same calls, in the same order."""
 
     config: Config
+    """The job's settings."""
     device: torch.device
     """This worker's device, on which the models and the micro-batches are."""
     rank: int
+    """This worker's number, from 0. It may be another after each change of the cluster."""
     world_size: int
     """The present number of workers. On another, the function is called again from its top."""
 
