@@ -125,11 +125,18 @@ class PlainJob:
         return self._steps()
 
     def evaluate(
-        self, data: Any, loss: Callable[[Any], Any], *, name: str = "", embed: Any = None, raw: bool = False
+        self,
+        data: Any,
+        loss: Callable[[Any], Any],
+        *,
+        name: str = "",
+        collate: Any = None,
+        embed: Any = None,
+        raw: bool = False,
     ) -> dict[str, float]:
         tally = Tally()
         with self._evaluating(raw=raw):
-            batches = self.samples.of_evaluation(self._plan.cut_evaluation(data))
+            batches = self.samples.of_evaluation(self._plan.cut_evaluation(data), collate)
             for batch in self.passes(batches, Pass(tally), 0, "evaluation", embed):
                 assert self.running
                 tally.add_loss(loss(batch), self.running.size)

@@ -186,19 +186,20 @@ class Job:
         loss: Callable[[Any], Any],
         *,
         name: str = "",
+        collate: Callable[[list[Any]], Any] | None = None,
         embed: Callable[[Any], Any] | None = None,
         raw: bool = False,
     ) -> dict[str, float]:
         """Run `loss(batch)` over a whole dataset, in evaluation mode, and log the means as `eval/NAME/METRIC`.
 
         `loss` returns what `step.backward` takes. The result, without `eval/`, is the same on all workers.
-        With `embed`, it gets batches of a step's size, as `step.whole(embed)` gives them. With `raw`, a
-        `weight_average` is not used.
+        With `embed`, it gets batches of a step's size, as `step.whole(embed)` gives them. `collate` and `raw` are
+        as in `collect`.
         """
         engine = self._engine
         with self._evaluating("job.evaluate"):
             began = time.perf_counter()
-            batches = engine.loader.eval_batches(checked_evaluation(data, name, "job.evaluate"))
+            batches = engine.loader.eval_batches(checked_evaluation(data, name, "job.evaluate"), collate)
             passes = embed and WholeBatch(engine.runner, embed).of_set
             with engine.evaluation_weights(raw=raw):
                 # With no watch, this is a recipe's loss, which runs the same blocks on all ranks, as in training.

@@ -305,10 +305,19 @@ def called_directly(_, model, mode):
         return model(torch.ones(5)).item()
 
 
+def self_taught(model, batch, mode):
+    with mode():
+        target = model(batch["x"].flip(1))
+    return mse(model, batch | {"y": target.clone()})
+
+
+MODES = (torch.inference_mode, torch.no_grad)
 INFERRING = {
+    f"in training, {mode.__name__}": Leg(recipe(loss=functools.partial(self_taught, mode=mode)), 2) for mode in MODES
+} | {
     f"{look.__name__}, {mode.__name__}": inferring(functools.partial(look, mode=mode))
     for look in (backwards_on_some, around_evaluate, called_directly)
-    for mode in (torch.inference_mode, torch.no_grad)
+    for mode in MODES
 }
 
 
@@ -349,6 +358,7 @@ ON_THREE = {
     "plain generate": case(plain_generate, llama, next_token, texts),
     "too much": case(too_much),
     "tuples": case(names_of_tuples),
+    "collate": case(lambda job, _: job.evaluate(range(7), torch.mean, collate=torch.Tensor)),
     "plain recipe": Leg(recipe(eval_data=lambda: samples(7)), 1, after=votes_in_evaluation),
     "recipe that may decode": Leg(recipe(eval_data=lambda: samples(7), evaluate=by_job), 1, after=votes_in_evaluation),
     **INFERRING,
@@ -481,16 +491,20 @@ def test_strings_that_torch_has_collated_into_a_tuple_are_rows(results):
     assert looked(results[3]["tuples"])[0] == ([f"sample {number}" for number in range(6)], (["a"] * 3, ["b"] * 3))
 
 
+def test_evaluate_takes_a_collate_of_its_own(results):
+    assert looked(results[3]["collate"])[0] == {"loss": 3}
+
+
 def test_a_recipes_own_loss_takes_no_votes(results):
     (loss, votes), (same, more) = (results[3][name].observed[0] for name in ("plain recipe", "recipe that may decode"))
     assert loss == same and votes == 0 < more
 
 
-@pytest.mark.parametrize("look", ["backwards_on_some", "around_evaluate", "called_directly"])
+@pytest.mark.parametrize("look", ["backwards_on_some", "around_evaluate", "called_directly", "in training"])
 def test_inference_mode_works_also_before_any_training(results, look):
     ours, usual = (results[3][f"{look}, {mode}"] for mode in ("inference_mode", "no_grad"))
     assert_identical(ours, usual)
-    assert ours.steps[0].metrics["seen"] == usual.steps[0].metrics["seen"]
+    assert ours.steps[0].metrics == usual.steps[0].metrics
 
 
 def test_too_large_a_result_is_refused_after_one_micro_batch(results):
