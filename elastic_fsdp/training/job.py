@@ -135,8 +135,8 @@ class Job:
     def track(self, **objects: Any) -> None:
         """Have objects saved with the models, and restored when the loop begins.
 
-        They are optimizers, schedulers, and anything else with `state_dict` and `load_state_dict`. A dict, a tensor
-        or a `torch.Generator` is restored in place.
+        They are optimizers, schedulers, and anything else with `state_dict` and `load_state_dict`. A dict, a list,
+        a tensor or a random generator is restored in place.
         """
         self._refuse_late("job.track")
         self._tracked.add(objects, self._models())
@@ -340,19 +340,26 @@ class Job:
 
     @contextmanager
     def _evaluating(self, call: str) -> Iterator[None]:
-        engine, control = self._engine, self._host.control
+        engine = self._engine
         self._refuse_before_loop(call)
         if engine.runner.in_pass:
             raise RecipeError(f"{call} was called inside a micro-batch; call it after `for batch in step`")
         self._leave()
         if self._watch:
             engine.runner.order_check.reach(Stop(f"called {call}", user_line()))
-        activity, put_back = control.activity[0], self._generators()
-        with engine.watch.paused(), without_inference_mode():
-            control.enter("evaluate")
+        put_back = self._generators()
+        with engine.watch.paused(), without_inference_mode(), self._untimed():
             yield
-            control.enter(activity)
         put_back()  # Each rank has seeded them for other micro-batches.
+
+    @contextmanager
+    def _untimed(self) -> Iterator[None]:
+        """For work that may take much longer than a step, and is no hang."""
+        control = self._host.control
+        activity = control.activity[0]
+        control.enter("evaluate")
+        yield
+        control.enter(activity)
 
     def _call_back(self, function: Callable[[], object]) -> None:
         """Run the user's evaluation, which is watched as a loop's own code is, in a recipe too."""

@@ -41,6 +41,7 @@ CASES = {
 }
 UNDISTURBED = ("example", "logging", "hooks", "manual")
 QUICK = ("two lists", "plateau", "logging", "hooks", "old package", "manual in turns", "gan", "counter", "dropped")
+QUICK += ("plots",)
 UNKNOWN = scheduled(lambda o: {"optimizer": o, "lr_scheduler": modules.plateau(o), "monitor": "val_los"})
 REFUSED = {
     "gan": (partial(Manual, modules.like_a_gan), "a GAN's two passes"),
@@ -73,6 +74,7 @@ def launch(directory, *, quick):
         cases |= {f"{name} undisturbed": [leg(9)]} if name in UNDISTURBED else {}
     cases |= {name: [Leg(from_lightning(module, Points), 9, SETTINGS)] for name, (module, _) in REFUSED.items()}
     cases["counter"] = [Leg(from_lightning(modules.Counter, Points), 3, SETTINGS)]
+    cases["plots"] = [Leg(from_lightning(modules.Plotting, modules.from_datasets), 3, SETTINGS)]
     recipe = from_lightning(modules.Logging, modules.TwoSets)
     cases["dropped"] = [Leg(recipe, 3, SETTINGS, around=modules.leaving_no_module)]
     chosen = {name: legs for name, legs in cases.items() if (name.removesuffix(" undisturbed") in QUICK) == quick}
@@ -137,6 +139,12 @@ def test_a_recipe_lets_go_of_its_module_so_that_a_worker_can_serve_again(runs):
 
 def test_a_counter_of_one_workers_validation_batches_is_named(runs):
     assert runs("counter")[0].said("validation changes total")
+
+
+def test_a_hook_that_plots_is_neither_refused_nor_timed_for_hangs(runs):
+    [run] = runs("plots")
+    assert run.checkpoint and run.said("log_hyperparams", "does nothing") and run.said("add_histogram")
+    assert run.evaluations[3]["eval/timed"] == 0 and "eval/val_loss" in run.evaluations[3]
 
 
 def test_what_is_not_called_or_used_is_named_when_the_data_is_built(caplog):

@@ -14,6 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.optim import SGD, AdamW, lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
 
+from elastic_fsdp.training.job import current_job
 from tests.support.engines import Net
 
 
@@ -356,3 +357,16 @@ class Unusual(Validating):
 class Normed(Basic):
     def on_before_optimizer_step(self, optimizer):
         self.log_dict(L.utilities.grad_norm(self.net, 2))
+
+
+class Plotting(Validating):
+    def on_train_start(self):
+        self.logger.log_hyperparams(self.hparams)
+
+    def on_validation_epoch_end(self):
+        self.logger.experiment.add_histogram("bias", self.net.head.bias, self.current_epoch)
+        self.log("timed", current_job()._host.control.activity[0] != "evaluate")
+
+
+def from_datasets():
+    return L.LightningDataModule.from_datasets(points(30), points(13, seed=2))

@@ -1,7 +1,7 @@
 """Calls a module's hooks and steps, and answers what they call in turn, so that all workers stay alike."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 from unittest.mock import patch
@@ -57,7 +57,7 @@ class Calls:
         """Replace the methods that reach into a Trainer's private parts. A user's override still comes before them."""
         module, trainer = self._module, self._trainer
         trainer.strategy = Strategy(self, self._job)
-        trainer.logger = Logger(self._log, lambda *sample: self._running().effects.samples.append(sample))
+        trainer.logger = Logger(self._log, lambda: self._running().effects)
         for each in self._accumulators.owners.values():
             each.trainer, each._device = trainer, self._job.device  # Only `to` would set the device otherwise.
         methods = {
@@ -78,12 +78,14 @@ class Calls:
             getattr(self._module, name)(*arguments, **options)
             return
         runner = getattr(self._engine, "runner", None)
-        if runner and ("epoch" in name or "validation" in name or name == "on_train_end"):
+        seldom = runner and ("epoch" in name or "validation" in name or name == "on_train_end")
+        if runner and seldom:
             runner.allow_parts()
-        with self._calling(_Call(name, None, size)) as effects, _WholeNumbers():
-            getattr(self._module, name)(*arguments, **options)
-        if runner:  # A rank that has called the model alone is named.
-            runner.order_check.reach(Stop(f"finished {name}"))
+        with self._job._untimed() if seldom else nullcontext():
+            with self._calling(_Call(name, None, size)) as effects, _WholeNumbers():
+                getattr(self._module, name)(*arguments, **options)
+            if runner:  # A rank that has called the model alone is named.
+                runner.order_check.reach(Stop(f"finished {name}"))
         self.apply(all_gather_object(portable(effects) if self._job.rank == 0 else None)[0])
 
     @contextmanager

@@ -256,7 +256,8 @@ def _only(loaded: list[Loaded]) -> Loaded:
     if len(loaded) != 1 or loaded[0].name:
         raise DataError(
             f"train_dataloader must return one DataLoader, but returned a collection of {len(loaded)}. Join their "
-            "datasets in a torch.utils.data.StackDataset, which gives a sample of each, or in a Mixture"
+            "datasets in a torch.utils.data.StackDataset, which gives a sample of each, or in a Mixture. For a "
+            "training and a validation set, give LightningDataModule.from_datasets(train, validation)"
         )
     return loaded[0]
 

@@ -83,12 +83,19 @@ class Tally:
 class Logger(StandIn):
     """It is its own `experiment`, with the methods of TensorBoard's that the run's log has a place for."""
 
-    __slots__ = ("_log", "_sample")
+    __slots__ = ("_effects", "_log")
     _called = "logger"
 
-    def __init__(self, log: Callable[..., None], sample: Callable[[str, str, Any], None]) -> None:
+    def __init__(self, log: Callable[..., None], effects: Callable[[], Any]) -> None:
         self._log = log
-        self._sample = sample
+        self._effects = effects  # Those of the running step or hook.
+
+    def __getattr__(self, name: str) -> Any:
+        """A plot that cannot be shown is no reason to end a run, perhaps after its first epoch."""
+        if name == "log_dir" or not (name.startswith(("add_", "log_")) or name in ("log", "watch", "flush")):
+            return super().__getattr__(name)
+        notice = f"the module calls its logger's {name}, which does nothing here. Use self.log, add_text or add_image"
+        return lambda *_, **__: self._effects().notices.append(notice)
 
     @property
     def experiment(self) -> "Logger":
@@ -102,10 +109,10 @@ class Logger(StandIn):
         self._log(tag, scalar_value)
 
     def add_text(self, tag: str, text_string: str, global_step: int | None = None) -> None:
-        self._sample("log_text", tag, text_string)
+        self._effects().samples.append(("log_text", tag, text_string))
 
     def add_image(self, tag: str, img_tensor: Any, global_step: int | None = None, dataformats: str = "") -> None:
-        self._sample("log_image", tag, img_tensor)  # The shape shows its format.
+        self._effects().samples.append(("log_image", tag, img_tensor))  # The shape shows its format.
 
     add_images = add_image
 
