@@ -1,10 +1,14 @@
 """What a training function has given to `job.track`, sorted by how it is saved."""
 
+import functools
 import gc
+import random
+from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -14,11 +18,34 @@ from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.training.optim.attributes import Parts, is_optimizer
 from elastic_fsdp.training.optim.schedule import Schedule
 
+_IN_PLACE = "__in_place__"  # In a dict's state, the keys whose items the loop has not replaced.
+
 
 @dataclass
 class _Adapter:
     state_dict: Callable[[], Any]
     load_state_dict: Callable[[Any], Any]
+
+
+class _Dict:
+    """An item that the loop has only changed is restored in place, since a variable may refer to it too."""
+
+    def __init__(self, mapping: MutableMapping[Any, Any]) -> None:
+        self._mapping = mapping
+        self._first = {key: (item, saver) for key, item in mapping.items() if (saver := _saved_by(item)) is not None}
+
+    def state_dict(self) -> dict[Any, Any]:
+        self._first = {key: pair for key, pair in self._first.items() if self._mapping.get(key) is pair[0]}
+        inner = {key: saver.state_dict() for key, (_, saver) in self._first.items()}
+        return dict(self._mapping) | inner | ({_IN_PLACE: list(inner)} if inner else {})
+
+    def load_state_dict(self, saved: Mapping[Any, Any]) -> None:
+        items = dict(saved)
+        for key in items.pop(_IN_PLACE, ()):
+            if key in self._first:
+                items[key], saver = self._first[key]
+                saver.load_state_dict(saved[key])
+        _refill(self._mapping, items)
 
 
 class Tracked:
@@ -33,12 +60,15 @@ class Tracked:
                 raise RecipeError(f"job.track was given two objects named {name}; give each its own name")
             if isinstance(value, nn.Module) and value in sharded:
                 continue  # It is saved already.
-            if not (is_optimizer(value) or _saved_by(value)):
+            if not is_optimizer(value) and _saved_by(value) is None:
                 raise RecipeError(
                     f"job.track cannot restore {name}, a {type(value).__name__}, in place. Give it an object with "
-                    f"state_dict and load_state_dict, a tensor, a torch.Generator, or a dict such as "
-                    f"{{{name!r}: {name}}}"
+                    "state_dict and load_state_dict, a tensor, a list, a random generator, or a dict such as "
+                    f"{{{name!r}: {name}}}, whose item the loop then uses in the place of the variable"
                 )
+            items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ()
+            if any(is_optimizer(item) or isinstance(item, LRScheduler) for item in items):
+                raise RecipeError(f"job.track takes each optimizer and scheduler by its own name, not inside {name}")
             if not any(value is known for known in self._objects.values()):
                 self._objects[name] = value
 
@@ -107,16 +137,20 @@ def _saved_by(value: Any) -> Any:
         return value
     if isinstance(value, torch.Generator):
         return _Adapter(value.get_state, value.set_state)
+    if isinstance(value, random.Random):
+        return _Adapter(value.getstate, value.setstate)
+    if isinstance(value, np.random.Generator):
+        return _Adapter(lambda: value.bit_generator.state, functools.partial(setattr, value.bit_generator, "state"))
     if isinstance(value, Tensor):
-        return _Adapter(lambda: value, lambda saved: _copy_into(value, saved))
-    if isinstance(value, MutableMapping):
-        return _Adapter(lambda: dict(value), lambda saved: _refill(value, saved))
-    return None
+        return _Adapter(lambda: value, functools.partial(_copy_into, value))
+    if isinstance(value, list | deque | set):
+        return _Adapter(lambda: set(value) if isinstance(value, set) else [*value], functools.partial(_refill, value))
+    return _Dict(value) if isinstance(value, MutableMapping) else None
 
 
-def _refill(mapping: MutableMapping[Any, Any], saved: Mapping[Any, Any]) -> None:
-    mapping.clear()
-    mapping.update(saved)
+def _refill(container: Any, saved: Any) -> None:
+    container.clear()
+    container.extend(saved) if isinstance(container, list | deque) else container.update(saved)
 
 
 def _copy_into(tensor: Tensor, saved: Tensor) -> None:
