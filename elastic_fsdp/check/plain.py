@@ -206,7 +206,7 @@ class PlainJob:
                     if embed:
                         embedded.append(embed(self.upload(map_tensors(batch.content, Tensor.clone))))
                     else:
-                        yield self.upload(batch.content)
+                        yield self.upload(map_tensors(batch.content, Tensor.clone))
                     if index == 0:
                         self.observer.after_first_micro_batch()
                 if embed:

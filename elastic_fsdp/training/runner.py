@@ -331,6 +331,7 @@ class StepRunner:
                     rest.enter_context(self._gathers.on_demand())
                 if self._meter and trains and metered:
                     rest.enter_context(self._meter.micro_batch(micro))
+                torch.clear_autocast_cache()  # Through an earlier pass's casts, gradients would reach FSDP too late.
                 batch = self._upload(micro.batch)
                 # A filler repeats the last micro-batch, down to its random choices.
                 seed_all(self.config.seed, step, batches.count - 1 if micro.index is None else micro.index, purpose)

@@ -15,6 +15,7 @@ from elastic_fsdp.distributed.mesh import data_parallel_size
 from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.training.average import WeightAverage
+from elastic_fsdp.training.batches import map_tensors
 from elastic_fsdp.training.optim.accumulation import Accumulation
 from elastic_fsdp.training.optim.container import Optimizers
 from elastic_fsdp.training.optim.gradients import clip_factor, scale_gradients
@@ -195,15 +196,21 @@ class Step:
 
     def _micro_batches(self) -> StepBatches:
         if self._batches:
-            return replace(self._batches, _batches=iter(self._kept))
+            return replace(self._batches, _batches=map(self._copy, self._kept))
         self._batches = fresh = self._parts.loader.next_step()
 
         def keeping() -> Iterator[MicroBatch]:
             for micro in fresh:
-                self._kept.append(micro)
+                self._kept.append(self._copy(micro))
                 yield micro
 
         return replace(fresh, _batches=keeping()) if self._parts.watch.walks_again else fresh
+
+    def _copy(self, micro: MicroBatch) -> MicroBatch:
+        """A walk may change its batch, as `batch.pop("labels")` does. A GPU gets a copy in any case."""
+        if self._parts.runner.sharded.device.type != "cpu":
+            return micro
+        return MicroBatch(micro.index, micro.size, map_tensors(micro.batch, Tensor.clone))
 
     def _gradients_now(self, parameters: Iterable[Tensor]) -> object:
         return self._parts.watch.writes, self._parts.updates, {id(p): id(p.grad) for p in parameters}

@@ -3,6 +3,8 @@
 Only the order of the samples and the seeds are the package's.
 """
 
+import copy
+
 import torch
 from torch.utils.data import default_collate
 
@@ -61,7 +63,7 @@ class PlainStep:
         for index, (batch, size) in enumerate(self.batches):
             self.size = size
             seed_all(seed, step, index, f"forward {self.walks}" if self.walks else "forward")
-            yield batch
+            yield copy.deepcopy(batch)
         if self.losses:
             loss = sum(each[0] for each in self.losses) / sum(each[1] for each in self.losses)
             loss.backward()

@@ -1,10 +1,13 @@
 """Training functions as people write them, resized twice, beside an undisturbed twin and a plain loop."""
 
+import collections
+import contextlib
 import copy
 import functools
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -102,6 +105,29 @@ def own_state(job):
             step.backward(F.mse_loss(model(batch["x"]) * scale, batch["y"] * counts["seen"] + shift))
         optimizer.step()
         optimizer.zero_grad()
+
+
+def state_in_containers(job):
+    model, optimizer = basics(job)
+    losses, recent, numbers, shift = [], collections.deque(maxlen=2), np.random.default_rng(0), torch.zeros(())
+    one = torch.ones(())
+    state = {"losses": losses, "inner": {"shift": shift, "dice": (dice := random.Random(0))}, "scale": one}
+    job.track(state=state, recent=recent, numbers=numbers)
+    for step in job.steps(samples()):
+        recent.append(numbers.random() + dice.random())
+        shift += sum(recent) + sum(losses)
+        state["scale"] = state["scale"] * 0.9 * one
+        update(step, lambda x, shift=shift: model(x) * state["scale"] + shift / 50, optimizer)
+        losses.append(step.metrics["loss"])
+
+
+def changing_its_batches(job):
+    model, optimizer = basics(job)
+    for step in job.steps(samples()):
+        for _ in range(2):
+            update(step, model, optimizer, lambda model, batch: F.mse_loss(model(batch["x"].div_(2)), batch.pop("y")))
+        total = model.stem.bias.detach().abs().max()
+        assert f"{total:.3f}" == f"{total.item():.3f}"
 
 
 def with_a_target(job):
@@ -248,7 +274,8 @@ def muon(model):
 FUNCTIONS = [
     *(simplest, clipped, scheduled, scheduled_twice_and_seldom, warmed_up_from_zero, rate_by_hand, own_state),
     *(with_a_target, chained, in_turns, freezing_the_critic, adding_two_walks, looking_first, unfreezing),
-    *(initialized_late, with_a_closure, sharpness_aware, by_the_largest_weight),
+    *(initialized_late, with_a_closure, sharpness_aware, by_the_largest_weight, state_in_containers),
+    changing_its_batches,
 ]
 CASES = {function.__name__: Case(function) for function in FUNCTIONS} | {
     "gan": Case(functools.partial(gan.train, width=8)),
@@ -314,6 +341,18 @@ def anchored_to_a_file(job, path):
             model.head.weight.lerp_(anchor, 0.1)
 
 
+def autocast(job, around):
+    model, optimizer = basics(job)
+    cast = functools.partial(torch.autocast, "cpu", torch.bfloat16)
+    for step in job.steps(samples()):
+        with cast() if around else contextlib.nullcontext():
+            for batch in step:
+                with cast():
+                    step.backward(mse(model, batch))
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 class Reader:
     def __init__(self, model):
         self.after_step = lambda step: model.stem.weight.detach().norm().item()
@@ -335,6 +374,8 @@ def runs(tmp_path_factory):
         "left before a step": [None, Leg(functools.partial(leaving, early=True), 6)],
         "extra reads a part": [Leg(make_recipe(extras=lambda model: {"reader": Reader(model)}), 2)],
         "poisoned": [Leg(poisoned, 3)],
+        "autocast around": [Leg(functools.partial(autocast, around=True), 2)],
+        "autocast inside": [Leg(functools.partial(autocast, around=False), 2)],
     }
     only_exact = {
         "anchored": Case(functools.partial(anchored_to_a_file, path=path)),
@@ -403,3 +444,7 @@ def test_an_extra_that_reads_a_number_from_shards_is_told_that_it_has_a_part(run
 def test_each_walk_of_a_step_has_its_loss(runs):
     metrics = runs["gan"][0].steps[0].metrics
     assert metrics["loss"] == metrics["loss/1"] + metrics["loss/2"]
+
+
+def test_autocast_around_a_walk_keeps_no_weights_from_one_micro_batch_to_the_next(runs):
+    assert_identical(runs["autocast around"][0], runs["autocast inside"][0])
