@@ -11,6 +11,7 @@ from elastic_fsdp.data.terms import under
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.recipe import Program, Recipe, RecipeWithLoop
 from elastic_fsdp.training.engine import Engine
+from elastic_fsdp.training.habits import minding_habits
 from elastic_fsdp.training.host import Host
 from elastic_fsdp.training.job import Halt, Job, NeedsInitialValues
 from elastic_fsdp.training.model.factory import seed_for_models
@@ -47,7 +48,7 @@ def _call(function: Program, engine: Engine, host: Host, *, fills: bool) -> None
     assert callable(function)
     job = Job(engine, host, own_loop=True, fills=fills)
     seed_for_models(engine.config.seed)
-    with under(host.terms), job._running():
+    with under(host.terms), minding_habits(engine), job._running():
         with explaining_deepcopy("a sharded model cannot be copied. Copy it before job.shard, and shard both"):
             returned = function(job)
         if inspect.isgenerator(returned) or inspect.iscoroutine(returned):

@@ -7,6 +7,7 @@ from io import BytesIO
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import save
 from torch.optim.lr_scheduler import StepLR
 
 from elastic_fsdp.errors import ConfigError, RecipeError
@@ -105,6 +106,14 @@ def saves(job, step, model, optimizer):
     torch.save(model.state_dict(), BytesIO())
 
 
+def reusing_a_result(job, step, model, optimizer):
+    for batch in step:
+        output = model(batch["x"])
+        step.backward(output.square().mean())
+    for batch in step:
+        step.backward(mse(model, batch) + output.mean())
+
+
 MISTAKES = {
     "untracked optimizer": (but(tracks=False), "test_loop_mistakes.py:", "AdamW that was never tracked", "job.track"),
     "untracked scheduler": (
@@ -148,6 +157,12 @@ MISTAKES = {
     "evaluates too early": (but(before=lambda job, *_: job.evaluate(samples(), print)), "before the loop"),
     "evaluates in a walk": (in_each(lambda job, *_: job.evaluate(samples(), print)), "inside a micro-batch"),
     "a loop for each epoch": (epochs, "a second time", "step.epoch"),
+    "scheduler made in the loop": (but(after_update=lambda j, s, m, o: StepLR(o, 1)), "StepLR inside the loop"),
+    "optimizers in a list": (but(before=lambda job, s, m, o: job.track(all=[o])), "by its own name"),
+    "scaler": (in_each(lambda j, step, loss, o: step.backward(torch.amp.GradScaler("cpu").scale(loss))), "GradScaler"),
+    "a result of an earlier walk": (but(body=reusing_a_result), "work it out again"),
+    "safetensors": (but(after_update=lambda j, s, model, o: save(model.state_dict())), "load_full"),
+    "numpy": (but(after_update=lambda j, s, model, o: model.stem.bias.detach().numpy()), ".full_tensor()"),
     "no loop": (lambda job: job.shard(Net()), "without a loop over job.steps"),
     "no model": (lambda job: list(job.steps(samples())), "no model is sharded"),
     "sharded twice": (but(before=lambda job, s, model, o: job.shard(model)), "has sharded before"),

@@ -36,6 +36,15 @@ _CAUSES["not supported with DTensor",] = _CAUSES["does not have a sharding strat
     "this operation does not work on a sharded tensor. Do it on p.full_tensor(), on every worker, and write the result "
     "back with p.copy_(distribute_tensor(whole, p.device_mesh, p.placements))"
 )
+_CAUSES["Inplace update to inference tensor",] = _CAUSES["Inference tensors",]
+_CAUSES["not supported for tensor subclasses",] = _CAUSES["invalid python storage",] = (
+    "a sharded tensor is saved or converted, as by save_pretrained or numpy(). Call .full_tensor() on it first, on "
+    "every worker. The run's checkpoints hold the whole model: take it from load_full(run) or `elastic-fsdp export`"
+)
+_CAUSES["through the graph a second time",] = (
+    "the loss uses a tensor whose graph an earlier backward pass has freed. If it is from another micro-batch or an "
+    "earlier walk of the step, work it out again in this one"
+)
 _CAUSES["data is not allocated",] = _CAUSES["storage of size 0",]
 
 
