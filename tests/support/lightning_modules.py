@@ -6,6 +6,7 @@ import gc
 from contextlib import contextmanager
 
 import lightning.pytorch as L
+import numpy as np
 import pytorch_lightning as old
 import torch
 import torch.nn.functional as F
@@ -112,6 +113,7 @@ class Logging(Basic):
         self.scores = torchmetrics.MetricCollection(scores, prefix="val_")
         self.seen = torchmetrics.SumMetric()
         self.losses = []
+        self.targets = []
         self.outputs = collections.defaultdict(list)
 
     def training_step(self, batch, batch_idx):
@@ -120,6 +122,7 @@ class Logging(Basic):
         self.error(output, batch[1])
         self.pearson.update(output.detach()[:, 0], batch[1][:, 0])
         self.losses.append(loss.detach())
+        self.targets.append({"y": batch[1].numpy()})
         self.log("error", self.error, on_epoch=True)
         self.log("pearson", self.pearson, on_step=False, on_epoch=True)
         self.log("loss", loss)
@@ -130,7 +133,9 @@ class Logging(Basic):
 
     def on_train_epoch_end(self):
         self.log("ordered", (torch.stack(self.losses) * torch.arange(15)).mean())
+        self.log("target", np.concatenate([each["y"] for each in self.targets]).astype(float).mean())
         self.losses.clear()
+        self.targets = []
 
     def validation_step(self, batch, batch_idx, dataloader_idx):
         output = self(batch[0])

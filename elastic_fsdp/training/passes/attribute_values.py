@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from elastic_fsdp.checkpoint.format.values import map_items
 from elastic_fsdp.errors import CheckpointError
 from elastic_fsdp.training.batches import map_tensors, tensors_in
 
@@ -27,6 +28,7 @@ PLAIN = frozenset({bool, int, float, str, bytes, complex, type(None)})
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _DATA = (Tensor, list, tuple, dict, set, deque, np.generic, np.ndarray, *_GENERATORS)
 _CONSTANTS = (torch.dtype, torch.device, enum.Enum)
+_ARRAY = "__array__"  # A dict with this key stands for an array inside a container.
 
 
 class _Helper(NamedTuple):
@@ -163,7 +165,7 @@ def encode(value: Any, built: Any = None) -> tuple[str, Any]:
     """`value` as its kind and plain data, for `decode`. `built` is the fingerprint of what the recipe puts there."""
     if isinstance(value, _GENERATORS):
         return "generator", _generator_state(value)
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+    if _is_array(value):
         return "array", torch.tensor(value)
     if isinstance(value, deque):
         return "deque", (encode(list(value)), value.maxlen)
@@ -178,7 +180,22 @@ def encode(value: Any, built: Any = None) -> tuple[str, Any]:
     if not all(has_memory(tensor) for tensor in tensors if tensor.numel() and tensor.layout == torch.strided):
         raise CheckpointError("they refer to parameters")
     kind = "on host" if all(tensor.is_cpu for tensor in tensors) else "on device"
-    return kind, map_tensors(value, lambda tensor: tensor.detach().to("cpu", copy=True))
+    return kind, mark_arrays(map_tensors(value, lambda tensor: tensor.detach().to("cpu", copy=True)))
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+
+
+def mark_arrays(value: Any) -> Any:
+    """`value` with tensors for the arrays in its containers, such as a list of predictions."""
+    if _is_array(value):
+        return value
+    return map_tensors(value, lambda x: {_ARRAY: torch.from_numpy(x.copy())} if _is_array(x) else x, _is_array)
+
+
+def _with_arrays(value: Any) -> Any:
+    return value[_ARRAY].numpy() if type(value) is dict and _ARRAY in value else map_items(value, _with_arrays)
 
 
 def decode(encoded: tuple[str, Any], built: Any, device: torch.device) -> Any:
@@ -196,6 +213,7 @@ def decode(encoded: tuple[str, Any], built: Any, device: torch.device) -> Any:
         return built
     if kind == "generator":
         return _set_generator(built, data, device)
+    data = _with_arrays(data)
     value = map_tensors(data, lambda tensor: tensor.to(device)) if kind == "on device" else data
     if isinstance(built, list) and isinstance(value, list):
         built[:] = value

@@ -15,7 +15,7 @@ from elastic_fsdp.errors import CheckpointError
 from elastic_fsdp.text import listing, size
 from elastic_fsdp.training.batches import tensors_in
 from elastic_fsdp.training.passes.attribute_use import Accesses, Slot, unused_among
-from elastic_fsdp.training.passes.attribute_values import PLAIN, Fingerprinter, decode, encode
+from elastic_fsdp.training.passes.attribute_values import PLAIN, Fingerprinter, decode, encode, mark_arrays
 from elastic_fsdp.training.passes.compiler import compiled_graphs
 from elastic_fsdp.training.passes.findings import Findings
 
@@ -255,7 +255,7 @@ def _encode_module(module: nn.Module, built: dict[str, Any], max_bytes: int) -> 
     # Nothing public tells which buffers are in the model's own state already.
     buffers, non_persistent = module._buffers, module._non_persistent_buffers_set
     found = {name: _get(module, name) for name in built if name not in buffers or name in non_persistent}
-    tensors = tensors_in(found)
+    tensors = tensors_in([mark_arrays(value) for value in found.values()])
     if any(isinstance(tensor, DTensor) for tensor in tensors):
         raise CheckpointError("they hold sharded tensors")
     if sum(tensor.numel() * tensor.itemsize for tensor in tensors) > max_bytes:
