@@ -45,6 +45,7 @@ class LoopWatch(Watch):
     def note_blank(self, sharded: ShardedModel) -> None:
         self._blanks.append(ModelTensors(sharded.model))
 
+    @torch.no_grad()
     def follow(self, parameters: Iterable[Tensor]) -> None:
         storages = (storage_of(p.grad) for p in parameters if p.grad is not None)
         self._gradients = WeakIdKeyDictionary({storage: None for storage in storages if storage is not None})

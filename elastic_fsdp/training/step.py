@@ -21,6 +21,7 @@ from elastic_fsdp.training.optim.container import Optimizers
 from elastic_fsdp.training.optim.gradients import clip_factor, scale_gradients
 from elastic_fsdp.training.optim.state import OptimizerState
 from elastic_fsdp.training.passes.explain import user_line
+from elastic_fsdp.training.passes.order_check import Stop
 from elastic_fsdp.training.reports import GpuWork
 from elastic_fsdp.training.runner import Passes, StepRunner, Walked
 from elastic_fsdp.training.whole_batch import WholeBatch
@@ -150,12 +151,14 @@ class Step:
             raise RecipeError("step.clip_grad_norm takes only parameters of the models that job.shard has sharded")
         self._parts.accumulation.refuse_carried(chosen.values())
         norm, known_for = self._known_norm or (0.0, None)
-        with self._parts.watch.paused():
-            if known_for != self._gradients_now(chosen.values()):
+        if known_for != self._gradients_now(chosen.values()):
+            self._parts.runner.order_check.reach(Stop("clipped", user_line()))
+            with self._parts.watch.paused():
                 norm = self._parts.runner.gradient_norm(chosen.values())
-            if (factor := clip_factor(max_norm, norm)) < 1:
+        if (factor := clip_factor(max_norm, norm)) < 1:
+            with self._parts.watch.paused():
                 scale_gradients(chosen.values(), factor)
-                self._known_norm = None
+            self._known_norm = None
         return norm
 
     # The rest is for the engine.

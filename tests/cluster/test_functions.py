@@ -5,19 +5,22 @@ import math
 import os
 import re
 import signal
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
 
-from elastic_fsdp import Config, ElasticTrainer, ParquetDataset, load_full
+from elastic_fsdp import Config, ElasticTrainer, ParquetDataset, Recipe, load_full
 from elastic_fsdp.errors import ResumeMismatch
+from elastic_fsdp.training.job import current_job
 from examples import clip, distill, gan
 from tests.support.clip import plain_clip
 from tests.support.cluster import ROOT, cluster
 from tests.support.engines import Net, adamw, mse, samples
 from tests.support.in_process import Killed, fit, of_kind
+from tests.support.lightning_oracle import fit_with_lightning
 from tests.support.plain_job import PlainJob
 
 SMALL = {"global_batch": 4, "micro_batch": 2}
@@ -102,49 +105,68 @@ def nodes():
         yield started
 
 
-def with_a_kill(job, function, marker):
-    """Rank 1 dies in step 5, once."""
+def die_once(marker, *_):
+    if (current_job().step, current_job().rank) == (4, 1) and not marker.exists():
+        marker.touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def mortal_function(job, function, marker):
     import ray.train
 
     def steps(*args, real=job.steps, **kwargs):
         for step in real(*args, **kwargs):
-            if (step.number, job.rank) == (5, 1) and not marker.exists():
-                marker.touch()
-                os.kill(os.getpid(), signal.SIGKILL)
+            die_once(marker)
             yield step
 
     job.steps = steps
     if job.rank == 0:
-        ray.train.report({})
+        ray.train.report({})  # Ray's own would wait for the others.
     function(job)
 
 
-def by_hand(function):
+def mortal_model(factory, marker):
+    model = factory()
+    model.stem.register_forward_pre_hook(functools.partial(die_once, marker))
+    return model
+
+
+def mortal(program, marker):
+    """The same training, in which rank 1 dies at step 5, once."""
+    if isinstance(program, Recipe):
+        return replace(program, model=functools.partial(mortal_model, program.model, marker))
+    return functools.partial(mortal_function, function=program, marker=marker)
+
+
+def example(name):
+    """The program, and a function from the settings to the weights of its plain form."""
+    if name == "lightning":
+        from examples.lightning_module import Classifier, Spirals, spirals
+
+        parts = (lambda: Classifier(32, 1e-2), lambda: Spirals(72))
+        return spirals(points=72), lambda config: fit_with_lightning(*parts, config).weights
+    if name == "clip":
+        return clip.train, lambda config: plain_clip(config).weights
+    function = {"gan": gan.train, "distillation": distill.train}[name]
     return function, lambda config: PlainJob(function, config).weights
 
 
-EXAMPLES = {
-    "gan": by_hand(gan.train),
-    "distillation": by_hand(distill.train),
-    "clip": (clip.train, lambda config: plain_clip(config).weights),
-}
-
-
 @pytest.mark.ray
+@pytest.mark.long
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.long] * (name != "gan")) for name in EXAMPLES])
+@pytest.mark.parametrize("name", ["gan", "distillation", "lightning", "clip"])
 def test_an_example_is_killed_and_resized_and_ends_as_its_plain_loop(nodes, tmp_path, name):
-    function, plain = EXAMPLES[name]
-    settings = {"steps": 12, "global_batch": 24, "micro_batch": 4, "device": "cpu", "loaders": 0}
-    events, killed = [], functools.partial(with_a_kill, function=function, marker=tmp_path / "killed")
+    program, plain = example(name)
+    settings = {"steps": 12, "global_batch": 24, "micro_batch": 4, "device": "cpu", "shuffle": name != "lightning"}
+    events = []
     for changes in ({"workers": 2, "steps": 8}, {"workers": 3}):
         config = Config(run=tmp_path / "run", snapshot_every=1, standby=False, **settings | changes)
-        ElasticTrainer(killed, config, on_event=events.append).fit()
-    resumes = [(e.data["workers"], e.data["source"]) for e in events if e.kind == "resume"]
+        ElasticTrainer(mortal(program, tmp_path / "killed"), config, on_event=events.append).fit()
+    resumes = [(event.data["workers"], event.data["source"]) for event in events if event.kind == "resume"]
     assert resumes == [(2, "new"), (2, "snapshot"), (3, "checkpoint")]
-    assert [event.message for event in events if event.kind == "notice" and "report" in event.message]
-    assert not [event.message for event in events if "holds on to" in event.message]
+    said = "\n".join(event.message for event in events if event.kind == "notice")
+    assert ("report does nothing here" in said) == (name != "lightning") and "holds on to" not in said
 
-    ElasticTrainer(function, Config(run=tmp_path / "undisturbed", in_process=True, **settings)).fit()
+    ElasticTrainer(program, Config(run=tmp_path / "undisturbed", in_process=True, **settings)).fit()
     assert_same_weights(tmp_path / "run", tmp_path / "undisturbed")
-    torch.testing.assert_close(load_full(tmp_path / "run")["model"], plain(config), atol=1e-5, rtol=0)
+    torch.testing.assert_close(load_full(tmp_path / "run")["model"], dict(plain(config)), atol=1e-5, rtol=0)
