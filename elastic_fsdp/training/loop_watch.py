@@ -31,7 +31,7 @@ from elastic_fsdp.training.step import Watch
 class LoopWatch(Watch):
     """It is on while the user's code runs outside a pass, and off while ours does."""
 
-    walks_again = True
+    own_loop = True
 
     def __init__(self, engine: Engine) -> None:
         self.used_blanks = False  # Whether the code has touched a model that has not been given its initial values.

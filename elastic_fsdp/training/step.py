@@ -46,7 +46,7 @@ class Watch:
     """What looks after a loop's own code. A recipe's loop is ours, and needs nothing."""
 
     writes = 0  # How often that code has changed the `follow`ed gradients in place.
-    walks_again = False  # Whether it may.
+    own_loop = False  # If so, it may walk a step again.
 
     def follow(self, parameters: Iterable[Tensor]) -> None:
         pass
@@ -183,7 +183,8 @@ class Step:
             )
             self._reached, alone = parts.accumulation.add_back()
             parts.average.include(self._reached)
-        if walked.sums[0] != parts.updates * data_parallel_size():
+        # A recipe's scheduler has always been free to go by each worker's clock.
+        if parts.watch.own_loop and walked.sums[0] != parts.updates * data_parallel_size():
             raise RecipeError(
                 "the workers have stepped different optimizers, or at different learning rates. Decide both from what "
                 "they all know, such as step.metrics, and not from a micro-batch's loss, the rank or the clock"
@@ -207,7 +208,7 @@ class Step:
                 self._kept.append(self._copy(micro))
                 yield micro
 
-        return replace(fresh, _batches=keeping()) if self._parts.watch.walks_again else fresh
+        return replace(fresh, _batches=keeping()) if self._parts.watch.own_loop else fresh
 
     def _copy(self, micro: MicroBatch) -> MicroBatch:
         """A walk may change its batch, as `batch.pop("labels")` does. A GPU gets a copy in any case."""

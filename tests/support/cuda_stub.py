@@ -54,7 +54,9 @@ def _as_one_of_many(world, function, args):
 
     def with_values(self, parts, tail):
         *_, tail = summed(self, parts, tail)
-        return [*([1.0 if torch.is_tensor(value) else value for value in part] for part in parts), [0.0] * len(tail)]
+        sums = [[1.0 if torch.is_tensor(value) else value for value in part] for part in parts]
+        sums[0][0] *= dist.get_world_size()  # The checksum of the updates, in which all ranks agree.
+        return [*sums, [0.0] * len(tail)]
 
     StepMetrics._sum = with_values
     return function(*args)
