@@ -1,5 +1,6 @@
 """What the stub cannot show, since it has no values. `make gpu-check` runs these, and all others that need a GPU."""
 
+import importlib
 from dataclasses import replace
 
 import pytest
@@ -42,6 +43,20 @@ def test_with_exact_a_stop_and_a_resume_give_the_bits_of_an_undisturbed_run(tmp_
     stopped, whole = (load_full(tmp_path / name) for name in ("stopped", "whole"))
     torch.testing.assert_close(stopped["model"], whole["model"], atol=0, rtol=0)
     torch.testing.assert_close(stopped["optimizer"][0]["state"], whole["optimizer"][0]["state"], atol=0, rtol=0)
+
+
+@devices
+@pytest.mark.parametrize("example", ["gan", "distill", "clip"])
+def test_a_function_that_is_stopped_and_resumed_gives_the_bits_of_an_undisturbed_run(tmp_path, device, example):
+    def jobs():
+        dist.destroy_process_group()
+        settings = {"device": device, "in_process": True, "exact": True, "weight_average": 0.5, "loaders": 0}
+        for name, steps in (("stopped", 2), ("stopped", 4), ("whole", 4)):
+            job = Config(run=tmp_path / name, steps=steps, global_batch=64, micro_batch=32, **settings)
+            ElasticTrainer(importlib.import_module(f"examples.{example}").train, job).fit()
+
+    run_ranks(1, jobs)
+    torch.testing.assert_close(*(load_full(tmp_path / name)["model"] for name in ("stopped", "whole")), atol=0, rtol=0)
 
 
 @devices

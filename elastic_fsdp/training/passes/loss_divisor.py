@@ -1,6 +1,6 @@
 """Finds what a mean loss was divided by, in the last few operations of its graph."""
 
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -33,4 +33,7 @@ def _saved_number(node: Any, name: str) -> Tensor | float:
     if getattr(node, f"_raw_saved_{name}").unpack_hook:  # Reading it would recompute a block.
         return 1.0
     value = getattr(node, f"_saved_{name}")
+    if type(value) is Tensor and value.is_cpu and not value.dim():
+        # It may stand for a Python number, on which no dispatch mode can run an operator.
+        return cast(float, value.tolist())
     return value.detach().reshape(()) if value.numel() == 1 else 1.0

@@ -146,6 +146,7 @@ class OrderCheck:
         while True:
             with suppress(RuntimeError):  # The time is up, or else the caller's own wait raises it again.
                 work.wait(_POLL)
+                return
             if work.is_completed():
                 return
             if passed:  # Not at once, since the others may just have been here.

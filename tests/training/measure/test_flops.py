@@ -11,6 +11,7 @@ from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.recipes import hf_model
 from elastic_fsdp.training.measure import flops
 from elastic_fsdp.training.measure.flops import FlopMeter, peak_flops
+from elastic_fsdp.training.passes.loss_divisor import divisor_of
 
 SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 50}
 
@@ -88,3 +89,14 @@ def test_the_formula_for_a_decoder_gives_what_torch_counts(config):
 @pytest.mark.parametrize("config", [transformers.MixtralConfig(), transformers.MambaConfig()], ids=["experts", "mamba"])
 def test_other_models_get_no_formula(config):
     assert hf_model.Blueprint(config).flops() is None
+
+
+def test_a_loss_that_is_divided_by_a_number_can_be_looked_at_while_it_is_counted():
+    meter, layer, divisors = FlopMeter(None, may_count=True), nn.Linear(2, 2), []
+
+    def loss(batch):
+        divisors.append(divisor_of(mean := layer(batch).sum() / 3))
+        return mean
+
+    assert [step(meter, loss, torch.ones(3, 2)) > 0 for _ in range(2)] == [False, True]
+    assert divisors == [3, 3]
