@@ -8,9 +8,11 @@ import math
 import random
 
 import numpy as np
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from safetensors.torch import save_file
 from torch import nn
 from torch.optim.lr_scheduler import CosineAnnealingLR, ExponentialLR, LambdaLR, LinearLR, SequentialLR, StepLR
@@ -271,11 +273,23 @@ def muon(model):
     return torch.optim.Muon([p for p in model.parameters() if p.requires_grad], 0.01)
 
 
+def with_transformers_and_peft(job):
+    sizes = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2}
+    base = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=20, **sizes))
+    model = job.shard(peft.get_peft_model(base, peft.LoraConfig(r=2, lora_dropout=0.1, task_type="CAUSAL_LM")))
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 1.0, momentum=0.9)
+    job.track(optimizer=optimizer, scheduler=(scheduler := transformers.get_scheduler("cosine", optimizer, 2, 6)))
+    model.train()
+    for step in job.steps(torch.randint(20, (40, 6))):
+        update(step, model, optimizer, lambda model, ids: model(input_ids=ids, labels=ids).loss)
+        scheduler.step()
+
+
 FUNCTIONS = [
     *(simplest, clipped, scheduled, scheduled_twice_and_seldom, warmed_up_from_zero, rate_by_hand, own_state),
     *(with_a_target, chained, in_turns, freezing_the_critic, adding_two_walks, looking_first, unfreezing),
     *(initialized_late, with_a_closure, sharpness_aware, by_the_largest_weight, state_in_containers),
-    changing_its_batches,
+    *(changing_its_batches, with_transformers_and_peft),
 ]
 CASES = {function.__name__: Case(function) for function in FUNCTIONS} | {
     "gan": Case(functools.partial(gan.train, width=8)),
