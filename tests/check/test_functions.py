@@ -85,7 +85,8 @@ def gan(job):
     raise AssertionError("the code after the loop must not run")
 
 
-@pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_sound_function_passes(quick_check, precision):
     report = quick_check(gan, precision=precision, global_batch=19, micro_batch=4, weight_average=0.6)
     assert report.ok and "in a plain loop" in report.compared, str(report)

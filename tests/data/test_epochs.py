@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
 from elastic_fsdp import Config, Recipe
-from elastic_fsdp.cluster.driver import preflight
+from elastic_fsdp.data import changes
 from elastic_fsdp.data.dataset_state import remember
 from elastic_fsdp.data.fingerprint import fingerprint
 from elastic_fsdp.data.loader import Loader
@@ -198,7 +198,7 @@ def test_a_run_trains_on_every_epoch_across_a_resume(tmp_path, kind):
 
 def test_a_resume_does_not_begin_or_stop_calling_set_epoch_in_silence(tmp_path, monkeypatch):
     with monkeypatch.context() as older_release:
-        older_release.setattr(preflight, "describe", lambda data, *_: fingerprint(data) | {"edition": 2})
+        older_release.setattr(changes, "describe", lambda data, *_: fingerprint(data) | {"edition": 2})
         job(tmp_path, [0] * 10, 1)
     for steps, told in ((2, True), (3, False)):
         assert any("never called" in event.message for event in job(tmp_path, StartsAtZero(10), steps)) == told

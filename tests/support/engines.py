@@ -25,6 +25,7 @@ from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.storage import Storage
 from elastic_fsdp.training.engine import Engine
 from elastic_fsdp.training.host import Host
+from elastic_fsdp.training.optim.probe import Verdicts, probe
 from elastic_fsdp.training.program import run_program
 from tests.support.plain import train_plain
 from tests.support.ranks import run_ranks
@@ -148,6 +149,19 @@ def run_legs(directory, worlds, cases, device="cpu"):
     return outcomes
 
 
+class _KnownAdamW(Verdicts):
+    """A launch tries a bare AdamW once for each model, as a worker does. The trials would take a third of a leg."""
+
+    def recall_or_probe(self, mesh_shape, optimizer, *args, exact):
+        hooked = any(value for name, value in vars(optimizer).items() if name.endswith("hooks") or name == "step")
+        if type(optimizer) is torch.optim.AdamW and exact and not hooked:
+            return super().recall_or_probe(mesh_shape, optimizer, *args, exact=exact)
+        return probe(optimizer, *args, exact=exact)
+
+
+_VERDICTS = _KnownAdamW()
+
+
 def _run_on_rank(legs, latest, directory, device):
     outcomes = {}
     for name, leg in legs.items():
@@ -180,7 +194,8 @@ def _run_leg(leg, source, directory, device, outcome):
         outcome.directory = str(directory)
 
     place = torch.device("cpu") if device == "cpu" else torch.device(device, rank)
-    engine = Engine(settings, place, local_rank=rank, local_world=world, notify=outcome.notices.append)
+    node = {"local_rank": rank, "local_world": world}
+    engine = Engine(settings, place, notify=outcome.notices.append, verdicts=_VERDICTS, **node)
     run_program(leg.recipe, engine, Host(steps, resumes=bool(source)))
 
 

@@ -345,11 +345,8 @@ CASES = {
     "in training": Leg(counts_in_training, STEPS),
     "sets": Leg(recipe(eval_data=named_sets, evaluate=by_set), STEPS, {"exact": True}, after=lambda e: e.evaluate()),
     "llama": decodes(llama),
-    "llama, undisturbed": case(lambda *_: None, llama, next_token, texts),
 }
 ON_THREE = {
-    "llama, no room": decodes(llama, around=with_room(0), activation_checkpointing=True),
-    "t5": decodes(t5),
     "average": case(both_weights, weight_average=0.5),
     "nested": wanders(Nested, blocks=nested_blocks, around=with_room(0)),
     "nested, some room": wanders(Nested, blocks=nested_blocks, around=with_room(2 * BLOCK_BYTES)),
@@ -377,7 +374,8 @@ REFUSED = {
 def results(tmp_path_factory):
     found = {}
     for world in WORLDS:
-        cases = CASES | {2: {name: case(look) for name, (look, _) in REFUSED.items()}, 3: ON_THREE}.get(world, {})
+        on_one = {"llama, undisturbed": case(lambda *_: None, llama, next_token, texts)}
+        cases = CASES | {1: on_one, 2: {name: case(look) for name, (look, _) in REFUSED.items()}, 3: ON_THREE}[world]
         legs = run_legs(tmp_path_factory.mktemp("collect"), [world], {name: [leg] for name, leg in cases.items()})
         found[world] = {name: outcome for name, [outcome] in legs.items()}
     return found
@@ -461,14 +459,18 @@ class TestAtEachWorldSize:
         assert results[world]["llama"].exact
 
 
-@pytest.mark.parametrize(
-    ("world", "name", "build"),
-    [*((world, "llama", llama) for world in WORLDS), (3, "llama, no room", llama), (3, "t5", t5)],
-)
-def test_generated_text_is_the_unsharded_models(results, world, name, build):
-    seen, model = looked(results[world][name], build)
-    assert_generated(seen, model)
-    assert not results[world][name].said("collective")
+@pytest.mark.parametrize("world", WORLDS)
+def test_generated_text_is_the_unsharded_models(results, world):
+    assert_generated(*looked(results[world]["llama"], llama))
+    assert not results[world]["llama"].said("collective")
+
+
+@pytest.mark.long
+def test_so_it_is_with_no_room_for_blocks_and_with_an_encoder(tmp_path):
+    legs = {llama: decodes(llama, around=with_room(0), activation_checkpointing=True), t5: decodes(t5)}
+    results = run_legs(tmp_path, [3], {build.__name__: [leg] for build, leg in legs.items()})
+    for build in legs:
+        assert_generated(*looked(results[build.__name__][0], build))
 
 
 @pytest.mark.parametrize("name", ["nested", "nested, some room", "by hand"])

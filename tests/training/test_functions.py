@@ -297,6 +297,8 @@ CASES = {function.__name__: Case(function) for function in FUNCTIONS} | {
     "distillation": Case(distill.train),
     "recomputed": Case(freezing_the_critic, {"activation_checkpointing": True}),
 }
+QUICK = ("simplest", "clipped", "scheduled_twice_and_seldom", "own_state", "in_turns", "with_a_target", "gan")
+QUICK += ("distillation", "looking_first", "by_the_largest_weight", "state_in_containers", "changing_its_batches")
 
 
 def clipped_by_torch(job):
@@ -394,25 +396,36 @@ def runs(tmp_path_factory):
     only_exact = {
         "anchored": Case(functools.partial(anchored_to_a_file, path=path)),
         "taught from a file": Case(functools.partial(distill.train, teacher_weights=teacher)),
-        "bf16": Case(CASES["gan"].recipe, {"precision": "bf16"}),
-        "muon": Case(functools.partial(simplest, optimizer=muon)),
     }
-    return run_cases(directory, CASES | only_exact, others)
+    return run_cases(directory, {name: CASES[name] for name in QUICK} | only_exact, others)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_a_function_gives_the_weights_of_its_plain_loop_and_the_same_bits_when_resized(runs, name):
-    case = CASES[name]
+@pytest.fixture(scope="module")
+def further_runs(tmp_path_factory):
+    cases = {name: case for name, case in CASES.items() if name not in QUICK}
+    cases["bf16"] = Case(CASES["gan"].recipe, {"precision": "bf16"})
+    cases["muon"] = Case(functools.partial(simplest, optimizer=muon))
+    return run_cases(tmp_path_factory.mktemp("further"), cases)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.long) for name in CASES]
+)
+def test_a_function_gives_the_weights_of_its_plain_loop_and_the_same_bits_when_resized(request, name):
+    case, runs = CASES[name], request.getfixturevalue("runs" if name in QUICK else "further_runs")
     assert_exact(runs, name, case)
     assert_matches_plain(runs[name][-1], PlainJob(case.recipe, config(steps=STOPS[-1])))
 
 
-@pytest.mark.parametrize("name", ["anchored", "taught from a file", "bf16", "muon"])
-def test_a_resize_keeps_the_bits(runs, name):
-    assert_identical(runs[name][-1], runs[f"{name} alone"][0])
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["bf16", "muon"])
+def test_a_resize_keeps_the_bits(further_runs, name):
+    assert_identical(further_runs[name][-1], further_runs[f"{name} alone"][0])
 
 
 def test_a_resume_reads_the_initial_weights_only_for_a_function_that_uses_them(runs):
+    for name in ("anchored", "taught from a file"):
+        assert_identical(runs[name][-1], runs[f"{name} alone"][0])
     assert [leg.said("uses the weights before job.steps") for leg in runs["anchored"]] == [False, True, True]
     assert [leg.said("net.safetensors") for leg in runs["taught from a file"]] == [True, False, False]
 

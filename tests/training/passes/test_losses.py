@@ -182,7 +182,7 @@ def test_what_is_right_gets_no_notice(runs, name):
 
 @pytest.mark.parametrize("name", COLLECTIVES)
 def test_a_collective_in_a_pass_is_named_and_ends_the_claim_to_be_exact(runs, name):
-    assert_told(runs[name], ("exact cannot hold", "test_losses.py:", COLLECTIVES[name][1], "micro_batch"))
+    assert_told(runs[name], ("exact cannot hold", "test_losses.py:", COLLECTIVES[name][1], "step.whole"))
     assert not runs[name].exact
 
 
