@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from elastic_fsdp.checkpoint.export.description import describe_export
 from elastic_fsdp.checkpoint.format import values
 from elastic_fsdp.checkpoint.format.manifest import dotted
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
@@ -37,7 +38,7 @@ from elastic_fsdp.training.extras import extras_state
 from elastic_fsdp.training.gpu_memory import Footprint, check_fit, explaining_shortage
 from elastic_fsdp.training.model.blocks import Blueprint
 from elastic_fsdp.training.model.sharding import PreparedModel, ShardedModel, shard
-from elastic_fsdp.training.model.warm_start import WarmStart, describe_export
+from elastic_fsdp.training.model.warm_start import WarmStart
 from elastic_fsdp.training.module_state import ModuleState
 from elastic_fsdp.training.optim.accumulation import Accumulation
 from elastic_fsdp.training.optim.container import Optimizers

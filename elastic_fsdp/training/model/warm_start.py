@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from elastic_fsdp.checkpoint.export.peft import describe_adapter
 from elastic_fsdp.checkpoint.importers import Source, models_at, open_together
 from elastic_fsdp.checkpoint.state import (
     Key,
@@ -138,19 +137,6 @@ def _load_named_files(
             state.update({prefix + name: own[name] for name in names})
             loaded |= {prefix + name for name in names}
     return loaded
-
-
-def describe_export(model: Any) -> dict[str, Any] | None:
-    """What `from_pretrained` needs beside the weights, if this is a transformers model."""
-    if not hasattr(getattr(model, "config", None), "to_json_string") or not hasattr(model, "save_pretrained"):
-        return None
-    generation = getattr(model, "generation_config", None)
-    return {
-        "config": model.config.to_json_string(),
-        "generation_config": generation.to_json_string() if generation is not None else None,
-        "name_or_path": str(getattr(model, "name_or_path", "")),
-        "peft": describe_adapter(model),
-    }
 
 
 def _load(
