@@ -29,8 +29,8 @@ def test_the_pages_commands_go_from_json_lines_in_a_bucket_to_a_resumed_run(s3_s
     page = (ROOT / "docs/pretraining.md").read_text()
     exports, local, submitted, train, resume, decay, add = re.findall(r"```sh\n(.*?)```", page, re.S)
     storage = Storage(bucket)
-    storage.put("raw/web/0001.jsonl.gz", [gzip.compress(json_lines("text", 1))])
-    storage.put("raw/code/0001.jsonl", [json_lines("content", 2)])
+    storage.put("data/web/0001.jsonl.gz", [gzip.compress(json_lines("text", 1))])
+    storage.put("data/code/0001.jsonl", [json_lines("content", 2)])
 
     with ray_head(s3_server.environment) as dashboard:
         settings = {"BUCKET": bucket, "TOKENIZER": save_tokenizer(tmp_path / "tokenizer")}
@@ -53,7 +53,7 @@ def test_the_pages_commands_go_from_json_lines_in_a_bucket_to_a_resumed_run(s3_s
         torch.testing.assert_close(resumed, unstopped, rtol=0, atol=0)
         run(decay)
         before = storage.stats("tokens/web/0")
-        storage.put("raw/web/0000.jsonl.gz", [gzip.compress(json_lines("text", 3))])
+        storage.put("data/web/0000.jsonl.gz", [gzip.compress(json_lines("text", 3))])
         assert "tokens/web holds 3,000 documents" in run(add)
 
     assert "resumed step 40, saved by 1 worker, on 2" in second

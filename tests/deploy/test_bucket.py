@@ -16,13 +16,15 @@ from elastic_fsdp.checkpoint.io.staging import Stager
 from elastic_fsdp.checkpoint.io.writer import UploadCache, write
 from elastic_fsdp.checkpoint.run.attempts import new_directory
 from elastic_fsdp.cli import main
-from elastic_fsdp.data import TextDataset
+from elastic_fsdp.data import TextDataset, TokenDataset
 from elastic_fsdp.errors import StorageError
 from elastic_fsdp.observe.event_writer import EventWriter
 from elastic_fsdp.storage import Storage, s3
 from tests.deploy.files import BUCKET, DEPLOY
 from tests.support import runs
 from tests.support.checkpoints import copied_bytes
+from tests.support.corpus import save_tokenizer
+from tests.support.preparing import contents, prepare
 from tests.support.s3 import ACCESS_KEY, SECRET_KEY
 
 PASSWORD = "the-trainers-test-password"
@@ -98,6 +100,22 @@ def test_the_policy_allows_multipart_uploads_and_copies_inside_the_store(restric
         write(Stager().stage(state, 0), storage.child(new_directory(step)), cache=cache)
 
     assert copied_bytes(cache) >= 6 << 20  # a refused copy would become an upload, in silence
+
+
+def test_the_policy_allows_preparing_tokens_and_mending_them(restricted, tmp_path):
+    pytest.importorskip("transformers")
+    model = save_tokenizer(tmp_path / "model", "gpt")
+    data, output = f"{restricted}/data/corpus", f"{restricted}/tokens/corpus"
+    prepare(data, model, tmp_path / "local")
+    prepare(data, model, output)
+    storage = Storage(output)
+    index = min(name for name in contents(output) if name.endswith(".idx"))
+    storage.delete([index])
+
+    prepare(data, model, output)
+
+    assert contents(output) == contents(tmp_path / "local")
+    assert len(TokenDataset(output, seq_len=16)) == len(TokenDataset(tmp_path / "local", seq_len=16))
 
 
 def test_the_policy_refuses_everything_else(restricted, s3_server):
