@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
+from elastic_fsdp.data.pretrained import find_tokenizer
 from elastic_fsdp.data.token_files.description import TokenizerIdentity, identify
 from elastic_fsdp.errors import ConfigError
 from elastic_fsdp.storage import redact
@@ -108,20 +109,8 @@ def _from_pretrained(name: str) -> Any:
     name = os.path.expanduser(name)
     if not os.path.isdir(name) and (name.startswith(("/", ".")) or os.path.exists(name)):
         raise ConfigError(f"--model {name} is not a folder; give one that save_pretrained wrote, or a Hub name")
-    try:
-        from transformers import AutoTokenizer
-    except ImportError:
-        raise ConfigError("tokenizing needs transformers; install it with pip install 'elastic-fsdp[hf]'") from None
-    try:
-        own = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError, ImportError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise ConfigError(
-            f"the tokenizer of --model {name} cannot be loaded; check the name, the network, and HF_TOKEN for a "
-            f"private model. transformers says: {reason}"
-        ) from None
-    # Without its files, transformers builds a tokenizer that knows only special tokens.
-    if len(own) <= len(own.all_special_ids):
+    own = find_tokenizer(name, ConfigError)
+    if own is None:
         raise ConfigError(f"--model {name} has no tokenizer; save one there with save_pretrained")
     if dropout := getattr(getattr(getattr(own, "backend_tokenizer", None), "model", None), "dropout", None):
         raise ConfigError(

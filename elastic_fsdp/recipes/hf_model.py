@@ -11,12 +11,12 @@ from typing import Any
 import torch
 import transformers
 
+from elastic_fsdp.data import pretrained
 from elastic_fsdp.errors import ConfigError, RecipeError
 from elastic_fsdp.paths import anchor
 from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.recipes import hf_documents
 from elastic_fsdp.recipes.corpus import Splits
-from elastic_fsdp.recipes.hf_tokenizer import load
 from elastic_fsdp.recipes.language import Batch, Schedule, decoder_flops, language_recipe, token_loss
 from elastic_fsdp.storage import redact
 from elastic_fsdp.text import size
@@ -110,7 +110,7 @@ def open_model(name: str, *, from_scratch: bool, flex_attention: bool) -> Bluepr
         raise RecipeError(
             f"--model {name} is not a folder, nor a .json file; give a folder that save_pretrained wrote, or a Hub name"
         )
-    config = load(transformers.AutoConfig, name, "configuration")
+    config = pretrained.load("AutoConfig", name, "configuration", RecipeError)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or _sees_ahead(config):
         raise RecipeError(
             f"--model {name} is a {config.model_type}, which is not a causal language model; write a recipe for it"

@@ -7,24 +7,13 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import transformers
 
+from elastic_fsdp.data.pretrained import find_tokenizer
 from elastic_fsdp.data.token_files.description import TokenizerIdentity, identify
 from elastic_fsdp.errors import ConfigError, DataError, RecipeError
 from elastic_fsdp.paths import anchor
 
 _log = logging.getLogger("elastic_fsdp")
-
-
-def load(loader: Any, name: str, what: str) -> Any:
-    try:
-        return loader.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError, ImportError, TypeError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise RecipeError(
-            f"the {what} of {name} cannot be loaded; check the name, the network, and HF_TOKEN for a "
-            f"private model. transformers says: {reason}"
-        ) from None
 
 
 class Tokenizer:
@@ -59,9 +48,8 @@ class Tokenizer:
     def loaded(self) -> Any:
         if not self.name:
             raise ConfigError("the data has text, which needs a tokenizer; name one with --tokenizer")
-        tokenizer = load(transformers.AutoTokenizer, self.name, "tokenizer")
-        # Without its files, transformers builds a tokenizer that knows only special tokens.
-        if len(tokenizer) <= len(tokenizer.all_special_ids):
+        tokenizer = find_tokenizer(self.name, RecipeError)
+        if tokenizer is None:
             raise RecipeError(f"{self.name} has no tokenizer; name one with --tokenizer, or give token ids as data")
         if self.expected and (found := identify(tokenizer)).digest != self.expected.digest:
             raise DataError(
