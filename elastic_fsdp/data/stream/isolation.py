@@ -10,12 +10,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FunctionType, ModuleType
 from typing import Any
+from unittest.mock import patch
 
 import cloudpickle
 import numpy as np
-from torch.distributed import distributed_c10d
 
 from elastic_fsdp.data.stream import libraries
+from elastic_fsdp.distributed.rank_lookups import intercept
 from elastic_fsdp.distributed.seeding import seeded
 from elastic_fsdp.errors import DataError
 
@@ -57,44 +58,30 @@ def alone() -> Iterator[None]:
     Libraries split their data by the rank where they find one. So this thread, and those that it starts, see no
     process group and none of torchrun's variables. The worker's other threads still do.
     """
-    environment, world = type(os.environ), distributed_c10d._World
-    get, names = environment.__getitem__, environment.__iter__
-    group, start = vars(world)["default_pg"], threading.Thread.start
+    names, start = type(os.environ).__iter__, threading.Thread.start
 
-    def in_lane() -> bool:
-        return threading.current_thread() in _lane_threads
-
-    def get_variable(self: Any, name: str) -> str:
-        if name in _RANK_VARIABLES and in_lane():
-            raise KeyError(name)
-        return get(self, name)
+    def sees_ranks() -> bool:
+        return threading.current_thread() not in _lane_threads
 
     def list_variables(self: Any) -> Iterator[str]:
-        return (name for name in names(self) if not (name in _RANK_VARIABLES and in_lane()))
-
-    def get_group(self: Any) -> Any:
-        return None if in_lane() else group.__get__(self)
+        return (name for name in names(self) if name not in _RANK_VARIABLES or sees_ranks())
 
     def start_thread(self: threading.Thread) -> None:
-        if in_lane():
+        if not sees_ranks():
             _lane_threads.add(self)
         start(self)
 
-    patches: list[tuple[type, str, Any, Any]] = [
-        (environment, "__getitem__", get, get_variable),
-        (environment, "__iter__", names, list_variables),
-        (world, "default_pg", group, property(get_group, group.fset)),
-        (threading.Thread, "start", start, start_thread),
-    ]
     try:
         _lane_threads.add(threading.current_thread())
-        for owner, name, _, replacement in patches:
-            setattr(owner, name, replacement)
-        with seeded(0, 0, 0, "lane"), libraries.pause_at_exit():
+        with (
+            intercept(_RANK_VARIABLES, sees_ranks),
+            patch.object(type(os.environ), "__iter__", list_variables),
+            patch.object(threading.Thread, "start", start_thread),
+            seeded(0, 0, 0, "lane"),
+            libraries.pause_at_exit(),
+        ):
             yield
     finally:
-        for owner, name, original, _ in patches:
-            setattr(owner, name, original)
         _lane_threads.discard(threading.current_thread())
 
 

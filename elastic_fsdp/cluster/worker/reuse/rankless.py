@@ -1,6 +1,5 @@
 """Notices when the user's code asks for its rank or its group, or uses the GPU, before the worker has them."""
 
-import os
 import sys
 import threading
 import traceback
@@ -10,16 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from torch.distributed import distributed_c10d
 from torch.overrides import TorchFunctionMode
 
 from elastic_fsdp.cluster.worker.reuse.process_group import RANK_VARIABLES
+from elastic_fsdp.distributed import rank_lookups
 from elastic_fsdp.training.model.factory import NeedsCuda, without_cuda
 
-_PASS_ON = ("os", "collections.abc", "_collections_abc", "torch.distributed", __name__)  # They ask for their callers.
+# These ask for their callers.
+_PASS_ON = ("os", "collections.abc", "_collections_abc", "torch.distributed", rank_lookups.__name__, __name__)
 # These look for a group, and build the same thing without one. peft's layers look for tensor parallelism.
 # The last three keep a rank on import. Lightning's is set again in each generation, and the other decides who warns.
 _ONLY_LOOK = (
@@ -45,27 +44,13 @@ def watch_questions(listener: Callable[[Question], None]) -> Iterator[None]:
     thread = threading.get_ident()
     outside = {frame for frame, _ in traceback.walk_stack(sys._getframe())}
 
-    def notice() -> None:
+    def notice() -> bool:
         if threading.get_ident() == thread and (question := _question(sys._getframe(1), outside)):
             listener(question)
+        return True
 
-    def read_variable(environment: Any, name: Any) -> Any:
-        if name in RANK_VARIABLES:
-            notice()
-        return get_item(environment, name)
-
-    def read_group(world: Any) -> Any:
-        notice()
-        return default_group.__get__(world)
-
-    # Patching the classes also reaches code that has imported the functions by name. torch has no public hook, and
-    # every use of the default group reads this property.
-    get_item, default_group = type(os.environ).__getitem__, vars(distributed_c10d._World)["default_pg"]
     try:
-        with (
-            patch.object(type(os.environ), "__getitem__", read_variable),
-            patch.object(distributed_c10d._World, "default_pg", property(read_group, default_group.fset)),
-        ):
+        with rank_lookups.intercept(RANK_VARIABLES, notice):
             yield
     finally:
         outside.clear()
