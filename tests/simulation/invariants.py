@@ -157,7 +157,9 @@ class Invariants:
             self._take_bounds((data["min_workers"], data["max_workers"]))
             self._scaled_at = self._world.now
         elif event.kind == "node" and "faster without" in event.message:
-            self._leaving_out_as_slow(driver, data["node"])
+            assert data["node"] in self.slowest, f"{data['node']} is called slow, and never was"
+            if data["change"] == "left out":  # A suspect stays in the job until another node comes.
+                self._leaving_out_as_slow(driver, data["node"])
         elif event.kind == "warning" and re.search("lost before it was saved|do not fit", event.message):
             self._disturbed_at = self._world.now
             self._in_memory = 0
@@ -222,7 +224,6 @@ class Invariants:
 
     def _leaving_out_as_slow(self, driver, node):
         world = self._world
-        assert node in self.slowest, f"{node} is left out as slow, and never was"
         others = [slot for slot in driver.slots.slots.values() if slot.node and slot.node.name != node]
         without = max(size for size in self._sizes if size <= len(others))
         with_it = world.step_seconds(driver.slots.generation.size) * max(self.slowest.values())
