@@ -42,7 +42,8 @@ def test_a_thousand_events_break_no_invariant():
 @pytest.mark.timeout(3600)
 def test_a_hundred_thousand_events_break_no_invariant():
     played = play_at_least(100_000, first_seed=1000)
-    assert set(played) == {(kind, moment) for kind in KINDS for moment in MOMENTS}
+    missed = {(kind, moment) for kind in KINDS for moment in MOMENTS} - set(played)
+    assert missed <= {("hang", "restore"), ("hang", "end")}  # A simulated worker hangs only in a step.
 
 
 def test_a_seed_replays_to_the_same_trace():
