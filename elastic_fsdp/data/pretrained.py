@@ -26,3 +26,9 @@ def find_tokenizer(name: str, error_type: type[ElasticError]) -> Any | None:
     tokenizer = load("AutoTokenizer", name, "tokenizer", error_type)
     # Without its files, transformers builds a tokenizer that knows only special tokens.
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
+
+
+def randomness(tokenizer: Any) -> str | None:
+    """Why it gives other ids each time, and the fix. No seed reaches the generator of BPE's dropout."""
+    dropout = getattr(getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None), "dropout", None)
+    return f"has a dropout of {dropout:g}, so its ids are random; set it to null in tokenizer.json" if dropout else None

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from elastic_fsdp.data.pretrained import find_tokenizer
+from elastic_fsdp.data.pretrained import find_tokenizer, randomness
 from elastic_fsdp.data.token_files.description import TokenizerIdentity, identify
 from elastic_fsdp.errors import ConfigError
 from elastic_fsdp.storage import redact
@@ -112,9 +112,6 @@ def _from_pretrained(name: str) -> Any:
     own = find_tokenizer(name, ConfigError)
     if own is None:
         raise ConfigError(f"--model {name} has no tokenizer; save one there with save_pretrained")
-    if dropout := getattr(getattr(getattr(own, "backend_tokenizer", None), "model", None), "dropout", None):
-        raise ConfigError(
-            f"the tokenizer of --model {name} has a dropout of {dropout:g}, so its ids are random; set it to null in "
-            "tokenizer.json"
-        )
+    if fault := randomness(own):
+        raise ConfigError(f"the tokenizer of --model {name} {fault}")
     return own

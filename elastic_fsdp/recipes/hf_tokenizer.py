@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from elastic_fsdp.data.pretrained import find_tokenizer
+from elastic_fsdp.data.pretrained import find_tokenizer, randomness
 from elastic_fsdp.data.token_files.description import TokenizerIdentity, identify
 from elastic_fsdp.errors import ConfigError, DataError, RecipeError
 from elastic_fsdp.paths import anchor
@@ -56,6 +56,8 @@ class Tokenizer:
                 f"the token files were made by the tokenizer {self.expected}, but the model's is {found}; prepare "
                 "them again with the model's, or for a model from scratch name theirs with --tokenizer"
             )
+        if fault := randomness(tokenizer):
+            _log.warning("a run on text cannot be repeated or resumed exactly: the tokenizer %s %s", self.name, fault)
         return tokenizer
 
 

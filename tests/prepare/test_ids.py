@@ -181,6 +181,11 @@ def test_a_tokenizer_in_python_or_none_at_all_is_refused(tmp_path):
         tokenizer.load_tokenizer(str(tmp_path / "absent"))
 
 
+def test_a_tokenizer_with_dropout_is_refused(tmp_path):
+    with pytest.raises(ConfigError, match=r"has a dropout of 0\.5, so its ids are random"):
+        tokenizer.load_tokenizer(save_tokenizer(tmp_path, dropout=0.5))
+
+
 def test_workers_import_neither_torch_nor_transformers():
     program = "import sys, elastic_fsdp.prepare.on_ray; print({'torch', 'transformers'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "set()\n"

@@ -10,7 +10,8 @@ import torch
 from elastic_fsdp.cli import main
 from elastic_fsdp.errors import ElasticError
 from elastic_fsdp.flags import parse
-from elastic_fsdp.recipes import huggingface, language
+from elastic_fsdp.recipes import hf_tokenizer, huggingface, language
+from tests.support.corpus import save_tokenizer, texts
 from tests.support.engines import Leg, assert_identical, resumed, run_legs
 from tests.support.recipes import SENTENCES, save_tiny_llama, train_on_ranks
 
@@ -150,3 +151,10 @@ def test_an_untied_embedding_and_head_are_units_and_that_changes_no_bit(llama, d
     assert runs["untied"].observed[0] == ["model.embed_tokens", *layers, "lm_head"]
     assert runs["tied"].observed[0] == runs["own loss"].observed[0] == layers
     assert_identical(runs["untied"], runs["own loss"])
+
+
+@pytest.mark.parametrize("dropout", [None, 0.0, 0.5])
+def test_a_tokenizer_whose_ids_are_random_gets_a_warning(tmp_path, caplog, dropout):
+    encode = hf_tokenizer.Tokenizer(save_tokenizer(tmp_path, dropout=dropout), 400)
+    first, second = ([row.tolist() for row in encode(texts(50), documents=True)] for _ in range(2))
+    assert (first != second) == ("cannot be repeated or resumed exactly" in caplog.text) == bool(dropout)

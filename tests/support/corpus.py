@@ -28,13 +28,13 @@ def write_jsonl(path, rows):
     return path
 
 
-def save_tokenizer(folder, kind="gpt", size=400, **options):
+def save_tokenizer(folder, kind="gpt", size=400, dropout=None, **options):
     """As GPT-2's, Llama 2's, which begins a text with <s>, or T5's, which ends it with </s>. Each has truncation."""
     import transformers
     from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
     settings = {"vocab_size": size, "special_tokens": ["<unk>", "<s>", "</s>"], "show_progress": False}
-    backend = Tokenizer(models.Unigram() if kind == "t5" else models.BPE(unk_token="<unk>"))
+    backend = Tokenizer(models.Unigram() if kind == "t5" else models.BPE(unk_token="<unk>", dropout=dropout))
     backend.pre_tokenizer = pre_tokenizers.Metaspace()
     if kind == "gpt":
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
