@@ -1,6 +1,7 @@
 """What is checked of a stream before training: once on the driver, and briefly at each worker's start."""
 
 import logging
+import math
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
@@ -68,8 +69,15 @@ def vet(stream: Stream, lanes: int, seed: int) -> None:
             return stack.enter_context(closing(Reader(source)))
 
         first = opened(source)
+        if libraries.draws_shards_by_clock(first.iterable):
+            raise DataError(
+                "the stream's WebDataset has resampled=True, which draws its shards by the clock, so it could not be "
+                "resumed. Leave that out, and give each lane its own shards, such as shards[lane::lanes]"
+            )
         head = _head(first, _COMPARED)
-        bookmark = _read_for_a_while(first)
+        deadline = time.monotonic() + _TRIAL_SECONDS
+        rest = _read_to(first, 2 * ANCHOR_EVERY) | _read_to(first, _TRIAL_SAMPLES, deadline)
+        bookmark = first.bookmark()
         # The second time, another lane is read in between, as when the two share a process.
         again = opened(source)
         last = _open_last(replace(source, lane=lanes - 1))
@@ -79,7 +87,7 @@ def vet(stream: Stream, lanes: int, seed: int) -> None:
         for _ in range(_COMPARED):
             repeated |= _head(again, 1)
             other |= _head(last, 1)
-        if difference := first_difference(head, repeated) or again.read_to(bookmark):
+        if difference := first_difference(head, repeated) or first_difference(rest, _read_to(again, first.read)):
             raise DataError(
                 f"the stream differs between two opens of {source} ({difference}), so it could not be resumed. Give "
                 "every shuffle a seed (in WebDataset, shuffle(n, seed=...)) or use Stream(..., shuffle=n), draw other "
@@ -105,12 +113,12 @@ def _head(reader: Reader, count: int) -> Marks:
     return marks
 
 
-def _read_for_a_while(reader: Reader) -> Bookmark:
-    deadline = time.monotonic() + _TRIAL_SECONDS
-    while reader.read < 2 * ANCHOR_EVERY or (reader.read < _TRIAL_SAMPLES and time.monotonic() < deadline):
-        if reader.next() is END:
-            break
-    return reader.bookmark()
+def _read_to(reader: Reader, count: int, deadline: float = math.inf) -> Marks:
+    """The marks of all samples on the way, since shards in a random order may agree at any one place."""
+    marks: Marks = {}
+    while reader.read < count and time.monotonic() < deadline and reader.next() is not END:
+        marks[reader.read - 1] = reader.bookmark().marks[reader.read - 1]
+    return marks
 
 
 def _open_last(source: LaneEpoch) -> Reader:

@@ -46,6 +46,12 @@ def count_shards(iterable: Any) -> int | None:
     return None
 
 
+def draws_shards_by_clock(iterable: Any) -> bool:
+    """Reading it twice may not show that, since both times may begin with the same long shard."""
+    first = iterable.stage(0) if _is(iterable, "webdataset", "DataPipeline") else None
+    return first is not None and _is(first, "webdataset", "ResampledShards") and not first.deterministic
+
+
 @contextmanager
 def pause_at_exit() -> Iterator[None]:
     """Put off a pause of `datasets` until the process ends, since many lanes' pauses would look like a hang.

@@ -27,6 +27,7 @@ def sharing(lane, lanes):
     [
         (lambda lane, lanes: random.Random().sample(range(100), 100), "differs between two opens"),
         (lambda lane, lanes: [*range(lane, 300), *random.Random().sample(range(99), 99)], "differs between two opens"),
+        (lambda lane, lanes: [*range(lane, 40), random.Random().getrandbits(60), *range(200)], "between two opens"),
         (sharing, "keep no state outside open_lane"),
         (lambda lane, lanes: range(100), "lanes 0 and 3 of the stream give the same samples"),
         (lambda lane, lanes: range(3)[lane::lanes], "lane 3 of 4 has no samples"),

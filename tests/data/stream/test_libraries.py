@@ -181,7 +181,7 @@ def test_webdatasets_that_cannot_be_repeated_or_split_are_refused(folder):
 
     for stream, lanes, named in [
         (tars(folder, lambda dataset: dataset.shuffle(50)), 2, "differs between two opens"),
-        (tars(folder, resampled=True, shardshuffle=False), 1, "differs between two opens"),
+        (tars(folder, resampled=True, shardshuffle=False), 1, "draws its shards by the clock"),
         (Stream(by_rank), 2, "split by rank or by worker has no effect"),
         (tars(folder), 5, "lane 4 of 5 has no samples"),
     ]:
