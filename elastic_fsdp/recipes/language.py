@@ -101,19 +101,28 @@ def adamw(model: nn.Module, *, lr: float, weight_decay: float) -> torch.optim.Ad
 def collate(samples: list[Any], *, isolate: bool) -> Batch:
     """Return inputs and the tokens that follow them. Padding is on the right, so attention needs no mask for it.
 
+    A sample is its tokens, or a dict whose `targets` are -100 where nothing is trained.
     There are `position_ids` only if documents are to be isolated and a sequence holds several.
     """
-    sequences = [torch.cat([s["input_ids"], s["targets"][-1:]]) if isinstance(s, dict) else s for s in samples]
-    tokens = torch.full((len(sequences), max(2, *map(len, sequences))), _PADDING)
-    for row, sequence in zip(tokens, sequences, strict=True):
-        row[: len(sequence)] = sequence
-    batch = {"input_ids": tokens[:, :-1].clamp(min=0), "targets": tokens[:, 1:].contiguous()}
-    positions = torch.arange(tokens.size(1) - 1).repeat(len(samples), 1)
+    pairs = [(s["input_ids"], s["targets"]) if isinstance(s, dict) else (s, s[1:]) for s in samples]
+    length = max(1, *(len(own_targets) for _, own_targets in pairs))
+    inputs = torch.zeros(len(samples), length, dtype=torch.int64)
+    targets = torch.full_like(inputs, _PADDING)
+    for row, (own_inputs, own_targets) in enumerate(pairs):
+        inputs[row, : len(own_inputs)] = own_inputs[:length]
+        targets[row, : len(own_targets)] = own_targets
+    batch = {"input_ids": inputs, "targets": targets}
+    positions = torch.arange(length).repeat(len(samples), 1)
     for row, sample in zip(positions, samples if isolate else (), strict=False):
         own = sample.get("position_ids") if isinstance(sample, dict) else getattr(sample, "position_ids", None)
         if own is not None:
             row[: len(own)] = own
     return batch if positions[:, 1:].all() else batch | {"position_ids": positions}
+
+
+def real_tokens(batch: Batch) -> torch.Tensor:
+    """Which inputs are no padding: those up to each row's last target, since a prompt has no targets of its own."""
+    return (batch["targets"] != _PADDING).flip(1).cumsum(1).flip(1) > 0
 
 
 def token_loss(logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
