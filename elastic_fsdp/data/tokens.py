@@ -17,7 +17,7 @@ from torch.utils.data import Subset
 from elastic_fsdp.data import terms
 from elastic_fsdp.data.cache import Need
 from elastic_fsdp.data.files.discover import PARQUET, TEXT, DataFile, describe, find_files
-from elastic_fsdp.data.files.line_file import format_by_content, json_columns, parse_line, read_lines
+from elastic_fsdp.data.files.line_file import format_by_content, json_columns, parse_line, read_objects
 from elastic_fsdp.data.files.lines import JsonLinesDataset, TextDataset
 from elastic_fsdp.data.files.parquet import ParquetDataset, parquet_columns
 from elastic_fsdp.data.files.row_groups import MEMORY
@@ -70,7 +70,7 @@ def _default_key(path: str, files: list[DataFile]) -> str:
     column = _default_column(path, json_columns(files))
     if column in _USUAL_COLUMNS:
         return column
-    lines = ((file, line) for file in files for line in read_lines(file))
+    lines = ((file, line) for file in files for line in read_objects(file))
     later = {key for file, line in islice(lines, _BATCH) for key in parse_line(file, line)}
     if usual := [key for key in _USUAL_COLUMNS if key in later]:
         _log.warning(

@@ -124,7 +124,7 @@ GOOD_PARQUET = parquet({"text": ["a"], "ids": [[1]]})
     [
         (GOOD + '{"text": "b", "ids": [1', "b.jsonl, line 3 is not valid JSON"),
         (GOOD + '["b"]', "b.jsonl, line 3 holds .* not an object"),
-        ('[\n{"text": "b"}\n]', "b.jsonl, line 1 .* converts a JSON array"),
+        ('[\n{"text": "b"}\n]', "b.jsonl, line 1 .* one JSON array must be named .json"),
         (GOOD + "[" * 100_000, "b.jsonl, line 3 is nested too deeply"),
         (GOOD + '{"text": "b", "ids": [1, "n/a"]}', "b.jsonl, line 3: column 'ids' .* both text and numbers"),
         (GOOD.encode("utf-16")[:-1], "b.jsonl is damaged or cut short"),

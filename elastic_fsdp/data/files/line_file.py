@@ -1,5 +1,6 @@
-"""Reads the lines of one text or JSON Lines file, however it is encoded and compressed, within stated limits."""
+"""Reads the lines of one text or JSON file, however it is encoded and compressed, within stated limits."""
 
+import codecs
 import io
 import json
 import re
@@ -12,6 +13,7 @@ import pyarrow as pa
 
 from elastic_fsdp.data.files.data_file import JSON_LINES, PARQUET, TEXT, DataFile
 from elastic_fsdp.data.files.discover import describe
+from elastic_fsdp.data.files.json_array import split_array
 from elastic_fsdp.errors import DataError
 from elastic_fsdp.text import size
 
@@ -71,6 +73,38 @@ def read_lines(
         raise _damaged(file, error) from None
 
 
+def read_objects(file: DataFile, offset: int = 0, number: int = 1, *, stop: int | None = None) -> Iterator[Line]:
+    """Like `read_lines`, for a JSON file. Each object of an array counts as a line, numbered by where it begins."""
+    if not is_array(file):
+        yield from read_lines(file, offset, number, stop=stop)
+        return
+    try:
+        pieces = _content(file, offset, stop)
+        for begins, start, raw in split_array(str(file), pieces, offset, number, to_end=stop is None, limit=MAX_LINE):
+            try:
+                text = raw.decode()
+            except UnicodeDecodeError as error:
+                raise _not_utf8(file, begins + raw.count(b"\n", 0, error.start)) from None
+            yield Line(begins, start, text)
+    except (OSError, pa.ArrowInvalid, UnicodeDecodeError) as error:
+        raise _damaged(file, error) from None
+
+
+@lru_cache(maxsize=4096)
+def is_array(file: DataFile) -> bool:
+    """Whether it is a .json file that holds one array, and so can be split only from its start."""
+    try:
+        head = b"".join(_content(file, 0, min(file.size, _FEED))) if file.extension == "json" else b""
+    except (OSError, pa.ArrowInvalid, UnicodeDecodeError) as error:
+        raise _damaged(file, error) from None
+    return head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
+
+
+def place_of(file: DataFile, line: Line) -> str:
+    """For a message about one of `read_objects`. An array may have all its objects on one line."""
+    return f"{file}, line {line.number}{f' (byte {line.offset:,})' if is_array(file) else ''}"
+
+
 def parse_line(file: DataFile, line: Line) -> dict[str, Any]:
     """Return the JSON object on a line, or raise a `DataError` that names the line."""
     try:
@@ -81,21 +115,21 @@ def parse_line(file: DataFile, line: Line) -> dict[str, Any]:
         problem = f"is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
     except RecursionError:
         raise DataError(
-            f"{file}, line {line.number} is nested too deeply, past the limit of {MAX_NESTING} levels; flatten it"
+            f"{place_of(file, line)} is nested too deeply, past the limit of {MAX_NESTING} levels; flatten it"
         ) from None
     except ValueError:
-        raise DataError(f"{file}, line {line.number} has a number of thousands of digits; write it as text") from None
+        raise DataError(f"{place_of(file, line)} has a number of thousands of digits; write it as text") from None
     else:
         if isinstance(record, dict):
             return record
         problem = f"holds {line.text.strip()[:40]!r:.40}, which is not an object"
-    whole = "; jq -c '.[]' converts a JSON array" if line.text.lstrip().startswith("[") else ""
+    whole = "; a file that is one JSON array must be named .json" if line.text.lstrip().startswith("[") else ""
     raise DataError(f"{file}, line {line.number} {problem}. JSON Lines has one whole object on each line{whole}")
 
 
 def json_columns(files: Sequence[DataFile]) -> list[str]:
     """Return the keys of the first object, or those of all the first few if one of them lacks any."""
-    lines = ((file, line) for file in files for line in read_lines(file))
+    lines = ((file, line) for file in files for line in read_objects(file))
     keys = [dict.fromkeys(parse_line(file, line)) for file, line in islice(lines, _SURVEY)]
     if not any(keys):
         raise DataError(f"{describe(files)} holds no rows" if not keys else f"{describe(files)} has no columns")

@@ -13,7 +13,7 @@ import torch
 import xxhash
 
 from elastic_fsdp.data.files.discover import JSON_LINES, TEXT, DataFile, Paths, describe, find_files
-from elastic_fsdp.data.files.line_file import Line, coding_of, parse_line, read_lines
+from elastic_fsdp.data.files.line_file import Line, coding_of, parse_line, place_of, read_lines, read_objects
 from elastic_fsdp.data.files.row_groups import (
     MEMORY,
     FileIndex,
@@ -48,18 +48,16 @@ class _Block(NamedTuple):
 
 class _LineDataset(GroupedDataset):
     _digest: str
-    _keep_blank = False
 
     def content_digest(self) -> str:
         return self._digest
 
     def origin(self, index: int) -> str:
         file, file_index, group, row = self._locate(index)
-        line = next(islice(self._lines(file, file_index.places[group]), row, None))
-        return f"{file}, line {line.number}"
+        return place_of(file, next(islice(self._lines(file, file_index.places[group]), row, None)))
 
     def _lines(self, file: DataFile, block: _Block) -> Iterator[Line]:
-        return read_lines(file, block.offset, block.number, keep_blank=self._keep_blank, stop=block.stop)
+        return read_objects(file, block.offset, block.number, stop=block.stop)
 
     def _read(self, file: DataFile, index: FileIndex, group: int, rows: int) -> Iterator[pa.Array]:
         """Read a whole block, whose hash shows any change, even in a node's own copy."""
@@ -103,7 +101,7 @@ class _LineDataset(GroupedDataset):
         hashes: list[Any] = []
         version = xxhash.xxh3_64()
         nbytes = 0
-        for line in read_lines(file, keep_blank=self._keep_blank):
+        for line in self._lines(file, _Block(0, None, 1, 0)):
             if not weights or weights[-1] >= max_weight:
                 firsts.append((line.offset, line.number))
                 rows.append(0)
@@ -138,12 +136,15 @@ class TextDataset(_LineDataset):
         indexes, self._digest = index_once(files, how, lambda: self._scan(files, memory, None))
         super().__init__(describe(path), files, indexes, memory, transform)
 
+    def _lines(self, file: DataFile, block: _Block) -> Iterator[Line]:
+        return read_lines(file, block.offset, block.number, keep_blank=self._keep_blank, stop=block.stop)
+
     def _row(self, chunk: pa.Array, row: int) -> dict[str, Any]:
         return {"text": chunk[row].as_py()}
 
 
 class JsonLinesDataset(_LineDataset):
-    """The objects of JSON Lines files, as dicts. Numbers and lists of numbers become tensors.
+    """The objects of JSON Lines files or .json arrays, as dicts. Numbers and lists of numbers become tensors.
 
     The arguments are those of `ParquetDataset`. Without `columns`, a row has every key that any object has. What is
     missing or null is `None`.
@@ -175,6 +176,27 @@ class JsonLinesDataset(_LineDataset):
     def _row(self, chunk: pa.Array, row: int) -> dict[str, Any]:
         record = json.loads(chunk[row].as_py())
         return {column: _value(record.get(column), dtype) for column, dtype in self._dtypes.items()}
+
+
+class JsonRecords(_LineDataset):
+    """The same objects as JSON has them, with no tensors and no rule for their types.
+
+    `check` sees each while the files are indexed, and returns the part that is data, or raises a `DataError`.
+    """
+
+    def __init__(self, files: Sequence[DataFile], check: Callable[[dict[str, Any]], Any], *, memory: int) -> None:
+        def spelled(file: DataFile, line: Line) -> str:
+            record = parse_line(file, line)
+            try:
+                return json.dumps(check(record))
+            except DataError as error:
+                raise DataError(f"{place_of(file, line)}: {error}") from None
+
+        indexes, self._digest = self._scan(files, memory, spelled)
+        super().__init__(describe(files), files, indexes, memory, None)
+
+    def _row(self, chunk: pa.Array, row: int) -> dict[str, Any]:
+        return json.loads(chunk[row].as_py())
 
 
 class _Survey:
@@ -210,7 +232,7 @@ class _Survey:
                 self.first_null = range(self._rows - 1, self._rows)
         if len(self._types) > MAX_COLUMNS and not self._named:
             raise DataError(
-                f"{file}, line {line.number} brings the objects' keys past the limit of {MAX_COLUMNS:,}; name the "
+                f"{place_of(file, line)} brings the objects' keys past the limit of {MAX_COLUMNS:,}; name the "
                 "columns to read"
             )
         if self._mixed is not None:
@@ -238,7 +260,7 @@ class _Survey:
     def _count(self, column: str, kind: str, file: DataFile, line: Line, value: Any) -> None:
         self._counts[column, kind] += 1
         if (column, kind) not in self._firsts:
-            self._firsts[column, kind] = f"{file}, line {line.number}", f"{value!r:.40}"
+            self._firsts[column, kind] = place_of(file, line), f"{value!r:.40}"
             if self._mixed is None and (column, "text") in self._firsts and (column, "numbers") in self._firsts:
                 self._mixed = column
 
