@@ -37,11 +37,12 @@ class _Bound:
 
 
 def bind(recipe: P, terms: Terms) -> P:
-    """The recipe, with data that is built under a job's terms. A function gets those from its generation."""
+    """The recipe, with data and a model that are built under a job's terms. A function gets those from its generation."""
     if not isinstance(recipe, Recipe):
         return recipe
     eval_data = None if recipe.eval_data is None else _Bound(recipe.eval_data, terms)
-    return cast(P, replace(recipe, data=_Bound(recipe.data, terms), eval_data=eval_data))
+    model, data = _Bound(recipe.model, terms), _Bound(recipe.data, terms)
+    return cast(P, replace(recipe, model=model, data=data, eval_data=eval_data))
 
 
 def build_datasets(recipe: Recipe, seed: int) -> Datasets:

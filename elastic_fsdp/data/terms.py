@@ -6,6 +6,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from elastic_fsdp.storage.hub import keeping_commits
+
 T = TypeVar("T")
 
 # A run keeps the edition that it began with, and with it its samples and their order. In edition 1, a micro-batch
@@ -29,7 +31,8 @@ _current: ContextVar[Terms | None] = ContextVar("terms", default=None)
 def under(terms: Terms) -> Iterator[None]:
     token = _current.set(terms)
     try:
-        yield
+        with keeping_commits(terms.kept):
+            yield
     finally:
         _current.reset(token)
 

@@ -2,11 +2,13 @@
 
 import os
 import re
+from contextlib import suppress
 
 _SECRET_VARIABLE = re.compile(r"(.*_)?(TOKEN|SECRET|PASSWORD|(API|ACCESS|SECRET|ACCOUNT)_KEY|ACCESS_KEY_ID)")
 # These name this node's files or this node's identity, and would mislead another node.
 _NODE_SPECIFIC = re.compile(r"AWS_(.*PROFILE|.*_FILE|CONTAINER_.*|ROLE_.*|EXECUTION_ENV|DATA_PATH|CA_BUNDLE)")
 _NODE_IDENTITIES = ("assume-role-with-web-identity", "container-role", "iam-role")
+_HUB_SETTINGS = ("HF_ENDPOINT", "HF_HUB_DISABLE_IMPLICIT_TOKEN")
 _PASSWORD_IN_URL = re.compile(r"(?<=://)[^/\s:@]*:[^\s@]+(?=@)")
 _SIGNED_FIELD = re.compile(r"(?i)((?:Signature|Credential|Security-Token|AWSAccessKeyId)=)[^&\s,'\"]+")
 _MIN_SECRET_LENGTH = 8  # A shorter one, such as a local server's "test", would blank ordinary words.
@@ -29,7 +31,7 @@ def redact(text: str) -> str:
 
 
 def portable_environment() -> dict[str, str]:
-    """The variables with which a node that has no AWS set-up reaches what this process reaches.
+    """The variables with which a node that has no set-up for AWS or the Hub reaches what this process reaches.
 
     A profile is resolved into keys. A node's own identity, such as an instance role, is left behind.
     """
@@ -38,7 +40,20 @@ def portable_environment() -> dict[str, str]:
         for name, value in os.environ.items()
         if name.startswith(("AWS_", "FSSPEC_")) and not _NODE_SPECIFIC.fullmatch(name)
     }
-    return _from_profile() | own
+    hub = {name: os.environ.get(name) for name in _HUB_SETTINGS} | {"HF_TOKEN": hub_token()}
+    return _from_profile() | own | {name: value for name, value in hub.items() if value}
+
+
+def hub_token() -> str | None:
+    """The Hugging Face token of this process, which may be in the file that `hf auth login` writes."""
+    token = os.environ.get("HF_TOKEN")
+    # A login that cannot be renewed must not stop a run that never touches the Hub, nor must a missing package.
+    with suppress(Exception):
+        import huggingface_hub
+
+        token = huggingface_hub.get_token()
+    remember(token)
+    return token
 
 
 def _from_profile() -> dict[str, str]:

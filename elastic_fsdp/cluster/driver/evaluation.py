@@ -52,7 +52,7 @@ def check_evaluation(program: Program, config: Config, checkpoint: Checkpoint, n
     if isinstance(program, Recipe):
         with running_users_code(config, notify):
             read_a_little(build_datasets(bind(program, terms), config.seed).evaluation)
-            found["model"] = check_resume(program, config, checkpoint)
+            found["model"] = check_resume(bind(program, terms), config, checkpoint)
     refuse_or_allow(found, config, saved["step"], notify)
     for line in changed_settings(saved["config"], {name: settings[name] for name in _DECIDE_THE_NUMBERS}):
         notify(f"{line}, which may change the metrics")

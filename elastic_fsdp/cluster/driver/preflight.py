@@ -22,7 +22,7 @@ from elastic_fsdp.data.fingerprint import (
     terms_after,
     with_dropped,
 )
-from elastic_fsdp.data.terms import Terms
+from elastic_fsdp.data.terms import Terms, under
 from elastic_fsdp.errors import CheckpointDamaged, ConfigError, DataError, ElasticError, RecipeError, ResumeMismatch
 from elastic_fsdp.recipe import Program, Recipe, RecipeWithLoop
 from elastic_fsdp.storage import Storage
@@ -118,7 +118,7 @@ def _plan(
                 if edition_of(saved["data"]) != terms.edition:
                     raise ResumeMismatch(f"another release has begun {config.run} meanwhile; submit the job again")
                 found["data"] = changes(saved["data"], info["data"], data, config)
-                found["model"] = check_resume(recipe, config, checkpoint)
+                found["model"] = check_resume(bind(recipe, terms), config, checkpoint)
             if (decay := saved["config"].get("weight_average")) and not (config.weight_average or config.branch_from):
                 found["hyperparameters"] = [f"weight_average was {decay}, and without it the average would be lost"]
             refuse_or_allow(found, config, saved["step"], notify)
@@ -127,7 +127,8 @@ def _plan(
             for line in changed_settings(saved["config"], info["config"]):
                 notify(line)
         elif config.init_from is not None:
-            check_source(config.init_from, trust=config.trust_pickles)
+            with under(terms):
+                check_source(config.init_from, trust=config.trust_pickles)
     own_start = config.model_dump(mode="json", include=_START)
     last: Mapping[str, Any] = checkpoint.manifest.info if checkpoint else {"began_with": own_start}
     info = info | {"began_with": last.get("began_with")}

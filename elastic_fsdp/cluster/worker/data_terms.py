@@ -1,6 +1,7 @@
 """Settles a training function's data. The driver never runs the function, so the job's first generation does it."""
 
 import pickle
+from collections.abc import Mapping
 from typing import Any
 
 import cloudpickle
@@ -45,7 +46,7 @@ class DataTerms:
                     )
                     for line in consequences(saved, described, data):
                         self._notify(line)
-                self._control.send(messages.Settled(pickle_code(terms, cloudpickle.Pickler), described))
+                self._control.send(settled(terms, described))
         terms.fingerprint = _from_rank_0(terms.fingerprint)
         with raise_on_all_ranks():
             if self._rank:  # The loader has forked without a fingerprint.
@@ -53,6 +54,10 @@ class DataTerms:
 
     def _notify(self, text: str) -> None:
         self._control.send(Notice(text))
+
+
+def settled(terms: Terms, described: Mapping[str, Any]) -> messages.Settled:
+    return messages.Settled(pickle_code(terms, cloudpickle.Pickler), described)
 
 
 def _from_rank_0(value: Any) -> Any:

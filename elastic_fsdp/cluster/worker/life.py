@@ -7,11 +7,13 @@ from dataclasses import replace
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster import messages
-from elastic_fsdp.cluster.worker.data_terms import DataTerms
+from elastic_fsdp.cluster.worker.data_terms import DataTerms, settled
+from elastic_fsdp.data.terms import Terms, under
 from elastic_fsdp.distributed.mesh import global_rank, world_size
 from elastic_fsdp.errors import ConfigError
 from elastic_fsdp.recipe import Program, Recipe
 from elastic_fsdp.storage import Storage
+from elastic_fsdp.storage.hub import commits_in
 from elastic_fsdp.text import count
 from elastic_fsdp.training import loop
 from elastic_fsdp.training.control import Control
@@ -44,7 +46,12 @@ def serve(
         on_built()
         control.enter("restore")
         engine.loader.left_out = join.skip
-        history = _restore(engine, open_snapshot(source) if isinstance(source, messages.FromSnapshot) else saved)
+        checkpoint = open_snapshot(source) if isinstance(source, messages.FromSnapshot) else saved
+        if checkpoint:
+            engine.restore(checkpoint)
+        else:
+            _initialize(engine, supplies.datasets.terms if supplies else host.terms, control)
+        history = checkpoint.manifest.info.get("history") if checkpoint else None
         if join.rank == 0:
             control.send(messages.Restored(engine.step, history))
         paced = config.snapshot_every is None
@@ -82,9 +89,9 @@ def _evaluate(engine: Engine, checkpoint: Checkpoint, control: Control) -> None:
     control.send(Halted(engine.step))
 
 
-def _restore(engine: Engine, checkpoint: Checkpoint | None) -> dict[str, list[object]] | None:
-    if checkpoint is None:
+def _initialize(engine: Engine, terms: Terms, control: Control) -> None:
+    """Start a new run. Only the workers know a model's `initial_weights`, so they tell the driver of their commits."""
+    with under(terms):
         engine.initialize()
-        return None
-    engine.restore(checkpoint)
-    return checkpoint.manifest.info.get("history")
+    if global_rank() == 0 and terms.fingerprint and commits_in(terms.kept):
+        control.send(settled(terms, {**terms.fingerprint, "kept": terms.kept}))

@@ -27,6 +27,7 @@ _BATCH_SECONDS = 0.05
 _STACK_AFTER = {"step": 1.0, "warm-up": 60.0, "restore": 60.0, "boot": 60.0}
 _GPU_AFTER = 1.0
 _NCCL_FAILED = "NCCL failed or timed out"
+_DOWNLOADING = "in _wait_for_downloads\n"  # In checkpoint/importers/hub.py.
 _COMPILERS = tuple(
     os.path.join("torch", *parts)
     for parts in (("_dynamo", "convert_frame.py"), ("_inductor", "compile_fx.py"), ("_inductor", "async_compile.py"))
@@ -102,6 +103,8 @@ class Link:
             if compiling and control.activity is current:
                 activity = "compile"
                 control.activity = (activity, time.monotonic())
+            elif _DOWNLOADING in stack and control.activity is current:
+                control.activity = (activity, time.monotonic())  # It is no hang: the Hub's client has timeouts.
         gpu = self.gpu() if seconds > _GPU_AFTER and activity not in ("boot", "ready", "idle") else None
         if gpu == "failed":  # The training thread would go on waiting.
             self.gpu = lambda: None
