@@ -89,7 +89,7 @@ def load_state(
     optimizers = _listed(optimizer)
     named = parameters(model)
     groups = [[group["params"] for group in optimizer_groups(each, named)] for each in optimizers]
-    source = open_together(uri, list(model_state(model)), groups, trust=trust_pickles)
+    source = open_together(uri, list(model_state(model)), groups, trust=trust_pickles, into=model)
     with raise_on_all_ranks():
         if optimizers and source.optimizer_problem:
             raise CheckpointError(source.optimizer_problem)

@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from importlib.util import find_spec
 from typing import Any
 
@@ -13,21 +13,29 @@ from elastic_fsdp.checkpoint.conversion.rules import Group, Step, label, rules_o
 from elastic_fsdp.checkpoint.conversion.skeleton import skeletons
 from elastic_fsdp.errors import CheckpointError
 
-# The name of the model's "class", and the labels of the "rules" that lead from the original's layout to the modules'.
+# The name of the model's "class", unless it is a user's, and the labels of the "rules" that its original files need.
 FileLayout = dict[str, Any]
 
 
-def describe_layout(model: nn.Module, used: Iterable[str] | None = None) -> FileLayout | None:
-    """The layout that `save_pretrained` would write, or that of files for which the rules `used` were needed."""
+def describe_layout(model: nn.Module) -> FileLayout | None:
+    """The layout that `save_pretrained` would write."""
     bare = next(iter(skeletons(model).values()), None)
     if bare is None:
         return None
-    if bare.is_custom_code():  # An export could not build it.
-        used = []
-    elif used is None:
-        loaded_by = getattr(bare, "_weight_conversions", None)
-        used = map(label, _usual_rules(bare) if loaded_by is None else loaded_by)
-    return {"class": type(bare).__name__, "rules": list(used)}
+    loaded_by = getattr(bare, "_weight_conversions", None)
+    rules = _usual_rules(bare) if loaded_by is None else loaded_by
+    return {"class": None if bare.is_custom_code() else type(bare).__name__, "rules": list(map(label, rules))}
+
+
+def recorded_rules(description: Mapping[str, Any] | None) -> list[str] | None:
+    """The rules in what a checkpoint records for its exports."""
+    return description["layout"]["rules"] if description and description.get("layout") else None
+
+
+def record_rules(description: Mapping[str, Any] | None, rules: list[str] | None) -> None:
+    """Let exports undo the rules that the model's files have needed, where those are known."""
+    if description and description.get("layout") and rules is not None:
+        description["layout"]["rules"] = rules
 
 
 def original_groups(
@@ -39,7 +47,7 @@ def original_groups(
     """
     unchanged = [Step((name,), name).tried(tensors) for name in tensors]
     kept = "the tensors have the modules' names and shapes, which transformers loads but other tools may not"
-    if layout and not layout["rules"]:
+    if layout and not (layout["class"] and layout["rules"]):
         return unchanged, []
     if find_spec("transformers") is None:
         if layout:

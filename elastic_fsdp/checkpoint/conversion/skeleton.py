@@ -8,7 +8,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from elastic_fsdp.distributed.fqn import WRAPPERS, cleaner
 
-_INNER = (*WRAPPERS, "base_layer", "original_module")  # peft holds the layers that it adapts under the last two.
+_INNER = (*WRAPPERS, "base_layer", "original_module", "token_adapter")  # The last three are peft's.
 
 
 def skeletons(model: nn.Module) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def skeletons(model: nn.Module) -> dict[str, Any]:
 def _unwrapped(module: Any) -> Any:
     if hasattr(type(module), "get_base_model"):
         return _unwrapped(module.get_base_model())
-    if inner := [module._modules[name] for name in _INNER if name in module._modules]:
+    if inner := [module._modules[name] for name in _INNER if module._modules.get(name) is not None]:
         return _unwrapped(inner[0])
     bare = object.__new__(next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule)))
     children = {name: None if child is None else _unwrapped(child) for name, child in module._modules.items()}

@@ -7,15 +7,19 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 
+from torch import nn
+
+from elastic_fsdp.checkpoint.conversion.layout import recorded_rules
 from elastic_fsdp.checkpoint.format.manifest import dotted
 from elastic_fsdp.checkpoint.format.spec import MANIFEST, METADATA
 from elastic_fsdp.checkpoint.importers.dcp_directory import dcp_items
-from elastic_fsdp.checkpoint.importers.hub import HubModel
+from elastic_fsdp.checkpoint.importers.hub import HubModel, download_together
 from elastic_fsdp.checkpoint.importers.lazy_tensors import Items, Region, as_stored
 from elastic_fsdp.checkpoint.importers.safe_pickle import NeedsTrust
 from elastic_fsdp.checkpoint.importers.safetensors_file import is_safetensors, safetensors_items
 from elastic_fsdp.checkpoint.importers.source import Groups, Source, loading_from
 from elastic_fsdp.checkpoint.importers.torch_file import TORCH_SUFFIXES, load_tree, tree_items
+from elastic_fsdp.checkpoint.importers.training_folder import FSDP_DIRECTORY, FSDP_FILE, Folder
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.run import replay
 from elastic_fsdp.checkpoint.run.locate import find_commit, open_run
@@ -35,34 +39,46 @@ _STANDARD_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
     "adapter_model.safetensors",
+    "adapter_model.bin",
 )
 _NUMBERED = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})\.safetensors")
 _CHOICE = re.compile(r"(?P<location>.+?)(?=#)(?P<before>#raw)?(?:#(?P<model>[\w.]+))??(?P<after>#raw)?")
 _MAX_INDEX_BYTES = 64 * 2**20
+_EXPORT = ("export", "hf")
 
 
-def open_source(uri: Location, names: Collection[str] = (), groups: Groups = (), *, trust: bool = False) -> Source:
+def open_source(
+    uri: Location,
+    names: Collection[str] = (),
+    groups: Groups = (),
+    *,
+    trust: bool = False,
+    into: nn.Module | None = None,
+) -> Source:
     """Open a run, a checkpoint directory, a DCP or Lightning checkpoint, a torch.save file or safetensors.
 
     It reads only indexes, but downloads a model on the Hugging Face Hub. After a run or one of its checkpoints,
     `#NAME` chooses one of its models, and `#raw` the weights that it has trained instead of their average.
+    `into` is the model that has these `names`.
     """
     text = os.fspath(uri)
     if hub := HubModel.parse(text):
-        return Source(text, _open_hub(hub, text, trust), names, groups)
+        return Source(text, _open_hub(hub, text, trust), names, groups, into)
     storage, model, raw = _split(text)
     with loading_from(storage.uri):
-        pinned, contents = _open(storage, trust)
+        pinned, contents, folder = _open(storage, trust)
         if isinstance(contents, Stored):
             if model or raw:
                 raise CheckpointError("# chooses weights only in a run or one of its checkpoints; leave it out")
-            return Source(pinned, contents, names, groups)
+            return Source(pinned, contents, names, groups, into, folder)
         chosen = Selection(contents, model, raw=raw)
         if chosen.models and names and not any(("model", name) in chosen.manifest.entries for name in names):
             raise CheckpointError(
                 f"it has the models {listing(chosen.models)}; choose one, as in {text}#{chosen.models[0]}"
             )
-    source = Source(pinned + "#raw" * raw + (f"#{model}" if model else ""), _open_own(chosen), names, groups)
+    source = Source(pinned + "#raw" * raw + (f"#{model}" if model else ""), _open_own(chosen), names, groups, into)
+    if source.rules is None and _EXPORT in chosen.manifest.entries:
+        source.rules = recorded_rules(chosen.read([_EXPORT])[_EXPORT])
     if chosen.averaged:
         source.notices.append(f"{source.uri}: took the averaged weights; add #raw for the trained ones")
     return source
@@ -86,15 +102,16 @@ def check_source(uri: str, *, trust: bool) -> None:
         open_source(uri, trust=trust)
 
 
-def open_together(uri: Location, names: Collection[str], groups: Groups = (), *, trust: bool) -> Source:
+def open_together(
+    uri: Location, names: Collection[str], groups: Groups = (), *, trust: bool, into: nn.Module | None = None
+) -> Source:
     """`open_source` on all ranks. A run that is still training may commit meanwhile, so they take rank 0's choice."""
-    with raise_on_all_ranks():
-        source = open_source(uri, names, groups, trust=trust)
+    source = download_together(os.fspath(uri), partial(open_source, uri, names, groups, trust=trust, into=into))
     pinned = all_gather_object(source.uri)[0]
     with raise_on_all_ranks():
         is_run = source.uri.startswith(f"{_split(os.fspath(uri))[0].uri}/checkpoints/")
         moved_on = is_run and source.uri != pinned and not in_job_copy(source.uri)
-        return open_source(pinned, names, groups) if moved_on else source
+        return open_source(pinned, names, groups, into=into) if moved_on else source
 
 
 def _split(text: str) -> tuple[Storage, str | None, bool]:
@@ -112,8 +129,8 @@ def _holds_something(storage: Storage) -> bool:
     return Storage(folder).exists(name) or bool(storage.list())
 
 
-def _open(storage: Storage, trust: bool) -> tuple[str, Stored | Checkpoint]:
-    """A URI that keeps meaning this very checkpoint, and its contents."""
+def _open(storage: Storage, trust: bool) -> tuple[str, Stored | Checkpoint, Folder | None]:
+    """A URI that keeps meaning this very checkpoint, its contents, and the folder that may hold optimizers beside."""
     if storage.is_local and not os.path.lexists(storage.uri):
         raise CheckpointError("there is no such file or directory; every node must see it under this path")
     folder, _, name = storage.uri.rpartition("/")
@@ -121,14 +138,17 @@ def _open(storage: Storage, trust: bool) -> tuple[str, Stored | Checkpoint]:
     (parent or storage).check()
     if parent and parent.exists(name):
         if name not in (METADATA, MANIFEST):
-            return storage.uri, _open_files(partial(_region, parent), [name], trust)
+            return storage.uri, _open_files(partial(_region, parent), [name], trust), None
         storage = parent
     if own := _find_own(storage):
-        return own
+        return *own, None
     files = storage.list()
     if METADATA in files:
-        return storage.uri, as_stored(dcp_items(storage, files, trust=trust))
-    return storage.uri, _open_files(partial(_region, storage), _weight_files(files), trust)
+        return storage.uri, as_stored(dcp_items(storage, files, trust=trust)), None
+    beside = Folder(storage, files, trust)
+    if f"{FSDP_DIRECTORY}/{METADATA}" in files and files.keys().isdisjoint(_STANDARD_FILES):
+        return storage.uri, as_stored(beside.dcp_items(FSDP_DIRECTORY)), beside
+    return storage.uri, _open_files(partial(_region, storage), _weight_files(files), trust), beside
 
 
 def _find_own(storage: Storage) -> tuple[str, Checkpoint] | None:
@@ -154,7 +174,7 @@ def _open_own(checkpoint: Checkpoint) -> Stored:
 def _weight_files(files: Mapping[str, int]) -> list[str]:
     """The files of a directory that hold its model, or their index."""
     names = [name for name in files if "/" not in name and not name.startswith(".")]
-    if standard := [name for name in _STANDARD_FILES if name in names]:
+    if standard := [name for name in (*_STANDARD_FILES, FSDP_FILE) if name in names]:
         return standard[:1]
     indexes = [name for name in names if name.endswith(".safetensors.index.json")]
     if len(indexes) == 1:

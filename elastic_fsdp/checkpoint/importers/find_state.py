@@ -143,21 +143,12 @@ def _nest(values: Mapping[Key, Any]) -> Any:
     return {key: _nest(child) for key, child in children.items()}
 
 
-def parameter_names(optimizer: StoredOptimizer, groups: Sequence[Sequence[str]]) -> tuple[dict[str, str], bool]:
-    """The name of each of the optimizer's parameters, and whether the names were found by position.
-
-    `groups` are those of the optimizer that will take the state.
-    """
-    stored = [group["params"] for group in optimizer.groups]
-    members = [member for group in stored for member in group]
+def parameter_names(optimizer: StoredOptimizer) -> dict[str, str] | None:
+    """The name of each of the optimizer's parameters, or None if they were saved by position."""
+    members = [member for group in optimizer.groups for member in group["params"]]
     if all(isinstance(member, str) for member in members):
-        return {name: name for name in [*map(unwrapped, members), *optimizer.state]}, False
+        return {name: name for name in [*map(unwrapped, members), *optimizer.state]}
     if all("param_names" in group for group in optimizer.groups):
         names = [unwrapped(name) for group in optimizer.groups for name in group["param_names"]]
-        return dict(zip(map(str, members), names, strict=False)), False
-    if [len(group) for group in stored] != [len(group) for group in groups]:
-        raise CheckpointError(
-            f"its state has no parameter names, and its groups hold {[len(group) for group in stored]} parameters "
-            f"where the new ones hold {[len(group) for group in groups]}; build the same groups in the same order"
-        )
-    return dict(zip(map(str, members), (name for group in groups for name in group), strict=True)), True
+        return dict(zip(map(str, members), names, strict=False))
+    return None

@@ -1,9 +1,9 @@
 """Tensors that stay in their files until a part of them is asked for. Every foreign format comes down to these."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast
 
@@ -98,9 +98,16 @@ class LazyTensor:
 Items = dict[Key, LazyTensor | Callable[[], Any]]  # A file's tensors, and a function that loads each other value.
 
 
-def as_stored(items: Items) -> Stored:
+@dataclass(frozen=True)
+class Files(Stored):
+    """Stored state of which `read_boxes` can read any part."""
+
+    items: Items = field(kw_only=True)
+
+
+def as_stored(items: Items) -> Files:
     entries = {key: (item.shape, item.dtype) if isinstance(item, LazyTensor) else None for key, item in items.items()}
-    return Stored(entries, partial(_read_into, items), partial(_read, items))
+    return Files(entries, partial(_read_into, items), partial(_read, items), items=items)
 
 
 def _read(items: Items, keys: list[Key]) -> dict[Key, Any]:
@@ -115,10 +122,15 @@ def _read(items: Items, keys: list[Key]) -> dict[Key, Any]:
 @torch.no_grad()
 def _read_into(items: Items, targets: Mapping[Key, torch.Tensor]) -> None:
     locator = ShardLocator()
+    shards = {key: locator.locate(dotted(key), target) for key, target in targets.items()}
+    read_boxes(items, [(key, shard[1], shard[0]) for key, shard in shards.items() if shard])
+
+
+def read_boxes(items: Items, wanted: Iterable[tuple[Key, Shape, torch.Tensor]]) -> None:
+    """Fill each tensor with the box of an item that begins at the given offsets."""
     overlaps = []
-    for key, target in targets.items():
-        if shard := locator.locate(dotted(key), target):
-            overlaps += _overlaps(dotted(key), cast(LazyTensor, items[key]), *shard)
+    for key, origin, out in wanted:
+        overlaps += _overlaps(dotted(key), cast(LazyTensor, items[key]), out, origin)
     gpus = {out.device for _, _, out in overlaps if out.is_cuda}
     synchronize(gpus)
     with ThreadPoolExecutor(_THREADS) as pool:

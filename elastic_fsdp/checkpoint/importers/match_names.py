@@ -1,12 +1,12 @@
 """Matching the parameter names in a file to the model's, where wrappers or peft have changed them."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from itertools import accumulate, takewhile
 
 _PEFT = re.compile(
-    r"^base_model\.model\.|(?<=\.)base_layer\.|(?<=\.lora_[AB])\.default|(?<=\.lora_embedding_[AB])\.default"
-    r"|\.modules_to_save\.default"
+    r"^base_model\.model\.|(?<=\.)(base_layer|token_adapter)\.|(?<=\.lora_magnitude_vector)(\.default)?\.weight"
+    r"|(\.modules_to_save)?\.default(?=\.|$)"
 )
 _MAX_PREFIX_DEPTH = 4
 
@@ -17,8 +17,8 @@ def match(stored: Collection[str], wanted: Collection[str]) -> tuple[dict[str, s
     A prefix changes only where no name agrees as it is, and one change is clearly the best.
     """
     exact = set(wanted)
-    bare = {_PEFT.sub("", name): name for name in wanted}
-    plain = {name: _PEFT.sub("", name) for name in stored}
+    bare = {without_peft(name): name for name in wanted}
+    plain = {name: without_peft(name) for name in stored}
 
     def renamed(drop: str, add: str) -> dict[str, str]:
         moved = {name: add + plain[name].removeprefix(drop) for name in stored if plain[name].startswith(drop)}
@@ -39,6 +39,24 @@ def match(stored: Collection[str], wanted: Collection[str]) -> tuple[dict[str, s
             notice = f"dropped the prefix {drop!r} from its names" if drop else f"put {add!r} before its names"
     taken = set(found.values())
     return {name: found.get(name, name) for name in stored if name in found or name not in taken}, notice
+
+
+def without_peft(name: str) -> str:
+    """A name as it is in the base model, or for a part of an adapter as it is in the adapter's file."""
+    return _PEFT.sub("", name)
+
+
+def is_adapter(name: str) -> bool:
+    """Whether it is one of the tensors that peft adds to a model."""
+    return ".lora_" in name or name.endswith(".trainable_tokens_delta.default")
+
+
+def originals(renamed: Mapping[str, str], wanted: Collection[str]) -> dict[str, str]:
+    """The stored name for each original that peft keeps beside a trained copy, if a base model fills the copy."""
+    missing = set(wanted).difference(renamed.values())
+    of_base = {stored: name for stored, name in renamed.items() if without_peft(stored) == stored}
+    twins = {name.replace(".modules_to_save.default.", ".original_module."): old for old, name in of_base.items()}
+    return {name: stored for name, stored in twins.items() if name in missing}
 
 
 def _prefixes(names: Iterable[str]) -> list[str]:

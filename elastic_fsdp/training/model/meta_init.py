@@ -23,6 +23,7 @@ from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.text import listing
 from elastic_fsdp.training.batches import tensors_in
+from elastic_fsdp.training.model.adapters import derived_tensors
 from elastic_fsdp.training.model.sharding import ShardedModel, find_tensors
 
 InitMethods = Iterator[tuple[str, Callable[[], object]]]  # Each with the label that seeds it, which must never change.
@@ -46,7 +47,9 @@ def initialize(sharded: ShardedModel, loaded: Iterable[Any], seed: int, first: i
     if not uninitialized:
         return
     for number, root in enumerate(sharded.roots, first):
-        left = _run_init_methods(root.model, uninitialized, seed, number, sharded.device)
+        derived = [(tensor, value) for tensor, value in derived_tensors(root.model) if id(tensor) in uninitialized]
+        wanted = uninitialized - {id(tensor) for tensor, _ in derived}
+        left = _run_init_methods(root.model, wanted, seed, number, sharded.device)
         if left and root.rebuild:
             left = _take_from_constructors(left, root.rebuild)
         if left:
@@ -56,6 +59,9 @@ def initialize(sharded: ShardedModel, loaded: Iterable[Any], seed: int, first: i
                 f"the model is on the meta device, and nothing gives values to {listing(names)}. "
                 f"Set them in a reset_parameters() method of their module, {other_way}or load them through init_from"
             )
+        with torch.no_grad():
+            for tensor, value in derived:
+                fill(tensor, value())
 
 
 @dataclass
@@ -173,10 +179,10 @@ def _adapter_methods(model: Any, prefix: str) -> InitMethods:
     """peft's adapters must start as no change at all, which their layers' own methods know nothing of."""
     for adapter, config in model.peft_config.items():
         how = getattr(config, "init_lora_weights", None)
-        if how not in (True, False, "gaussian") or getattr(config, "use_dora", False) or config.modules_to_save:
+        if how not in (True, False, "gaussian"):
             raise RecipeError(
-                f"the peft adapter {adapter!r} cannot be initialised on the meta device, where only plain LoRA "
-                "can; build the base model with from_pretrained"
+                f"the peft adapter {adapter!r} cannot be initialised on the meta device, where only LoRA and DoRA "
+                "with peft's usual initialisation can; build the base model with from_pretrained"
             )
         for path, layer in model.named_modules():
             if hasattr(type(layer), "reset_lora_parameters"):

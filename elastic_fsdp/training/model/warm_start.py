@@ -3,12 +3,14 @@
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
+from itertools import accumulate, dropwhile
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from elastic_fsdp.checkpoint.importers import Source, models_at, open_together
+from elastic_fsdp.checkpoint.importers.match_names import is_adapter, without_peft
 from elastic_fsdp.checkpoint.state import (
     Key,
     Stored,
@@ -50,27 +52,34 @@ class WarmStart:
         named_files = any("initial_weights" in vars(module) for module in sharded.model.modules())
         return bool(sharded.uninitialized or named_files or self._config.init_from)
 
-    def fill(self, sharded: ShardedModel, name: str, number: int) -> None:
-        """A run with several models fills those of the same names. Any other source fills the first trainable one."""
+    def fill(self, sharded: ShardedModel, name: str, number: int) -> list[str] | None:
+        """A run with several models fills those of the same names. Any other source fills the first trainable one.
+
+        Returns transformers' rules for the layout of the files that the model came from, if they are known.
+        """
         config = self._config
         state = model_state(sharded.model)
         loaded: set[str] = set()
+        rules = None
         trained = any(parameter.requires_grad for parameter in sharded.parameters.values())
         choice = f"#{name}" if name in self._offered else ""
         in_one = not self._offered or any(key.partition(".")[0] in self._offered for key in state)
         if config.init_from is not None and (choice or (in_one and trained and self._source is None)):
-            source = open_together((self._source or config.init_from) + choice, state, trust=config.trust_pickles)
+            uri = (self._source or config.init_from) + choice
+            source = open_together(uri, state, trust=config.trust_pickles, into=sharded.model)
             with raise_on_all_ranks():
                 loaded = _load(source, state, set(state), config, self._notify, pretrained=False)
             # A run that is still training may have a newer checkpoint by the time that the rest is read.
             self._source = source.uri.removesuffix(choice) if "/checkpoints/step-" in source.uri else config.init_from
             self._filled[name] = sharded
+            rules = source.rules
             self._taken |= {id(sharded.parameters[name]) for name in loaded & sharded.parameters.keys()}
-        loaded = _load_named_files(sharded, state, loaded, config, self._notify)
+        loaded, named_rules = _load_named_files(sharded, state, loaded, config, self._notify)
         meta_init.initialize(sharded, [state[name] for name in loaded], config.seed, number)
         if loaded:
             finish_model(sharded.model, state)
         self.changed_weights |= bool(loaded or sharded.uninitialized)
+        return rules if named_rules is None else named_rules
 
     def finish(self, sharded: ShardedModel, names: list[str], optimizers: Optimizers) -> None:
         """Call once the models of these `names` are all filled. It reads what `init_optimizer` asks for."""
@@ -110,7 +119,9 @@ class WarmStart:
             for index, state in enumerate(optimizers.states)
             if not prefix or any(name.startswith(prefix) for group in state.groups() for name in group["params"])
         }
-        source = open_together(uri, model_state(model), list(groups.values()), trust=self._config.trust_pickles)
+        source = open_together(
+            uri, model_state(model), list(groups.values()), trust=self._config.trust_pickles, into=model
+        )
         with raise_on_all_ranks():
             if source.optimizer_problem:
                 raise CheckpointError(source.optimizer_problem)
@@ -122,8 +133,12 @@ class WarmStart:
 
 def _load_named_files(
     sharded: ShardedModel, state: dict[str, Any], loaded: set[str], config: Config, notify: Notify
-) -> set[str]:
-    """Fill what is not `loaded` yet from the modules' `initial_weights`. Returns all names that have values."""
+) -> tuple[set[str], list[str] | None]:
+    """Fill what is not `loaded` yet from the modules' `initial_weights`.
+
+    Returns all names that have values, and the rules that files have needed which filled most of the model.
+    """
+    rules = None
     clean = cleaner(sharded.model)
     for path, module in sharded.model.named_modules():
         uri = vars(module).get("initial_weights")
@@ -131,12 +146,14 @@ def _load_named_files(
         own = {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
         wanted = {name for name in own if prefix + name not in loaded}
         if isinstance(uri, str | os.PathLike) and wanted:
-            source = open_together(uri, own, trust=config.trust_pickles)
+            source = open_together(uri, own, trust=config.trust_pickles, into=module)
             with raise_on_all_ranks():
                 names = _load(source, own, wanted, config, notify, pretrained=True)
             state.update({prefix + name: own[name] for name in names})
             loaded |= {prefix + name for name in names}
-    return loaded
+            if 2 * len(names) > sum(not is_adapter(name) for name in state):
+                rules = source.rules or []
+    return loaded, rules
 
 
 def _load(
@@ -166,8 +183,10 @@ def _load(
     ties = sets_of(state, lambda name: id(state[name]) if isinstance(state[name], Tensor) else name)
     loaded = {name for tied in ties if present.intersection(tied) for name in tied} & wanted
     missing = [name for name in state if name in wanted and name not in loaded]
-    if pretrained:
-        _refuse_renamed(source, {name: layouts[name] for name in missing}, {name: saved[name] for name in unexpected})
+    if not any(map(is_adapter, saved)):
+        missing = [name for name in missing if not is_adapter(name)]
+    absent = {name: layouts[name] for name in missing if name not in misfits}
+    _refuse_lost(source, absent, {name: saved[name] for name in unexpected}, pretrained=pretrained)
 
     to_read = [name for name in state if name in present and name in wanted]
     state.update(read_model(state, stored, to_read))
@@ -186,24 +205,32 @@ def _shape(layout: Any) -> tuple[int, ...] | None:
     return layout[0] if layout else None
 
 
-def _refuse_renamed(source: Source, missing: Mapping[str, Any], unexpected: Mapping[str, Any]) -> None:
-    """Refuse weights that the files seem to hold under other names, which would start as noise. A new head is fine."""
+def _refuse_lost(source: Source, missing: Mapping[str, Any], unexpected: Mapping[str, Any], pretrained: bool) -> None:
+    """Refuse weights that the files hold in a form that nothing converts, and that would start as noise."""
 
     def in_a_layer(name: str) -> bool:
         return any(part.isdigit() for part in name.split("."))
 
+    def owners(name: str) -> list[str]:
+        """The modules that hold it, from its layer down, whatever comes before the layer's number."""
+        modules = dropwhile(lambda part: not part.isdigit(), without_peft(name).split(".")[:-1])
+        return list(accumulate(f"{module}." for module in modules))
+
+    integers = [name for name, layout in unexpected.items() if _shape(layout) and not layout[1].is_floating_point]
+    packed = {owner: name for name in integers for owner in owners(name)}
+    matrices = {owner: name for name in missing if len(_shape(missing[name]) or ()) > 1 for owner in owners(name)[-1:]}
+    for owner in sorted(matrices.keys() & packed.keys()):
+        raise CheckpointError(
+            f"{source.uri} has {packed[owner]} where the model has {matrices[owner]}, so it is quantized; start "
+            "from the model's unquantized weights"
+        )
     shapes = {_shape(layout) for layout in unexpected.values()}
     layers = any(map(in_a_layer, unexpected))
-    lost = [
-        name
-        for name, layout in missing.items()
-        if ".lora_" not in name and (_shape(layout) in shapes or (layers and in_a_layer(name)))
-    ]
-    if lost:
+    lost = [name for name, layout in missing.items() if _shape(layout) in shapes or (layers and in_a_layer(name))]
+    if lost and pretrained:
         raise CheckpointError(
-            f"{source.uri} has {listing(unexpected, 3)} where the model has {listing(lost, 3)}, so it seems to be "
-            "stored in another layout. Load it with from_pretrained and write it out with "
-            "save_pretrained(folder, save_original_format=False), or call from_pretrained to build the model"
+            f"{source.uri} has {listing(unexpected, 3)} where the model has {listing(lost, 3)}, and no known "
+            "conversion leads from one to the other. Check that the files are of this model, or rename their tensors"
         )
 
 

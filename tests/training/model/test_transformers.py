@@ -85,7 +85,7 @@ def test_a_base_models_files_get_their_prefix(runs, folders):
 
 
 def test_weights_under_other_names_never_start_as_noise(runs):
-    assert runs["renamed"][0].refused(CheckpointError, "ffn", "mlp", "another layout")
+    assert runs["renamed"][0].refused(CheckpointError, "ffn", "mlp", "no known conversion")
 
 
 def test_without_files_it_starts_as_transformers_would(runs):
