@@ -41,7 +41,8 @@ def config_for(recipe: Program, *, epochs: float | None = None, tokens: float | 
             "end the run itself, as with `if step.epoch == 3: break`"
         )
     config = Config(steps=1, **settings)
-    step, position, terms = _progress(config)
+    _refuse_to_overtake(RunLog(open_storage(config.run)), config)
+    step, position, terms = progress(config)
     with under(terms), running_users_code(config, lambda _: None):  # The job repeats the notices.
         data = build_training(recipe.data, config.seed)
     amount = Fraction(str(amounts[0]))  # As written: 0.1 epochs of 1,000 samples are not 101.
@@ -51,10 +52,9 @@ def config_for(recipe: Program, *, epochs: float | None = None, tokens: float | 
     return config.model_copy(update={"steps": step + max(0, math.ceil((samples - trained) / config.global_batch))})
 
 
-def _progress(config: Config) -> tuple[int, Position, Terms]:
+def progress(config: Config) -> tuple[int, Position, Terms]:
     """The step, the position and the terms from which the job will go on."""
     log = RunLog(open_storage(config.run))
-    _refuse_to_overtake(log, config)
     if config.branch_from and not log.state.ever_committed:
         with open_checkpoint(config.branch_from, config.branch_step) as checkpoint:
             return _read(checkpoint)

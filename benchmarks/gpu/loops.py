@@ -13,7 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from elastic_fsdp.config import Config
-from elastic_fsdp.recipes import hf_model, language
+from elastic_fsdp.recipes import hf_loss, hf_model, language
 from tests.support.stepper import Stepper
 
 ROUNDS = 2  # Micro-batches in a step, for each rank.
@@ -53,7 +53,7 @@ def engine_for(llama, device, shard_size=None):
     world = dist.get_world_size()
     recipe = language.language_recipe(
         model=llama.build,
-        loss=hf_model.loss,
+        loss=hf_loss.loss,
         flops=llama.source.flops(),
         data=lambda: llama.data(1024),
         eval_data=None,

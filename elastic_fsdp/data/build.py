@@ -37,7 +37,7 @@ class _Bound:
 
 
 def bind(recipe: P, terms: Terms) -> P:
-    """The recipe, with data and a model that are built under a job's terms. A function gets those from its generation."""
+    """The recipe, with its data and model built under a job's terms. A function gets those from its generation."""
     if not isinstance(recipe, Recipe):
         return recipe
     eval_data = None if recipe.eval_data is None else _Bound(recipe.eval_data, terms)

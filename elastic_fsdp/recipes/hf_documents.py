@@ -14,13 +14,13 @@ _FEED_FORWARD = re.compile(r".*intermediate_size(_mlp)?|ffn_dim|ffn_hidden_size|
 _log = logging.getLogger("elastic_fsdp")
 
 
-def forward(model: Any, input_ids: torch.Tensor, position_ids: torch.Tensor | None) -> torch.Tensor:
-    """Return the logits. A position of 0 begins a document, and without positions each row is one."""
+def forward(model: Any, input_ids: torch.Tensor, position_ids: torch.Tensor | None, **options: Any) -> Any:
+    """Return the model's output. A position of 0 begins a document, and without positions each row is one."""
     packed = {} if position_ids is None else {"position_ids": position_ids}
     # transformers would wait for the GPU, to see whether any position starts again. The batch has told us.
     number = (lambda positions: (positions == 0).cumsum(-1)) if packed else lambda _: None
     with patch("transformers.masking_utils.find_packed_sequence_indices", number):
-        return model(input_ids=input_ids, use_cache=False, **packed).logits
+        return model(input_ids=input_ids, use_cache=False, **packed, **options)
 
 
 def keeps_apart(config: Any) -> bool:
@@ -43,11 +43,11 @@ def keeps_apart(config: Any) -> bool:
 def _second_is_as_alone(model: Any) -> bool:
     tokens = torch.arange(3, 11)[None]
     with torch.no_grad():
-        alone = forward(model, tokens[:, 3:], None)
+        alone = forward(model, tokens[:, 3:], None).logits
     embedded: list[torch.Tensor] = []
     model.get_input_embeddings().requires_grad_()
     model.get_input_embeddings().register_forward_hook(lambda _, __, output: embedded.append(output))
-    second = forward(model, tokens, torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]]))[:, 3:]
+    second = forward(model, tokens, torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]])).logits[:, 3:]
     # However faint an influence is, its gradient is not zero.
     (gradient,) = torch.autograd.grad(second.square().sum(), embedded[0])
     influence = gradient.reshape(tokens.numel(), -1).abs().sum(1)

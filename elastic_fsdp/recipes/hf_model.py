@@ -2,25 +2,33 @@
 
 import copy
 import functools
+import json
 import logging
 import os
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from elastic_fsdp.data import pretrained
-from elastic_fsdp.errors import ConfigError, RecipeError
+from elastic_fsdp.checkpoint.export.description import Origin
+from elastic_fsdp.checkpoint.importers.hub import HubModel
+from elastic_fsdp.data import pretrained, terms
+from elastic_fsdp.errors import CheckpointError, ConfigError, RecipeError
 from elastic_fsdp.paths import anchor
 from elastic_fsdp.recipe import Recipe
-from elastic_fsdp.recipes import hf_documents
+from elastic_fsdp.recipes import hf_documents, hf_loss
 from elastic_fsdp.recipes.corpus import Splits
-from elastic_fsdp.recipes.language import Batch, Schedule, decoder_flops, language_recipe, token_loss
+from elastic_fsdp.recipes.hf_lora import Lora
+from elastic_fsdp.recipes.language import Batch, Schedule, decoder_flops, language_recipe
 from elastic_fsdp.storage import redact
-from elastic_fsdp.text import size
+from elastic_fsdp.text import printable, size
 
+_ADAPTER = "adapter_config.json"
 _DEFAULT_SEQ_LEN = 512
 _LONG = 4096  # Tokens in a sequence from which a dense mask is worth a warning.
 _log = logging.getLogger("elastic_fsdp")
@@ -32,27 +40,48 @@ class Blueprint:
 
     config: Any
     generation_config: Any = None
-    weights: str | None = None  # Where they are. Without any, they are random.
+    origin: Origin = field(default_factory=Origin)  # Without weights there, they are random.
     flex_attention: bool = False
+    lora: Lora | None = None
+    turn_end: int | None = None  # A token at which generation must stop.
+    balancing: float | None = None  # The coefficient of the balancing loss, in place of the config's.
 
-    def build(self) -> torch.nn.Module:
+    def build(self, balancing: float = 0.0) -> torch.nn.Module:
+        model = self._base()
+        if balancing and (self.balancing or terms.edition() > terms.FIRST_EDITION):
+            model.balancing_coefficient = balancing
+        return self.lora.wrap(model) if self.lora else model
+
+    def _base(self) -> Any:
         options = {"attn_implementation": "flex_attention"} if self.flex_attention else {}
         # Trained in float32 whatever the files hold: small updates vanish in the rounding of 16-bit weights.
+        dtype = self.lora.base_dtype if self.lora else torch.float32
         with torch.device("meta"):
-            config = copy.deepcopy(self.config)
-            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, **options)
+            model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(self.config), dtype=dtype, **options)
+        _keep_in_float32(model)
         if self.generation_config is not None:
             model.generation_config = copy.deepcopy(self.generation_config)
-        if self.weights:
-            model.initial_weights = self.weights
+        if self.turn_end is not None:
+            ends = model.generation_config.eos_token_id
+            ends = [ends] if isinstance(ends, int) else ends or []
+            if self.turn_end not in ends:
+                model.generation_config.eos_token_id = [self.turn_end, *ends]
+        if self.origin.weights:
+            model.initial_weights = self.origin.weights
+        model.export_origin = self.origin
         return model
 
-    def recipe(self, splits: Splits, schedule: Schedule, *, isolate: bool, lr: float, weight_decay: float) -> Recipe:
+    def check(self) -> None:
         if self.flex_attention:
             try:
-                self.build()
+                self._base()
             except ValueError:
                 raise ConfigError(f"a {self.config.model_type} has no --flex-attention; leave it out") from None
+        if self.lora:
+            self.lora.check(self._base)
+
+    def recipe(self, splits: Splits, schedule: Schedule, *, isolate: bool, lr: float, weight_decay: float) -> Recipe:
+        balancing = hf_loss.balancing_coefficient(self._base(), self.balancing)
         isolate = isolate and splits.packs_documents and hf_documents.keeps_apart(self.config)
         if isolate and splits.seq_len >= _LONG and not self.flex_attention:
             _log.warning(
@@ -61,8 +90,8 @@ class Blueprint:
                 size(2 * splits.seq_len**2),
             )
         return language_recipe(
-            model=self.build,
-            loss=loss,
+            model=functools.partial(self.build, balancing),
+            loss=hf_loss.loss,
             flops=self.flops(),
             data=splits.data,
             eval_data=splits.eval_data,
@@ -82,13 +111,13 @@ class Blueprint:
         width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
         return functools.partial(decoder_flops, attention_width=config.num_hidden_layers * width)
 
-    def seq_len(self, asked: int | None) -> int:
+    def seq_len(self, asked: int | None, default: int = _DEFAULT_SEQ_LEN) -> int:
         limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         if not isinstance(limit, int) or limit < 1:
-            return asked or _DEFAULT_SEQ_LEN
+            return asked or default
         if asked and asked > limit:
             raise ConfigError(f"--seq-len is {asked}, but the model has only {limit} positions; lower it")
-        return asked or min(_DEFAULT_SEQ_LEN, limit)
+        return asked or min(default, limit)
 
 
 def open_model(name: str, *, from_scratch: bool, flex_attention: bool) -> Blueprint:
@@ -105,25 +134,34 @@ def open_model(name: str, *, from_scratch: bool, flex_attention: bool) -> Bluepr
     elif os.path.isdir(os.path.expanduser(name)):
         name = anchor(name)
         if not os.path.isfile(os.path.join(name, "config.json")):
+            _refuse_adapter(name)
             raise RecipeError(f"--model {name} has no config.json; give a folder that save_pretrained wrote")
     elif name.startswith(("/", ".", "~")) or name.endswith(".json") or os.path.exists(name):
         raise RecipeError(
             f"--model {name} is not a folder, nor a .json file; give a folder that save_pretrained wrote, or a Hub name"
         )
-    config = pretrained.load("AutoConfig", name, "configuration", RecipeError)
+    try:
+        config = pretrained.load("AutoConfig", name, "configuration", RecipeError)
+    except RecipeError:
+        with suppress(CheckpointError):
+            _refuse_adapter(name)
+        raise
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or _sees_ahead(config):
         raise RecipeError(
             f"--model {name} is a {config.model_type}, which is not a causal language model; write a recipe for it"
         )
     if getattr(config, "quantization_config", None):
         raise RecipeError(f"--model {name} is quantized, and cannot be trained; give the unquantized model")
-    if is_file:
-        config.name_or_path = os.path.dirname(name) or "."  # Where its tokenizer may be.
-    try:
-        generation_config = None if is_file else transformers.GenerationConfig.from_pretrained(name)
-    except OSError:
-        generation_config = None
-    return Blueprint(config, generation_config, None if from_scratch else name, flex_attention)
+    generation_config = None
+    if not is_file:
+        with suppress(RecipeError):
+            generation_config = pretrained.load("GenerationConfig", name, "generation config", RecipeError)
+    origin = Origin(
+        weights=None if from_scratch else name,
+        tokenizer=(os.path.dirname(name) or ".") if is_file else name,
+        dtype=str(config.dtype).removeprefix("torch.") if config.dtype and not from_scratch else None,
+    )
+    return Blueprint(config, generation_config, origin, flex_attention)
 
 
 def _sees_ahead(config: Any) -> bool:
@@ -132,8 +170,27 @@ def _sees_ahead(config: Any) -> bool:
     return masked or bool(getattr(config, "is_encoder_decoder", False))
 
 
-def loss(model: Any, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
-    return token_loss(hf_documents.forward(model, batch["input_ids"], batch.get("position_ids")), batch["targets"])
+def _keep_in_float32(model: Any) -> None:
+    """Widen what `from_pretrained` would, such as a router's bias. Nothing public lists those."""
+    if patterns := getattr(model, "_keep_in_fp32_modules_strict", None):
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            if tensor.is_floating_point() and any(re.search(each.replace("*", ".*"), name) for each in patterns):
+                tensor.data = tensor.data.float()
 
 
-loss.calls_model_once = True  # type: ignore[attr-defined]
+def _refuse_adapter(name: str) -> None:
+    """transformers would load the base with it, and train neither."""
+    hub = HubModel.parse(name)
+    path = hub.download(_ADAPTER) if hub else os.path.join(name, _ADAPTER)
+    if not path or not os.path.isfile(path):
+        return
+    base, rank = "BASE", "RANK"
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        settings = json.loads(Path(path).read_bytes())
+        base, rank = settings["base_model_name_or_path"] or base, settings["r"]
+    raise RecipeError(
+        printable(
+            f"--model {name} holds only an adapter. To train it further, give --model {base} --lora-rank {rank} "
+            f"--init-from {name}, with the alpha and the targets of its {_ADAPTER}"
+        )
+    ) from None

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from elastic_fsdp.data.chat.formats import recognise
+from elastic_fsdp.data.chat.template import ChatEncoder
 from elastic_fsdp.data.pretrained import find_tokenizer, randomness
 from elastic_fsdp.data.token_files.description import TokenizerIdentity, identify
 from elastic_fsdp.errors import ConfigError, DataError, RecipeError
@@ -28,6 +30,7 @@ class Tokenizer:
         self.name = anchor(name) if os.path.exists(os.path.expanduser(name)) else name
         self.size = size
         self.expected = expected
+        self.template: str | None = None  # Jinja source, in place of its own chat template.
 
     def __call__(self, texts: list[str], *, documents: bool) -> Sequence[np.ndarray]:
         encoded = self.loaded(texts, add_special_tokens=documents, return_attention_mask=False, verbose=False)
@@ -43,6 +46,31 @@ class Tokenizer:
     @property
     def end(self) -> int | None:
         return self.loaded.eos_token_id
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self.template or self.loaded.chat_template)
+
+    @cached_property
+    def chat(self) -> ChatEncoder:
+        return ChatEncoder(self.loaded, self.template)
+
+    def turn_end(self) -> int | None:
+        """The token with which the chat template ends an answer, at which generation must stop."""
+        messages = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}]
+        form = recognise(["messages"])
+        assert form
+        [encoded] = self.chat.encode([form.read({"messages": messages})])
+        answer = encoded.ids[encoded.trained].tolist()
+        last = next((token for token in reversed(answer) if self.loaded.decode([token]).strip()), None)
+        if last in self.loaded.added_tokens_decoder:
+            return last
+        _log.warning(
+            "the chat template ends an answer with %r, which is no special token of this tokenizer, so the trained "
+            "model will not stop there; give a --chat-template that ends answers with its eos_token",
+            self.loaded.decode(answer).rpartition("Answer")[2],
+        )
+        return None
 
     @cached_property
     def loaded(self) -> Any:

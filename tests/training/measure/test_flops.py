@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from elastic_fsdp.data.shares import MicroBatch
 from elastic_fsdp.errors import RecipeError
-from elastic_fsdp.recipes import hf_model
+from elastic_fsdp.recipes import hf_loss, hf_model
 from elastic_fsdp.training.measure import flops
 from elastic_fsdp.training.measure.flops import FlopMeter, peak_flops
 from elastic_fsdp.training.passes.loss_divisor import divisor_of
@@ -82,7 +82,7 @@ def test_the_formula_for_a_decoder_gives_what_torch_counts(config):
     batch = dict.fromkeys(("input_ids", "targets"), torch.ones(2, 24, dtype=torch.int64))
     meter = FlopMeter(None, may_count=True)
     meter.end_step()
-    counted = step(meter, lambda batch: hf_model.loss(model, batch)[0], batch)
+    counted = step(meter, lambda batch: hf_loss.loss(model, batch)[0], batch)
     assert hf_model.Blueprint(config).flops()(model, batch) == pytest.approx(counted, rel=0.001)
 
 
