@@ -89,6 +89,8 @@ def _message(stored: Any, padded: bool) -> tuple[Message, bool]:
     for key in REASONING:
         if not isinstance(message.get(key, ""), str):
             raise DataError(f"has {key} {message[key]!r:.60}, which is not text; give a string")
+    if message.get("tool_responses"):
+        raise DataError("holds tool_responses; give each as a message of the role tool, after this one")
     message["role"] = role
     if calls:
         if role != "assistant":
@@ -126,6 +128,12 @@ def _call(stored: Any, padded: bool) -> dict[str, Any]:
     arguments = parsed(_without_nulls(given) if padded else given, f"calls {function['name']!r:.40}, and 'arguments'")
     if not isinstance(arguments, dict | None):
         raise DataError(f"calls {function['name']!r:.40} with {arguments!r:.60}; give the arguments as an object")
+    try:
+        json.dumps(arguments)
+    except TypeError as error:  # Arrow takes some strings for dates, which a template would print as "<datetime>".
+        raise DataError(
+            f"calls {function['name']!r:.40} with no JSON ({error}); store the arguments as a string"
+        ) from None
     call = {"type": "function", "function": {"name": function["name"], "arguments": arguments or {}}}
     return call if stored.get("id") is None else {"id": stored["id"], **call}
 

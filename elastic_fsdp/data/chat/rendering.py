@@ -4,6 +4,8 @@ import datetime
 import functools
 import inspect
 import json
+import logging
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +25,9 @@ _TOOL = {
         "parameters": {"type": "object", "properties": {"city": {"type": "string", "description": "Which."}}},
     },
 }
+_MARK = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+_COMMENT = re.compile(r"\{#.*?#\}", re.DOTALL)
+_log = logging.getLogger("elastic_fsdp")
 
 
 class Template:
@@ -30,7 +35,8 @@ class Template:
 
     def __init__(self, tokenizer: Any, source: str, date: datetime.date) -> None:
         self.tokenizer = tokenizer
-        self.source = source
+        self.has_marks = bool(_MARK.search(_COMMENT.sub("", source)))
+        self._warned: set[str] = set()
         arguments = inspect.signature(type(tokenizer).apply_chat_template).parameters
         self._reserved = {*arguments, "messages", "conversations"} - {"documents"}
         # A template's arguments can only be data, so the clock is replaced by a macro.
@@ -40,6 +46,8 @@ class Template:
         call = {"role": "assistant", "tool_calls": [_CALL]}
         ways = [[], [_empty_content], [_arguments_as_text], [_empty_content, _arguments_as_text]]
         self._adopt(ways, [USER, call], [_TOOL], "Uppsala")
+        thinking = [USER, {**ASSISTANT, "reasoning_content": "Uppsala"}], [USER, {**call, "reasoning_content": "Lund"}]
+        self.prints_reasoning = self._prints(thinking[0], None, "Uppsala") or self._prints(thinking[1], [_TOOL], "Lund")
         self.recall = functools.lru_cache(maxsize=256)(self._render_json)
 
     def apply(self, messages: list[Message], tools: Any, variables: dict[str, Any], **options: Any) -> Any:
@@ -63,33 +71,40 @@ class Template:
     def render(self, messages: list[Message], tools: Any, variables: dict[str, Any], prompt: bool = False) -> str:
         return self.apply(messages, tools, variables, tokenize=False, add_generation_prompt=prompt)
 
+    def warn(self, fault: str) -> None:
+        if fault not in self._warned:
+            self._warned.add(fault)
+            _log.warning("the chat template %s; if that is not meant, %s", fault, OTHER_TEMPLATE)
+
     def _render_json(self, arguments: str) -> str:
         return self.render(*json.loads(arguments))
 
     def _adopt(self, ways: list[list[Any]], messages: list[Message], tools: Any, expected: str) -> None:
-        """Keep the first of these lists of changes with which the template prints `expected`, and no Python dict."""
+        """Keep the first of these lists of changes with which the template prints `expected`."""
         before = self._changes
         for changes in ways:
             self._changes = changes + before
-            try:
-                text = self.render(messages, tools, {})
-            except DataError:
-                continue
-            if expected in text and f"': '{expected}'}}" not in text:
+            if self._prints(messages, tools, expected):
                 return
         self._changes = before
+
+    def _prints(self, messages: list[Message], tools: Any, expected: str) -> bool:
+        """Whether the text has it, and not within the `repr` of a dict."""
+        try:
+            text = self.render(messages, tools, {})
+        except DataError:
+            return False
+        return expected in text and f"': '{expected}'}}" not in text
 
 
 def _with_date(source: str, date: datetime.date) -> str:
     if "strftime_now" not in source:
         return source
     midnight = datetime.datetime.combine(date, datetime.time(), datetime.UTC)
-    fields = {f"%{flag}{code}": midnight.strftime(f"%{flag}{code}") for code in _DATE_CODES for flag in ("", "-")}
-    replacements = "".join(f".replace({code!r}, {value!r})" for code, value in fields.items())
-    return f"{{% macro strftime_now(format) %}}{{{{ format{replacements} }}}}{{% endmacro %}}{source}"
-
-
-_DATE_CODES = "aAbBcCdDeFgGhHIjklmMprRsSTuUVwWxXyYzZf"
+    codes = sorted(set(re.findall(r"%-?[a-zA-Z]", source)) - {"%s"})
+    text = "format" + "".join(f".replace({code!r}, {midnight.strftime(code)!r})" for code in codes)
+    # The environment drops the line end after a block.
+    return f"{{% macro strftime_now(format) %}}{{{{ {text} }}}}{{% endmacro %}}\n{source}"
 
 
 def _developer_as_system(message: Message) -> Message:

@@ -1,6 +1,8 @@
 """Turns examples into token ids, and says which of them are trained."""
 
 import datetime
+import hashlib
+import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
@@ -9,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from elastic_fsdp.data.chat.formats import Completion, Encoded, Example
-from elastic_fsdp.data.chat.messages import Conversation
+from elastic_fsdp.data.chat.messages import REASONING, Conversation
 from elastic_fsdp.data.chat.rendering import OTHER_TEMPLATE, Template
-from elastic_fsdp.data.chat.turns import find_turns
+from elastic_fsdp.data.chat.turns import Unclear, find_turns
 from elastic_fsdp.errors import DataError
 
 __all__ = ["BadExample", "ChatEncoder", "Encoded"]
@@ -46,6 +48,16 @@ class ChatEncoder:
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         return ChatEncoder, (self.tokenizer, self.template, self.date)
 
+    @property
+    def has_template(self) -> bool:
+        return bool(self.template or self.tokenizer.chat_template)
+
+    @property
+    def digest(self) -> str:
+        """Of the template, or of the tokenizer's several. It leaves out the date and the vocabulary."""
+        source = json.dumps(self.template or self.tokenizer.chat_template, sort_keys=True)
+        return hashlib.blake2b(source.encode(), digest_size=8).hexdigest()
+
     def on(self, date: str) -> "ChatEncoder":
         return ChatEncoder(self.tokenizer, self.template, date)
 
@@ -73,17 +85,55 @@ class ChatEncoder:
 
     def _conversation(self, conversation: Conversation) -> Encoded:
         template = self._template(conversation.tools)
-        text = template.render(conversation.messages, conversation.tools, conversation.variables)
-        turns = find_turns(template, conversation, text, self._control)
-        if conversation.tools and text == template.render(conversation.messages, [], conversation.variables):
+        given = conversation.messages, conversation.tools, conversation.variables
+        text = template.render(*given)
+        if conversation.tools and not _prints_tools(template, conversation, text):
             raise DataError(f"the chat template leaves out 'tools'; remove that column, or {OTHER_TEMPLATE}")
+        if not template.prints_reasoning and any(one.get(key) for one in conversation.messages for key in REASONING):
+            template.warn("leaves out the reasoning that the messages have")
         encoded = self._tokenize(text, add_special_tokens=False, return_offsets_mapping=True)
-        starts, stops = np.array(encoded["offset_mapping"]).reshape(-1, 2).T
-        trained = np.zeros(len(starts), bool)
+        ids = np.array(encoded["input_ids"], np.int32)
+        trained = self._mask(template, conversation, text, np.array(encoded["offset_mapping"]).reshape(-1, 2))
+        if getattr(self.tokenizer, "sanitize_control_tokens", False):
+            return self._sanitized(Encoded(ids, trained), template.apply(*given, return_dict=False))
+        return Encoded(ids, trained)
+
+    def _mask(self, template: Template, conversation: Conversation, text: str, offsets: np.ndarray) -> np.ndarray:
+        """A template's marks can only narrow a turn, since some take in its header, and some leave out its end."""
+        starts, stops = offsets.T
+        marked = np.ones(len(offsets), bool)
+        if template.has_marks:
+            given = conversation.messages, conversation.tools, conversation.variables
+            marked = np.array(template.apply(*given, return_assistant_tokens_mask=True)["assistant_masks"], bool)
+        try:
+            turns = find_turns(template, conversation, text, self._control)
+        except Unclear:
+            whole = conversation.trained == [message["role"] == "assistant" for message in conversation.messages]
+            ends = stops[marked & ~np.append(marked[1:], False)]
+            closed = (self._last_control.search(text[max(0, end - 100) : end]) for end in ends)
+            if template.has_marks and whole and len(ends) and all(closed):
+                return marked
+            raise
+        trained = np.zeros(len(offsets), bool)
         for turn in turns:
-            if conversation.trained[turn.message]:
-                trained[np.searchsorted(stops, turn.start, "right") : np.searchsorted(starts, turn.stop)] = True
-        return Encoded(np.array(encoded["input_ids"], np.int32), trained)
+            first, stop = np.searchsorted(stops, turn.start, "right"), np.searchsorted(starts, turn.stop)
+            if conversation.trained[turn.message] and len(inside := first + np.flatnonzero(marked[first:stop])):
+                trained[inside] = True
+                trained[inside[-1] + 1 : stop] = bool(text[stops[inside[-1]] : turn.stop].strip())
+        return trained
+
+    def _sanitized(self, plain: Encoded, ids: list[int]) -> Encoded:
+        """Carry the mask over to `ids`, in which the control tokens that the content spells are ordinary text."""
+        trained: list[bool] = []
+        for token, flag in zip(plain.ids.tolist(), plain.trained.tolist(), strict=True):
+            at, width = len(trained), 1
+            if ids[at : at + 1] != [token]:
+                spelled = self.tokenizer.decode([token])
+                width = next((n for n in range(1, 200) if self.tokenizer.decode(ids[at : at + n]) == spelled), len(ids))
+            trained += [flag] * width
+        if len(trained) != len(ids):
+            raise DataError("the content spells a control token, after which no mask can be found; remove that token")
+        return Encoded(np.array(ids, np.int32), np.array(trained, bool))
 
     def _tokenize(self, text: str, **options: Any) -> Any:
         try:
@@ -93,12 +143,20 @@ class ChatEncoder:
         return self.tokenizer(text, return_attention_mask=False, verbose=False, **options)
 
     def _template(self, tools: Any) -> Template:
-        if not self.template and not self.tokenizer.chat_template:
+        if not self.has_template:
             raise DataError(
                 "the row is a conversation, but the tokenizer has no chat template; give one with --chat-template (a "
                 ".jinja file, or a model whose template to take)"
             )
-        source = self.template or self.tokenizer.get_chat_template(None, tools)
+        if not getattr(self.tokenizer, "is_fast", False):
+            raise DataError(
+                f"the tokenizer, a {type(self.tokenizer).__name__}, does not say where its tokens lie in a text, so a "
+                "conversation cannot be masked; give one with a tokenizer.json, or the columns input_ids and labels"
+            )
+        try:
+            source = self.template or self.tokenizer.get_chat_template(None, tools)
+        except ValueError:
+            raise DataError(f"the tokenizer has several chat templates and no default; {OTHER_TEMPLATE}") from None
         if source not in self._templates:
             self._templates[source] = Template(self.tokenizer, source, datetime.date.fromisoformat(self.date))
         return self._templates[source]
@@ -107,3 +165,14 @@ class ChatEncoder:
     def _control(self) -> re.Pattern[str]:
         tokens = sorted(filter(str.strip, self.tokenizer.get_added_vocab()), key=len, reverse=True)
         return re.compile(rf"\s*(?:{'|'.join(map(re.escape, tokens)) or '(?!)'})")
+
+    @cached_property
+    def _last_control(self) -> re.Pattern[str]:
+        return re.compile(rf"{self._control.pattern}\s*\Z")
+
+
+def _prints_tools(template: Template, conversation: Conversation, text: str) -> bool:
+    try:
+        return template.render(conversation.messages, None, conversation.variables) != text
+    except DataError:  # It cannot do without them.
+        return True

@@ -19,6 +19,7 @@ from elastic_fsdp.errors import DataError
 
 _CONTENT = -1
 _UNIT = re.compile(r"<[^<>\s]{1,40}>|\[[^\[\]\s]{1,40}\]|\w+|.", re.DOTALL)  # `<think>` shares nothing with `<tool>`.
+_THINKING = re.compile(r"\n?(</?[^<>\s]*think[^<>\s]*>|<[^<>\s]+>thought|\[/?THINK\])", re.IGNORECASE)
 
 
 class Anchor(NamedTuple):
@@ -32,7 +33,6 @@ class Turn(NamedTuple):
     message: int
     start: int
     stop: int
-    limit: int  # The next message's anchor.
 
 
 class Unclear(DataError):
@@ -57,7 +57,7 @@ class _Search:
             self.tag += f"{len(self.tag)}{self.tag}"
         self.tags = re.compile(rf"{self.tag}(\d+)x(\d+)z")
         self.system = [message for message in self.messages[:1] if message["role"] in ("system", "developer")]
-        self.windows: dict[str, str] = {}
+        self.answer = self._tagged({**ASSISTANT, "content": ""}, Anchor(1, _CONTENT))
 
     def turns(self) -> Iterator[Turn]:
         places = self._locate([anchor for index in range(len(self.messages)) for anchor in self._anchors(index)])
@@ -68,14 +68,13 @@ class _Search:
             place, anchor = run[-1]
             if self.messages[anchor.message]["role"] != "assistant":
                 continue
-            start = self._start(anchor.message, *runs[number - 1][-1]) if number else None
-            start = self._opening(anchor.message) if start is None else start
+            asked = number and runs[number - 1][-1][1].message >= len(self.system)
+            start = self._start(anchor.message, *runs[number - 1][-1]) if asked else self._opening(anchor.message)
             last = number + 1 == len(runs)
-            limit = len(self.text) if last else runs[number + 1][0][0]
-            stop = limit if last else self._stop(place, anchor)
-            if stop > limit or start > stop:
+            stop = self._stop(place, anchor, last)
+            if start > run[0][0] or (not last and stop > runs[number + 1][0][0]):
                 raise Unclear(anchor.message)
-            yield Turn(anchor.message, start, stop, limit)
+            yield Turn(anchor.message, start, stop)
 
     def _anchors(self, index: int) -> list[Anchor]:
         message = self.messages[index]
@@ -130,63 +129,100 @@ class _Search:
                         f"the chat template leaves out tool call {anchor.call + 1} of message {index + 1}; remove it, "
                         f"or {OTHER_TEMPLATE}"
                     )
-                elif "tool_calls" not in message and (message["content"].strip() or index >= len(self.system)):
+                elif "tool_calls" in message:
+                    self.template.warn("leaves out text that the assistant says along with a tool call")
+                elif message["content"].strip() or index >= len(self.system):
                     raise DataError(
                         f"the chat template leaves out message {index + 1}, of the role {message['role']!r}; remove "
                         f"it or join it to another, or {OTHER_TEMPLATE}"
                     )
 
-    def _render(self, messages: list[Message], prompt: bool = False) -> str:
-        tools = self.conversation.tools and self.conversation.tools[:1]
-        return self.template.recall(json.dumps([self.system + messages, tools, self.conversation.variables, prompt]))
+    def _render(self, messages: list[Message], prompt: bool = False, tools: int | None = 1) -> list[str]:
+        """The text before, between and after the tags in these messages. One of the tools is enough for most uses."""
+        some = self.conversation.tools and self.conversation.tools[:tools]
+        arguments = json.dumps([self.system + messages, some, self.conversation.variables, prompt], default=str)
+        return self.tags.split(self.template.recall(arguments))[::3]
+
+    def _after(self, messages: list[Message], index: int, prompt: bool = False) -> str:
+        """What follows the tag in these messages. `index` is of the message to blame."""
+        _, *rest = self._render(messages, prompt)
+        if not rest:
+            raise Unclear(index)
+        return "".join(rest)
 
     def _window(self, anchor: Anchor) -> list[Message]:
-        """A short conversation that ends as the real one does at this anchor's message."""
+        """A short conversation that ends as the real one does at this anchor, which is its message's last."""
         first = anchor.message
         while first and self.messages[first]["role"] == "tool":
             first -= 1
-        window = [_outline(message) for message in self.messages[first : anchor.message + 1]]
+        head, *results = map(_outline, self.messages[first : anchor.message + 1])
+        if "tool_calls" in head:  # A template may print its text before the calls, or after their results.
+            head.pop("content" if results or anchor.call != _CONTENT else "tool_calls", None)
+        window = [head, *results]
         window[-1] = self._tagged(window[-1], Anchor(0, anchor.call))
-        return {"user": [], "assistant": [USER]}.get(window[0]["role"], [USER, ASSISTANT, USER]) + window
+        return {"user": [], "assistant": [USER]}.get(head["role"], [USER, ASSISTANT]) + window
 
-    def _after(self, messages: list[Message], index: int, prompt: bool = False) -> str:
-        """What follows the one tag in these messages."""
-        _, *rest = self.tags.split(self._render(messages, prompt))
-        if not rest:
-            raise Unclear(index)
-        return "".join(rest[2::3])
-
-    def _opening(self, index: int) -> int:
-        """The start of a turn that no user has asked for."""
-        tagged = self._tagged({**ASSISTANT, "content": ""}, Anchor(0, _CONTENT))
-        before, *rest = self.tags.split(self._render([tagged, USER]))
-        if not rest or not self.text.startswith(before.rstrip()):
-            raise Unclear(index)
-        return _shared(before, self.text, 0)
-
-    def _start(self, index: int, place: int, previous: Anchor) -> int | None:
-        if previous.message < len(self.system):
-            return None
-        window = self._window(previous)
+    def _headers(self, window: list[Message], index: int) -> tuple[str, str, str]:
+        """What follows the window: in a prompt, before an answer's text, and in either as far as it is a header."""
         prompt = self._after(window, index, prompt=True)
-        shared = _shared(prompt, self.text, place)
-        if shared < len(prompt):  # It may open a block of reasoning that this turn lacks, but nothing else may differ.
+        parts = self._render([*window, self.answer, USER])
+        if len(parts) < 3:
+            raise Unclear(index)
+        lead = "".join(parts[1:-1])
+        # Without a generation prompt that the answer goes on from, all before the answer's text is its header.
+        real = lead.startswith(prompt) and prompt != self._after(window, index)
+        header = prompt if real else lead.rstrip(" ")
+        thinking = _THINKING.search(header)
+        return prompt, lead, header[: thinking.start() + thinking[0].startswith("\n")] if thinking else header
+
+    def _start(self, index: int, place: int, previous: Anchor) -> int:
+        window = self._window(previous)
+        prompt, _, header = self._headers(window, index)
+        # A prompt may go on to open a block of reasoning, which some turns lack.
+        shared = max(_shared(header, self.text, place), len(prompt) * self.text.startswith(prompt, place))
+        if shared < len(header):  # A tool call may have a header of its own, but nothing else may differ.
             answer = _outline(self.messages[index])
-            usual = (self._after([*window, answer, *more], index) for more in ([], [USER]))
-            if all(_shared(prompt, text, 0) != shared for text in usual):
+            if all(_shared(header, self._after([*window, answer, *more], index), 0) != shared for more in ([], [USER])):
                 raise Unclear(index)
         return place + shared
 
-    def _stop(self, place: int, anchor: Anchor) -> int:
-        ending = self._after(self._window(anchor), anchor.message)
+    def _opening(self, index: int) -> int:
+        """The start of a turn that no user has asked for. Its header is taken to end as an answer's does."""
+        prompt, lead, header = self._headers([self._tagged(USER, Anchor(0, _CONTENT))], index)
+        before, *rest = self._render([self.answer, USER], tools=None)
+        before = before.removesuffix(lead[len(header) :])
+        if not rest or not self.text.startswith(before):
+            raise Unclear(index)
+        prefill = prompt[len(header) :] if prompt.startswith(header) else ""
+        return len(before) + len(prefill) * self.text.startswith(prefill, len(before))
+
+    def _stop(self, place: int, anchor: Anchor, last: bool) -> int:
+        index = anchor.message
+        final, earlier = (self._after([USER, self.answer, *more], index) for more in ([], [USER]))
+        unasked = self._unasked_prompt(final, earlier, index)
+        if last:
+            if not final.strip():
+                self.template.warn("puts no token after the last answer, so that answer does not teach where to stop")
+            return len(self.text.removesuffix(unasked))
+        ending = self._after(self._window(anchor), index).removesuffix(unasked)
         stop = place + (shared := _shared(ending, self.text, place))
-        plain = [USER, self._tagged(ASSISTANT, Anchor(0, _CONTENT))]
-        last, earlier = self._after(plain, anchor.message), self._after([*plain, USER], anchor.message)
         # The last turn may end with another token than earlier ones, or the next role's token be what ends a turn.
-        unclosed = not last[: _shared(last, earlier, 0)].strip() and (shared < len(ending) or not last.strip())
+        unclosed = not final[: _shared(final, earlier, 0)].strip() and (shared < len(ending) or not final.strip())
         if unclosed and (found := self.control.match(self.text, stop)):
-            return found.end() + (bool(last.strip()) and self.text.startswith("\n", found.end()))
+            return found.end() + (bool(final.strip()) and self.text.startswith("\n", found.end()))
         return stop
+
+    def _unasked_prompt(self, final: str, earlier: str, index: int) -> str:
+        """Some templates always end with the assistant's header. `final` and `earlier` follow an answer's text."""
+        question = [self._tagged(USER, Anchor(0, _CONTENT))]
+        ending, rest = self._after(question, index), final[_shared(final, earlier, 0) :]
+        if not rest.strip() or not ending.endswith(rest):
+            return ""
+        if not self._after([*question, ASSISTANT], index).startswith(ending):
+            return ""
+        if not (closer := self.control.match(final)):
+            raise Unclear(index)
+        return final[closer.end() :].lstrip("\n")
 
 
 def _outline(message: Message) -> Message:
