@@ -100,7 +100,8 @@ class Reporter:
 
     def stepped(self, generation: Generation, report: reports.Stepped, *, first: bool) -> None:
         self.trained = True
-        message = f"skipped step {report.step}: its loss or gradient is not finite" if report.skipped else ""
+        why = "its loss or gradient is not finite" if report.weight else "it has nothing to train on, and so no loss"
+        message = f"skipped step {report.step}: {why}" if report.skipped else ""
         memory = max((worker.heartbeat.memory for worker in generation.workers if worker.heartbeat), default=0)
         data = vars(report) | {"gpu": report.gpu and vars(report.gpu)}
         self._bus.emit("step", message, **data, workers=generation.size, first=first, memory=memory)
