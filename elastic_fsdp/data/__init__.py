@@ -4,7 +4,8 @@
 rank its `shares` of each step, which `feeds` fetch in the processes of `prefetch`, while `read_ahead` fills each
 dataset's `cache`. `fingerprint` notices other data, and `changes` says what a resume does about it.
 
-`files/` reads rows, which `tokens` turns into sequences. `token_files/` reads tokens, and `stream/` data with no index.
+`files/` reads rows, which `tokens` turns into sequences, or `chat/` into conversations, both by `regroup`.
+`token_files/` reads tokens, and `stream/` data with no index.
 """
 
 from typing import TYPE_CHECKING

@@ -1,12 +1,10 @@
 """Rows of text or of token ids, as the token sequences that a language model trains on."""
 
 import copy
-import functools
 import logging
 from bisect import bisect_right
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from itertools import accumulate, islice, pairwise
 from typing import Any, Protocol
 
@@ -15,12 +13,13 @@ import torch
 from torch.utils.data import Subset
 
 from elastic_fsdp.data import terms
-from elastic_fsdp.data.cache import Need
+from elastic_fsdp.data.chat.template import ChatEncoder
 from elastic_fsdp.data.files.discover import PARQUET, TEXT, DataFile, describe, find_files
 from elastic_fsdp.data.files.line_file import format_by_content, json_columns, parse_line, read_objects
 from elastic_fsdp.data.files.lines import JsonLinesDataset, TextDataset
 from elastic_fsdp.data.files.parquet import ParquetDataset, parquet_columns
 from elastic_fsdp.data.files.row_groups import MEMORY
+from elastic_fsdp.data.regroup import regroup
 from elastic_fsdp.errors import DataError
 
 _USUAL_COLUMNS = ("text", "input_ids")
@@ -42,15 +41,29 @@ class Encoder(Protocol):
     def end(self) -> int | None:
         """The token that ends a document."""
 
+    @property
+    def chat(self) -> ChatEncoder:
+        """What encodes conversations. An encoder that has none raises an error that says what to use instead."""
+
     def __call__(self, texts: list[str], *, documents: bool) -> Sequence[np.ndarray]:
         """Return the tokens of whole documents, or of pieces of a running text, which get no special tokens."""
 
 
 def open_tokens(
-    path: str, encoder: Encoder, *, seq_len: int, column: str | None, pack: bool, memory: int = MEMORY
+    path: str,
+    encoder: Encoder,
+    *,
+    seq_len: int,
+    column: str | None,
+    pack: bool,
+    memory: int = MEMORY,
+    files: list[DataFile] | None = None,
 ) -> "Truncated | Packed":
-    """Open a dataset of sequences of up to `seq_len + 1` tokens. Plain text is always packed."""
-    files = find_files(path)
+    """Open a dataset of sequences of up to `seq_len + 1` tokens. Plain text is always packed.
+
+    `files` are those of `path`, if they have been found already.
+    """
+    files = files or find_files(path)
     kind = files[0].format or format_by_content(files[0])
     rows: Rows
     if kind == TEXT:
@@ -80,16 +93,17 @@ def _default_key(path: str, files: list[DataFile]) -> str:
     return column
 
 
+def usual_column(columns: list[str]) -> str | None:
+    return columns[0] if len(columns) == 1 else next((each for each in _USUAL_COLUMNS if each in columns), None)
+
+
 def _default_column(path: str, columns: list[str]) -> str:
-    if len(columns) == 1:
-        return columns[0]
-    for column in _USUAL_COLUMNS:
-        if column in columns:
-            return column
-    raise DataError(
-        f"{describe(path)} has no column 'text' or 'input_ids'; choose one of "
-        f"{', '.join(map(repr, columns[:20]))} with --column"
-    )
+    if (column := usual_column(columns)) is None:
+        raise DataError(
+            f"{describe(path)} has no column 'text' or 'input_ids', nor those of chat data; choose one of "
+            f"{', '.join(map(repr, columns[:20]))} with --column"
+        )
+    return column
 
 
 class _Tokens:
@@ -209,11 +223,7 @@ class Packed(_Tokens):
         self._places = [self._cut(range(first, stop)) for first, stop in pairwise(self._firsts)]
         sizes = tuple(map(len, self._places))
         self._starts = [0, *accumulate(sizes)]
-        samples_before = dict(zip(self._firsts, self._starts, strict=True))  # A file ends where a group does.
-        edges = [samples_before[row] for row in accumulate((file.samples for file in groups.files), initial=0)]
-        files = (file._replace(samples=b - a) for file, (a, b) in zip(groups.files, pairwise(edges), strict=True))
-        cache: Any = _CacheOfRows(groups.cache, self)
-        self.sample_groups = replace(groups, length=len(self), sizes=sizes, files=tuple(files), cache=cache)
+        self.sample_groups = regroup(groups, sizes, self._rows_of, overlapping=True)
         self._long: OrderedDict[int, np.ndarray] = OrderedDict()
         self._long_bytes = 0
         if not len(self):
@@ -249,21 +259,11 @@ class Packed(_Tokens):
         other._edition = terms.edition()
         return other
 
-    def group_of(self, index: int) -> range:
-        group = bisect_right(self._starts, index) - 1
-        return range(*self._starts[group : group + 2])
-
-    def need_of_rows(self, need: Need) -> Need:
-        group = bisect_right(self._starts, need.group.start) - 1
-        rows = range(*self._firsts[group : group + 2])
-        return Need(rows, functools.partial(self._upcoming_rows, group, need.upcoming), need.ahead)
-
-    def _upcoming_rows(self, group: int, upcoming: Callable[[int], np.ndarray], count: int) -> np.ndarray:
+    def _rows_of(self, group: int, number: int) -> np.ndarray:
+        """A sequence ends in the row in which the next one starts."""
         first, stop = self._firsts[group : group + 2]
-        # A sequence ends in the row in which the next one starts.
-        edges = first + np.append(self._places[group][:, 0].astype(np.int64), stop - first - 1)
-        samples = upcoming(max(1, count * (len(edges) - 1) // (stop - first + len(edges)))) - self._starts[group]
-        return np.concatenate([np.zeros(0, np.int64), *(np.arange(edges[n], edges[n + 1] + 1) for n in samples)])
+        starts = self._places[group][number : number + 2, 0].tolist()
+        return np.arange(first + starts[0], first + starts[1] + 1 if starts[1:] else stop)
 
     def _cut(self, indices: range) -> np.ndarray:
         """Return, for each sequence of a group, the row in which it starts and the tokens of that row before it."""
@@ -283,35 +283,6 @@ class Packed(_Tokens):
             self._long[number] = tokens
             self._long_bytes += tokens.nbytes
         return tokens
-
-
-class _CacheOfRows:
-    """The rows' `GroupCache`, which takes its plans in terms of the packed sequences."""
-
-    def __init__(self, cache: Any, packed: Packed) -> None:
-        self._cache = cache
-        self._packed = packed
-
-    @property
-    def memory(self) -> int:
-        return self._cache.memory
-
-    @property
-    def window(self) -> int:
-        return self._cache.window
-
-    @window.setter
-    def window(self, groups: int) -> None:
-        self._cache.window = groups
-
-    def group_of(self, index: int) -> range:
-        return self._packed.group_of(index)
-
-    def plan(self, needs: Sequence[Need], *, keep_others: bool) -> None:
-        self._cache.plan([self._packed.need_of_rows(need) for need in needs if need.group], keep_others=keep_others)
-
-    def close(self) -> None:
-        self._cache.close()
 
 
 class Head(Subset):

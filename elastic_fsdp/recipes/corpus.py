@@ -1,5 +1,6 @@
 """The data of the language-model recipes: their flags, as a training set and evaluation sets."""
 
+import datetime
 import logging
 import re
 from collections.abc import Callable
@@ -12,7 +13,9 @@ from typing import Any
 from torch.utils.data import Subset
 
 from elastic_fsdp.data import Mixture, TokenDataset, terms
-from elastic_fsdp.data.files.discover import TEXT, DataFile, describe
+from elastic_fsdp.data.chat.dataset import ChatDataset, ExampleEncoder, announce
+from elastic_fsdp.data.chat.source import find_source
+from elastic_fsdp.data.files.discover import TEXT, DataFile, describe, find_files
 from elastic_fsdp.data.files.line_file import format_by_content, read_lines
 from elastic_fsdp.data.token_files.description import NAME, TokenizerIdentity
 from elastic_fsdp.data.token_files.find import descriptions, list_or_pair
@@ -55,8 +58,7 @@ class Corpus:
 
     @property
     def paths(self) -> list[str]:
-        given = [each for each in (self.data, self.eval_data) if each is not None]
-        return list(dict.fromkeys(p for each in given for p in (each.values() if isinstance(each, dict) else [each])))
+        return list(dict.fromkeys([*_paths(self.data), *_paths(self.eval_data)]))
 
     @cached_property
     def token_paths(self) -> dict[str, list[TokenizerIdentity]]:
@@ -74,6 +76,16 @@ class Corpus:
             origins = listing((f"{describe(path)} by {identity}" for path, identity in found.values()), 3, "; ")
             raise DataError(f"the data was tokenized in several ways: {origins}. Prepare all with one tokenizer")
         return next((identity for _, identity in found.values()), None)
+
+
+def _paths(sources: str | dict[str, str] | None) -> list[str]:
+    return list(sources.values()) if isinstance(sources, dict) else [] if sources is None else [sources]
+
+
+def _packs_documents(dataset: Any) -> bool:
+    if isinstance(dataset, ChatDataset):
+        return dataset.packed
+    return isinstance(dataset, TokenDataset) or (isinstance(dataset, Packed) and dataset.documents)
 
 
 def _token_files(path: str, *, declared: bool) -> list[DataFile]:
@@ -118,50 +130,106 @@ def _refuse_new_tokenizer(identity: TokenizerIdentity) -> None:
 class Splits:
     """The factories of a recipe's data. The files are opened once, on the driver, and reach the workers as indexes."""
 
-    def __init__(self, corpus: Corpus, encoder: Encoder, seq_len: int, default: Any = None) -> None:
-        """`default` is the training set of a corpus without `data`."""
+    def __init__(
+        self, corpus: Corpus, encoder: Encoder, seq_len: int, default: Any = None, *, chat_seq_len: int | None = None
+    ) -> None:
+        """`default` is the training set of a corpus without `data`. `chat_seq_len` is for sources of chat data."""
         self._corpus = corpus
         self._encoder = encoder
         self.seq_len = seq_len
+        self._chat_seq_len = chat_seq_len or seq_len
         self._default = default
         self._edition = terms.edition()
+        self._date = datetime.date.today().isoformat()  # For chat templates that print it.
+        self._refusals: dict[str, str] = {}  # Of paths that only a run of the first edition can read.
         self._opened = {path: self._open(path) for path in corpus.paths}
         self._evaluates = self._split()[1] is not None
 
     @property
-    def packs_documents(self) -> bool:
-        opened = self._opened.values()
-        return any(isinstance(each, TokenDataset) or (isinstance(each, Packed) and each.documents) for each in opened)
+    def has_conversations(self) -> bool:
+        """Whether any of the data went through a chat template."""
+        return any(getattr(each, "template", None) for each in self._opened.values())
+
+    def isolates(self, asked: bool, able: Callable[[], bool] = lambda: True) -> bool:
+        """Whether there are packed documents, and they are kept apart. A model that is not `able` to says so."""
+        packed = [each for each in self._opened.values() if _packs_documents(each)]
+        if not asked and any(isinstance(each, ChatDataset) for each in packed):
+            _log.warning(
+                "with --no-isolate-documents, each packed conversation sees those before it in its sequence, so the "
+                "loss is not that of the conversations alone"
+            )
+        return asked and bool(packed) and able()
 
     def data(self) -> Any:
-        return self._split()[0]
+        return self._for_a_job()[0]
 
     @property
     def eval_data(self) -> Callable[[], Any] | None:
         return self._eval_data if self._evaluates else None
 
     def _eval_data(self) -> Any:
-        train, evaluation = self._split()
+        train, evaluation = self._for_a_job()
         if evaluation is None:  # Only without its blank lines is the text too short for a holdout.
             _log.warning("the data is too small for a holdout, so the evaluation is of the training data")
             return train
         return evaluation
 
-    def _follow_edition(self) -> None:
-        """The recipe is made before its run is known, and so for a new one."""
-        if self._edition == terms.edition():
-            return
+    def _for_a_job(self) -> tuple[Any, Any]:
+        if self._refusals and terms.edition() > terms.FIRST_EDITION:
+            raise DataError(next(iter(self._refusals.values())))
+        splits = self._split()
         for path, dataset in self._opened.items():
-            if isinstance(dataset, Packed) and dataset.documents:
+            if isinstance(dataset, ChatDataset):
+                shown = self._encoder if path in _paths(self._corpus.data) else None
+                terms.once(("chat notices", path), partial(announce, dataset, shown))
+        return splits
+
+    def _follow_terms(self) -> None:
+        """The recipe is made before its run is known, and so for a new one."""
+        for path, dataset in self._opened.items():
+            if isinstance(dataset, ChatDataset) and dataset.prints_date:
+                self._date = terms.kept("chat date", self._date)
+            if self._is_stale(dataset):
+                self._opened[path] = terms.once(("reopened", path, self.seq_len), partial(self._open, path))
+            elif isinstance(dataset, Packed) and self._edition != terms.edition():
                 self._opened[path] = dataset.in_this_edition()
-            elif isinstance(dataset, Packed):
-                self._opened[path] = terms.once(("packed text", path, self.seq_len), partial(self._open, path))
         self._edition = terms.edition()
+
+    def _is_stale(self, dataset: Any) -> bool:
+        other_edition = self._edition != terms.edition()
+        if isinstance(dataset, ChatDataset):
+            return bool(other_edition and dataset.text_column) or (dataset.prints_date and dataset.date != self._date)
+        if not other_edition or isinstance(dataset, TokenDataset):
+            return False
+        return not dataset.documents or self._edition == terms.FIRST_EDITION  # Which may have read chat data as text.
+
+    def _open_rows(self, path: str) -> Any:
+        """As chat data where the columns say so. What also has text is read as text where only that works."""
+        corpus, files = self._corpus, find_files(path)
+        options: dict[str, Any] = {"seq_len": self.seq_len, "column": corpus.column, "pack": corpus.pack}
+        as_text = partial(open_tokens, path, self._encoder, files=files, **options)
+        if (source := find_source(files, corpus.column)) is None:
+            return as_text()
+        encode = ExampleEncoder(self._encoder, self._date)
+        as_chat = partial(ChatDataset, describe(path), source, encode, seq_len=self._chat_seq_len, pack=corpus.pack)
+        if (column := source.text_column) is None:
+            return as_chat()
+        first_edition = terms.edition() == terms.FIRST_EDITION
+        if reason := "the run began that way" if first_edition else source.objection(encode):
+            _log.warning(f"{describe(path)}: training on all of column {column!r}, and not as on chat data: {reason}")
+            return as_text()
+        try:
+            return as_chat()
+        except DataError as error:
+            self._refusals[path] = f"{error}. Or train on all of column {column!r}, with --column {column}"
+            with suppress(DataError):
+                return as_text()
+            raise
 
     def _open(self, path: str) -> Any:
         corpus = self._corpus
         if path not in corpus.token_paths:
-            return open_tokens(path, self._encoder, seq_len=self.seq_len, column=corpus.column, pack=corpus.pack)
+            return self._open_rows(path)
         try:
             dataset = TokenDataset(path, self.seq_len)  # Its files may tell another type than that of the bare ones.
         except UnknownDtype as error:
@@ -172,7 +240,7 @@ class Splits:
         return dataset
 
     def _split(self) -> tuple[Any, Any]:
-        self._follow_edition()
+        self._follow_terms()
         corpus = self._corpus
         if corpus.tokenizer:
             _refuse_new_tokenizer(corpus.tokenizer)

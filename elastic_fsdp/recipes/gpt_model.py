@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import Sequence
+from typing import NoReturn
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from elastic_fsdp.errors import DataError
+from elastic_fsdp.errors import ConfigError, DataError
 from elastic_fsdp.recipes.language import Batch, token_loss
 
 _LARGE = 50_000_000  # A model of more parameters is built on the meta device.
@@ -19,6 +20,10 @@ class Bytes:
 
     size = 256
     end: int | None = ord("\n")
+
+    @property
+    def chat(self) -> NoReturn:
+        raise ConfigError("the default GPT reads bytes, and has no chat template; give chat data a --model")
 
     def __call__(self, texts: list[str], *, documents: bool) -> Sequence[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]

@@ -88,7 +88,7 @@ def gpt(
         flops=functools.partial(language.decoder_flops, attention_width=layers * width),
         data=splits.data,
         eval_data=splits.eval_data,
-        isolate=isolate_documents,
+        isolate=splits.isolates(isolate_documents),
         lr=lr,
         weight_decay=weight_decay,
         schedule=schedule,

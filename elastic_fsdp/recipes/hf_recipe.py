@@ -120,9 +120,10 @@ def huggingface(
         size, own = blueprint.config.get_text_config().vocab_size, str(blueprint.origin.tokenizer)
         encoder = hf_tokenizer.choose(tokenizer, own, size, corpus.tokenizer, trained=not from_scratch)
         encoder.template = pretrained.chat_template(chat_template) if chat_template else None
-        splits = Splits(corpus, encoder, blueprint.seq_len(seq_len))
+        splits = Splits(corpus, encoder, blueprint.seq_len(seq_len), chat_seq_len=blueprint.seq_len(seq_len, 1024))
         origin = replace(blueprint.origin, tokenizer=encoder.name, chat_template=encoder.template)
-        return replace(blueprint, origin=origin, turn_end=encoder.turn_end() if chat_template else None).recipe(
+        turn_end = encoder.turn_end() if chat_template or splits.has_conversations else None
+        return replace(blueprint, origin=origin, turn_end=turn_end).recipe(
             splits,
             schedule,
             isolate=isolate_documents,

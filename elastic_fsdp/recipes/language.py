@@ -142,12 +142,14 @@ def token_loss(logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tenso
 def decoder_flops(model: nn.Module, batch: Batch, *, attention_width: int) -> float:
     """PaLM's count: 6 FLOPs a token for each weight in a product, and 12 a pair of tokens for each unit of width.
 
-    `attention_width` is that of the queries, over all layers.
+    A frozen weight takes 4. `attention_width` is that of the queries, over all layers.
     """
-    layers = (module for module in model.modules() if not isinstance(module, nn.Embedding))
-    weights = sum(each.numel() for layer in layers for each in layer.parameters(recurse=False) if each.ndim > 1)
+    used = (module for path, module in model.named_modules() if "original_module" not in path)  # peft's idle twins.
+    layers = (module for module in used if not isinstance(module, nn.Embedding))
+    matrices = (each for layer in layers for each in layer.parameters(recurse=False) if each.ndim > 1)
+    per_token = sum(each.numel() * (6.0 if each.requires_grad else 4.0) for each in matrices)
     tokens = batch["input_ids"]
-    return tokens.numel() * (6.0 * weights + 12.0 * attention_width * tokens.size(1))
+    return tokens.numel() * (per_token + 12.0 * attention_width * tokens.size(1))
 
 
 def _token_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """The recipe for pre-training. Like the default one, it imports its libraries only when called."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 
 from pydantic import NonNegativeInt, PositiveInt, validate_call
@@ -40,13 +41,15 @@ def llama(
     """Train a Llama of these sizes from scratch.
 
     Args:
-        data: Token files, text, JSON Lines or Parquet: a file, a folder or a glob, local or S3. NAME=PATH for each
-            source of a mixture.
+        data: Token files, text, chat data, JSON Lines or Parquet: a file, a folder or a glob, local or S3. NAME=PATH
+            for each source of a mixture.
         weights: Each source's share of the samples.
         stages: Later weights, by the sample from which they apply, such as {"1M": {"web": 1, "code": 3}}.
         eval_data: Data to evaluate on, in place of a holdout. NAME=PATH for each of several sets.
-        column: The column with text or token ids. By default text, input_ids, or the only one.
-        pack: Join rows and cut them into full sequences, instead of truncating each. Text files always are.
+        column: The column with text, token ids or conversations. By default chat data's own, text, input_ids, or the
+            only one.
+        pack: Join rows and cut them into full sequences, instead of truncating each. Text files always are, and
+            conversations stay whole.
         isolate_documents: Keep the documents in one sequence from attending to each other.
         token_dtype: The type of the ids in .bin files that have no index, such as uint16.
         holdout: Samples at the end of each source that are kept for evaluation; at most a twentieth of it.
@@ -75,8 +78,10 @@ def llama(
 
     import transformers
 
+    from elastic_fsdp.checkpoint.export.description import Origin
     from elastic_fsdp.recipes import hf_model, hf_tokenizer, language
     from elastic_fsdp.recipes.corpus import Corpus, Splits
+    from elastic_fsdp.recipes.hf_commits import at_runs_commits
 
     schedule = language.Schedule.of(warmup_steps, decay_from, decay_steps)
     corpus = Corpus(
@@ -89,20 +94,27 @@ def llama(
         token_dtype=token_dtype,
         holdout=holdout,
     )
-    encoder, end = hf_tokenizer.without_model(tokenizer, vocab_size, corpus.tokenizer)
-    config = transformers.LlamaConfig(
-        vocab_size=encoder.size,
-        hidden_size=width,
-        intermediate_size=mlp_width or -(-width // 24) * 64,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=kv_heads or heads,
-        max_position_embeddings=seq_len,
-        tie_word_embeddings=tie_embeddings,
-        bos_token_id=None,
-        eos_token_id=end,
-    )
-    config.name_or_path = encoder.name  # An export takes its tokenizer from there.
-    return hf_model.Blueprint(config, flex_attention=flex_attention).recipe(
-        Splits(corpus, encoder, seq_len), schedule, isolate=isolate_documents, lr=lr, weight_decay=weight_decay
-    )
+
+    def make(tokenizer: str | None) -> Recipe:
+        encoder, end = hf_tokenizer.without_model(tokenizer, vocab_size, corpus.tokenizer)
+        config = transformers.LlamaConfig(
+            vocab_size=encoder.size,
+            hidden_size=width,
+            intermediate_size=mlp_width or -(-width // 24) * 64,
+            num_hidden_layers=layers,
+            num_attention_heads=heads,
+            num_key_value_heads=kv_heads or heads,
+            max_position_embeddings=seq_len,
+            tie_word_embeddings=tie_embeddings,
+            bos_token_id=None,
+            eos_token_id=end,
+        )
+        config.name_or_path = encoder.name  # An export takes its tokenizer from there.
+        blueprint = hf_model.Blueprint(config, origin=Origin(tokenizer=encoder.name), flex_attention=flex_attention)
+        blueprint.check()
+        splits = Splits(corpus, encoder, seq_len)
+        return replace(blueprint, turn_end=encoder.turn_end() if splits.has_conversations else None).recipe(
+            splits, schedule, isolate=isolate_documents, lr=lr, weight_decay=weight_decay
+        )
+
+    return at_runs_commits(make, tokenizer=tokenizer)

@@ -1,5 +1,6 @@
 """Arrow's arrays at any depth of nesting: what they hold in memory, and a hash of their values."""
 
+import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator

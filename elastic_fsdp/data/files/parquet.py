@@ -112,6 +112,24 @@ class ParquetDataset(GroupedDataset):
         return dict(zip(self.columns, chunk.row(row), strict=True))
 
 
+class ParquetRecords(ParquetDataset):
+    """The same rows as JSON would give them, with no tensors."""
+
+    def _row(self, chunk: "_Rows", row: int) -> dict[str, Any]:
+        return {name: arrays.plain(values[row]) for name, values in zip(self.columns, chunk.columns, strict=True)}
+
+
+def first_records(files: Sequence[DataFile], columns: Sequence[str], count: int) -> list[dict[str, Any]]:
+    """At most `count` of the first rows that `ParquetRecords` would give, for which only one batch is read."""
+    columns = list(dict.fromkeys(columns))
+    for file in files:
+        places = _read_footer(file, columns).contents.places
+        for number in places.numbers[:1]:
+            batch = next(read_batches(file, number, columns, places.footer_size))
+            return [{name: arrays.plain(batch[name][row]) for name in columns} for row in range(min(count, len(batch)))]
+    return []
+
+
 class _Rows:
     """A chunk for the cache. A record batch would not do: what is taken from one keeps its whole dictionaries."""
 
@@ -209,6 +227,102 @@ def _check_kinds(column: str, kinds: dict[DataFile, str]) -> None:
 def _row_bytes(file: DataFile, index: FileIndex, columns: list[str]) -> float:
     batches = list(islice(read_batches(file, index.places.numbers[0], columns, index.places.footer_size), 2))
     return sum(batch.nbytes for batch in batches) / sum(map(len, batches))
+
+
+def _converters(self) -> list[Callable[[pa.Scalar], Any]]:
+        return [_converter(values.type) for values in self.columns]
+
+
+def _index(name: str, files: Sequence[DataFile], named: list[str] | None) -> tuple[list[str], list[FileIndex]]:
+    columns = named or parquet_columns(files)
+    if not columns:
+        raise DataError(f"{name} has no columns")
+    footers = dict(zip(files, map_files(lambda file: _read_footer(file, columns), files, 16), strict=True))
+    present = dict.fromkeys(column for footer in footers.values() for column in footer.kinds)
+    for column in columns if present else ():
+        if column not in present:
+            raise missing_column(name, column, list(present))
+        _check_kinds(column, {file: footer.kinds[column] for file, footer in footers.items() if column in footer.kinds})
+    if not named and (others := [repr(column) for column in present if column not in columns]):
+        _log.warning("%s: left out %s, which the first file lacks; name the columns to read", name, listing(others, 3))
+    if opaque := [file for file, footer in footers.items() if footer.opaque]:
+        probed = opaque[:: -(-len(opaque) // _PROBES)]
+        row_bytes = sum(_row_bytes(file, footers[file].contents, columns) for file in probed) / len(probed)
+        for file in opaque:
+            index = footers[file].contents
+            index = index._replace(nbytes=max(index.nbytes, int(row_bytes * sum(index.rows))))
+            footers[file] = footers[file]._replace(contents=index)
+    return columns, [footers[file].contents for file in files]
+
+
+def _read_footer(file: DataFile, columns: list[str]) -> _Footer:
+    with opened(file) as reader:
+        schema, footer = reader.schema_arrow, reader.metadata
+        leaves = leaves_of(footer, columns)
+        numbers, rows, weights = array("q"), array("q"), []
+        nbytes, opaque, first_null = 0, False, None
+        for number in range(footer.num_row_groups if footer.num_rows else 0):
+            group = footer.row_group(number)
+            if group.num_rows > 0:
+                chunks = {leaf: group.column(leaf) for leaf in leaves}
+                nbytes += group_bytes(file, footer, number, chunks)
+                opaque = opaque or any(map(shares_prefixes, chunks.values()))
+                if first_null is None and _has_null([c for leaf, c in chunks.items() if leaves[leaf] == columns[0]]):
+                    first_null = len(numbers)
+                numbers.append(number)
+                rows.append(group.num_rows)
+                weights.append(sum(max(c.total_uncompressed_size, 4 * c.num_values) for c in chunks.values()))
+        wanted = set(columns)
+        names = [*data_columns(schema), *(name for name in schema.names if name in wanted)] if rows else []
+    for column in columns if rows else ():
+        if len(schema.get_all_field_indices(column)) > 1:
+            raise DataError(f"{file} has several columns named {column!r}; rename all but one")
+    kinds = {name: arrays.kind_of(schema.field(name).type) if name in wanted else "" for name in names}
+    places = _Places(footer.serialized_size, numbers, first_null)
+    return _Footer(FileIndex(rows, places, sum(weights), max(weights, default=0), nbytes, file.version), kinds, opaque)
+
+
+def _has_null(chunks: list[Any]) -> bool:
+    """By the footer, which may have no statistics, and which counts empty lists too."""
+    return not chunks or any(chunk.statistics and chunk.statistics.null_count for chunk in chunks)
+
+
+def _check_kinds(column: str, kinds: dict[DataFile, str]) -> None:
+    """Refuse a column whose type differs between files, and name first a file of the rarer type."""
+    files: dict[str, list[DataFile]] = {}
+    for file, kind in kinds.items():
+        files.setdefault(kind, []).append(file)
+    # A writer that saw only nulls, or only empty lists, could not know the type.
+    known = [
+        kind
+        for kind in files
+        if not (kind.endswith("null") and any(other != kind and other.startswith(kind[:-4]) for other in files))
+    ]
+    if len(known) > 1:
+        usual, *_, rare = sorted(known, key=lambda kind: -len(files[kind]))
+        raise DataError(
+            f"column {column!r} holds {rare} in {files[rare][0]}, but {usual} in {files[usual][0]}; write all files "
+            "with one schema"
+        )
+
+
+def _row_bytes(file: DataFile, index: FileIndex, columns: list[str]) -> float:
+    batches = list(islice(read_batches(file, index.places.numbers[0], columns, index.places.footer_size), 2))
+    return sum(batch.nbytes for batch in batches) / sum(map(len, batches))
+
+
+def arrays.plain(scalar: pa.Scalar) -> Any:
+    """`as_py` alone gives a map as pairs, and a value of Arrow's JSON type as text."""
+    kind = scalar.type
+    if not scalar.is_valid or not arrays.has_map_or_extension(kind):
+        return scalar.as_py()
+    if isinstance(kind, pa.BaseExtensionType):
+        return json.loads(scalar.as_py()) if kind.extension_name == "arrow.json" else arrays.plain(scalar.value)
+    if pa.types.is_map(kind):
+        return {pair[0].as_py(): arrays.plain(pair[1]) for pair in scalar.values}
+    if pa.types.is_struct(kind):
+        return {field.name: arrays.plain(scalar[number]) for number, field in enumerate(kind)}
+    return list(map(_plain, scalar.values))
 
 
 def _converter(kind: pa.DataType) -> Callable[[pa.Scalar], Any]:

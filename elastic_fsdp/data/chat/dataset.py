@@ -1,0 +1,177 @@
+"""Conversations in files, as the samples of a language model: dicts of `input_ids`, `targets` and `position_ids`."""
+
+import logging
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import accumulate, chain, pairwise
+
+import numpy as np
+import torch
+import xxhash
+
+from elastic_fsdp.data import terms
+from elastic_fsdp.data.chat import packing, preview
+from elastic_fsdp.data.chat.formats import Encoded, Example
+from elastic_fsdp.data.chat.messages import Conversation
+from elastic_fsdp.data.chat.samples import sample, truncate
+from elastic_fsdp.data.chat.source import Source
+from elastic_fsdp.data.chat.template import ChatEncoder
+from elastic_fsdp.data.files.row_groups import MEMORY
+from elastic_fsdp.data.regroup import regroup
+from elastic_fsdp.data.token_files.description import identify
+from elastic_fsdp.data.tokens import Encoder
+from elastic_fsdp.errors import DataError, ElasticError
+
+# Data of up to so many bytes is encoded whole at the start. The samples of stored runs depend on it.
+_ORDINARY = 32 << 20
+_SURVEY_ROWS = 500  # Of larger data, in each of the first, the middle and the last group.
+_PREPARE = "python -m elastic_fsdp.prepare, and give its output as --data"
+_log = logging.getLogger("elastic_fsdp")
+
+
+class ExampleEncoder:
+    """It loads the tokenizer only for an example that needs it."""
+
+    def __init__(self, encoder: Encoder, date: str) -> None:
+        self.encoder = encoder
+        self.date = date
+        self.chat: ChatEncoder | None = None
+        self.used_template = False
+
+    def __call__(self, example: Example) -> Encoded:
+        if not isinstance(example, Encoded):
+            self.chat = self.chat or self.encoder.chat.on(self.date)
+            self.used_template |= isinstance(example, Conversation)
+            (example,) = self.chat.encode([example])
+        if (highest := example.ids.max(initial=0)) >= self.encoder.size:
+            raise DataError(
+                f"the row has the token id {highest}, but the model's ids go from 0 to {self.encoder.size - 1}; use "
+                "the model's own tokenizer, or call resize_token_embeddings and save the model again"
+            )
+        return example
+
+
+class ChatDataset:
+    """A sample is one conversation, or with `pack` several whole ones of one group, padded to `seq_len`.
+
+    A conversation that truncation leaves with no target is left out, except of large data that is not packed, which
+    is not encoded beforehand: there it is an empty sample.
+
+    The attribute `notice` is for the user, and `template` is the digest of the chat template, if any row needs one.
+    """
+
+    def __init__(
+        self, name: str, source: Source, encode: ExampleEncoder, *, seq_len: int, pack: bool, memory: int = MEMORY
+    ) -> None:
+        self.packed = pack
+        self.text_column = source.text_column
+        self.date = encode.date
+        self._reader = source.reader
+        self._encode = encode
+        self._seq_len = seq_len
+        self._rows = source.rows(memory)
+        self.sample_groups = groups = self._rows.sample_groups
+        ranges = [range(*edges) for edges in pairwise(groups.edges)]
+        tally = preview.Tally(len(self._rows))
+        self._first: int | None = None  # A row that has a target.
+        self._members: list[tuple[np.ndarray, np.ndarray]] | None = None
+        large = groups.nbytes > _ORDINARY
+        if large and not pack:
+            for number in sorted({0, len(ranges) // 2, len(ranges) - 1}):
+                self._lengths(ranges[number][:: -(-len(ranges[number]) // _SURVEY_ROWS)], tally)
+        else:
+            if large:
+                _log.warning(f"{name} is tokenized whole at each start, in one process; do that once with {_PREPARE}")
+            self._members = [self._arrange(self._lengths(rows, tally)) for rows in ranges]
+            self._firsts = groups.edges
+            sizes = [len(edges) - 1 for _, edges in self._members]
+            self.sample_groups = regroup(groups, sizes, self._rows_of, overlapping=False)
+        if self._first is None:
+            fix = "" if tally.cut else ". Give conversations in which the assistant speaks, or labels other than -100"
+            raise DataError(f"{name} has nothing to train on: {tally.describe(seq_len)}{fix}")
+        self.notice = f"{name}: {tally.describe(seq_len)}"
+        if tally.seen < tally.total:
+            self.notice += f". A fault in another row may show only when that is trained on; check all with {_PREPARE}"
+        if pack:
+            self.seq_len = seq_len
+            self.notice += f". They are packed into {len(self):,} sequences"
+        chat = encode.chat
+        self.template = chat.digest if chat and encode.used_template else None
+        self.prints_date = bool(
+            chat and self.template and "strftime_now" in str(chat.template or chat.tokenizer.chat_template)
+        )
+        self.encoding = chat and f"{identify(chat.tokenizer).digest} {self.template}"
+
+    def __len__(self) -> int:
+        return self.sample_groups.length
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        index = range(len(self))[index]
+        rows: Iterable[int] = [index]
+        if self._members is not None:
+            group = bisect_right(self.sample_groups.edges, index) - 1
+            rows = self._rows_of(group, index - self.sample_groups.edges[group]).tolist()
+        return sample([self._encoded(row) for row in rows], self._seq_len, padded=self.packed)
+
+    def content_digest(self) -> str:
+        parts = self._rows.content_digest(), self.encoding, self._seq_len, self.packed
+        return xxhash.xxh3_64_hexdigest(repr(parts).encode())
+
+    def example(self) -> tuple[str, Encoded]:
+        """A conversation to show, and where it is."""
+        assert self._first is not None
+        return self._rows.origin(self._first), truncate(self._encoded(self._first), self._seq_len)
+
+    def _encoded(self, index: int) -> Encoded:
+        row = self._rows[index]
+        try:
+            return self._encode(self._reader.read(row))
+        except DataError as error:
+            raise DataError(f"{self._rows.origin(index)}: {error}") from None
+
+    def _lengths(self, rows: range, tally: preview.Tally) -> list[int]:
+        """The inputs that each row gives."""
+        lengths = []
+        for row in rows:
+            encoded = self._encoded(row)
+            whole, kept = (len(truncate(encoded, limit).ids[1:]) for limit in (None, self._seq_len))
+            tally.seen += 1
+            tally.cut += kept < whole
+            tally.cut_off += whole > 0 and not kept
+            tally.unanswered += not whole
+            if kept and self._first is None:
+                self._first = row
+            lengths.append(kept)
+        return lengths
+
+    def _arrange(self, lengths: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """A group's rows in the order of their samples, and where each sample's begin."""
+        if self.packed:
+            samples = packing.pack(lengths, self._seq_len)
+        else:
+            samples = [[row] for row, length in enumerate(lengths) if length]
+        rows, edges = chain.from_iterable(samples), accumulate(map(len, samples), initial=0)
+        return np.fromiter(rows, np.uint32), np.fromiter(edges, np.uint32)
+
+    def _rows_of(self, group: int, number: int) -> np.ndarray:
+        assert self._members is not None
+        rows, edges = self._members[group]
+        return self._firsts[group] + rows[edges[number] : edges[number + 1]].astype(np.int64)
+
+
+def announce(dataset: ChatDataset, encoder: Encoder | None) -> None:
+    """Tell the user of a job's chat data. With the `encoder`, show a conversation too."""
+    _log.warning("%s", dataset.notice)
+    if dataset.encoding and terms.kept("chat encoding", dataset.encoding) != dataset.encoding:
+        _log.warning("the chat template or the tokenizer is not the one that the run began with")
+    if encoder:
+        place, encoded = dataset.example()
+        _log.warning("%s, as the model sees it:\n%s", place, preview.show(encoded, _decoder(encoder)))
+
+
+def _decoder(encoder: Encoder) -> Callable[[list[int]], str]:
+    try:
+        return partial(encoder.chat.tokenizer.decode, clean_up_tokenization_spaces=False)
+    except ElasticError:  # Ids with labels need no tokenizer.
+        return lambda ids: " ".join(map(str, ids))
