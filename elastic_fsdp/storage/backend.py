@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from elastic_fsdp.errors import StorageError
+
 Parts = Sequence[bytes | memoryview]
 
 
@@ -39,6 +41,20 @@ class Upload:
     started: float
 
 
+class Multipart(Protocol):
+    """An object that is being written in parts. Each method makes one try."""
+
+    parallel: int  # How many parts may be on their way at once.
+
+    def send(self, number: int, data: memoryview) -> None:
+        """Parts count from 1."""
+
+    def finish(self) -> bool:
+        """Make the object appear, unless one of its name exists. Returns whether it was written."""
+
+    def abort(self) -> None: ...
+
+
 class Backend(Protocol):
     """One try of each request, on full paths. It raises the client's own errors: `Storage` classifies and retries.
 
@@ -50,6 +66,10 @@ class Backend(Protocol):
 
     def create(self, path: str, data: bytes) -> bool:
         """Write the object unless it exists, atomically. Returns whether it was written."""
+
+    def begin(self, path: str) -> Multipart:
+        """Only an export asks for this, and it writes to a directory by itself."""
+        raise StorageError(f"{path}: this store cannot write an object in parts; use a directory or S3")
 
     def copy(self, source: str, path: str, tag: str | None) -> str | None:
         """Copy inside the store, if `source` still has any `tag`. Returns the copy's tag, or None for no copy."""

@@ -1,13 +1,14 @@
 """Any location that fsspec can open."""
 
 import posixpath
-from collections.abc import Mapping, Sequence
+import secrets
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from elastic_fsdp.errors import ObjectMissing, StorageError
-from elastic_fsdp.storage.backend import Backend, Parts, Stat
+from elastic_fsdp.storage.backend import Backend, Multipart, Parts, Stat
 from elastic_fsdp.storage.classify import CONDITION_FAILED, ObjectChanged, s3_code
 from elastic_fsdp.storage.credentials import redact
 
@@ -57,6 +58,12 @@ class FsspecBackend(Backend):
                 return False
             raise
         return True
+
+    def begin(self, path: str) -> Multipart:
+        directory, name = posixpath.split(path)
+        temporary = f"{directory}/.{name}.{secrets.token_hex(8)}.partial"
+        self._pipe(temporary, b"")  # Makes its parents.
+        return _Multipart(self._filesystem, temporary, path)
 
     def _pipe(self, path: str, data: bytes, **options: Any) -> None:
         try:
@@ -129,6 +136,44 @@ class FsspecBackend(Backend):
         except FileNotFoundError as error:
             if s3_code(error) == "NoSuchBucket":
                 raise
+
+
+class _Multipart:
+    """It writes under another name, since closing a file after an error would make the part of it appear."""
+
+    parallel = 1
+
+    def __init__(self, filesystem: "AbstractFileSystem", temporary: str, path: str) -> None:
+        self._filesystem = filesystem
+        self._temporary = temporary
+        self._path = path
+        self._file = filesystem.open(temporary, "wb")
+        self._broken = False
+
+    def send(self, number: int, data: memoryview) -> None:
+        self._once(lambda: self._file.write(data))
+
+    def finish(self) -> bool:
+        self._once(self._file.close)
+        self._filesystem.invalidate_cache()
+        if self._filesystem.exists(self._path):
+            return False
+        self._filesystem.mv(self._temporary, self._path)
+        return True
+
+    def abort(self) -> None:
+        with suppress(OSError):
+            self._file.close()
+        with suppress(FileNotFoundError):
+            self._filesystem.rm_file(self._temporary)
+
+    def _once(self, action: Callable[[], object]) -> None:
+        """Nothing tells how much of a write that failed has arrived."""
+        if self._broken:
+            raise StorageError(f"{self._path}: the store failed in the middle of the write; try again")
+        self._broken = True
+        action()
+        self._broken = False
 
 
 def _stat(info: Mapping[str, Any]) -> Stat:

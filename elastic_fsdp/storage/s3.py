@@ -3,14 +3,16 @@
 s3fs passes every body through one event loop, in small pieces that it copies; docs/performance.md has both.
 """
 
+import base64
 import bisect
+import hashlib
 import itertools
 import math
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import botocore.config
@@ -18,7 +20,7 @@ import botocore.session
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
 from elastic_fsdp.errors import ObjectMissing, StorageError, StorageUnavailable
-from elastic_fsdp.storage.backend import Backend, Parts, Stat, Upload
+from elastic_fsdp.storage.backend import Backend, Multipart, Parts, Stat, Upload
 from elastic_fsdp.storage.classify import CONDITION_FAILED, ObjectChanged, is_expiry, s3_code
 from elastic_fsdp.storage.credentials import remember
 from elastic_fsdp.storage.s3_ranges import RangeReader, etag, has_tag
@@ -138,6 +140,10 @@ class S3Backend(Backend):
             raise
         return True
 
+    def begin(self, path: str) -> Multipart:
+        upload = self._call("create_multipart_upload", path)["UploadId"]
+        return _Multipart(partial(self._call, path=path, UploadId=upload))
+
     def copy(self, source: str, path: str, tag: str | None) -> str | None:
         condition = {"CopySourceIfMatch": tag} if tag else {}
         bucket, _, key = source.partition("/")
@@ -226,6 +232,35 @@ class S3Backend(Backend):
     def check(self, root: str) -> None:
         bucket, base = _split(root)
         self._call("list_objects_v2", bucket, Prefix=base, MaxKeys=1)
+
+
+class _Multipart:
+    parallel = 4
+
+    def __init__(self, call: Callable[..., Any]) -> None:
+        self._call = call
+        self._tags: dict[int, str] = {}
+
+    def send(self, number: int, data: memoryview) -> None:
+        # Unlike a checkpoint, such an object has no checksums of its own.
+        digest = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+        self._tags[number] = self._call("upload_part", PartNumber=number, Body=_Body([data]), ContentMD5=digest)["ETag"]
+
+    def finish(self) -> bool:
+        parts = [{"PartNumber": number, "ETag": tag} for number, tag in sorted(self._tags.items())]
+        return self._end("complete_multipart_upload", MultipartUpload={"Parts": parts}, IfNoneMatch="*")
+
+    def abort(self) -> None:
+        self._end("abort_multipart_upload")
+
+    def _end(self, method: str, **arguments: Any) -> bool:
+        try:
+            self._call(method, **arguments)
+        except ClientError as error:
+            if s3_code(error) not in (*CONDITION_FAILED, "NoSuchUpload"):
+                raise
+            return False
+        return True
 
 
 def _stat(listed: dict[str, Any]) -> Stat:

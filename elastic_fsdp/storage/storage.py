@@ -15,6 +15,7 @@ from elastic_fsdp.storage.credentials import redact
 from elastic_fsdp.storage.filesystems import is_plain_s3
 from elastic_fsdp.storage.fsspec_backend import FsspecBackend, open_filesystem
 from elastic_fsdp.storage.local import LocalBackend
+from elastic_fsdp.storage.new_object import NewObject
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]
@@ -91,6 +92,11 @@ class Storage:
         if self._retry_on(name, attempt):
             return True
         return tries > 1 and self._retry_on(name, lambda backend, path: backend.get(path, len(data) + 1)) == data
+
+    def begin(self, name: str) -> NewObject:
+        """Like `create`, for an object of any size in a store that is not local. Use the result in a `with` block."""
+        upload = self._retry_on(name, lambda backend, path: backend.begin(path))
+        return NewObject(upload, lambda action: self._retry_on(name, lambda backend, path: action()))
 
     def copy(self, source: "Storage", source_name: str, name: str, tag: str | None) -> str | None:
         """Copy an object of `source` inside the store. One that no longer has the `tag` counts as missing."""
