@@ -123,6 +123,8 @@ class Config(BaseModel):
     """Take the optimizer state from init_from too."""
     trust_pickles: bool = False
     """Unpickle anything in init_from or a model's initial_weights, which runs code from the file."""
+    export: str | None = None
+    """When the run finishes, write its model to this new folder or file, local or a URL, in the original's dtype."""
 
     @property
     def micro_batches(self) -> int:
@@ -159,7 +161,7 @@ class Config(BaseModel):
         every = self.checkpoint_every
         return None if isinstance(every, int) else float(every[:-1]) * _SECONDS[every[-1]]
 
-    @field_validator("run", "branch_from", "init_from", mode="before")
+    @field_validator("run", "branch_from", "init_from", "export", mode="before")
     @classmethod
     def _check_location(cls, value: Any) -> Any:
         if isinstance(value, os.PathLike):
@@ -174,7 +176,7 @@ class Config(BaseModel):
                 )
         return value
 
-    @field_validator("run", "branch_from")
+    @field_validator("run", "branch_from", "export")
     @classmethod
     def _anchor_run(cls, value: str | None) -> str | None:
         if value is None:
@@ -234,4 +236,6 @@ class Config(BaseModel):
             raise ValueError("branch_step has no effect without branch_from; set branch_from, or leave it out")
         if self.branch_from == self.run:
             raise ValueError("branch_from is the run itself; give the branch a run of its own")
+        if self.export and f"{self.run}/".startswith(f"{self.export.rstrip('/')}/"):
+            raise ValueError(f"export would hold the run itself; give it a place of its own, such as {self.run}-model")
         return self

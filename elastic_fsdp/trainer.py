@@ -17,6 +17,7 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 from elastic_fsdp.check import CheckReport, check
+from elastic_fsdp.checkpoint.export.at_finish import check_output, export_finished
 from elastic_fsdp.checkpoint.run.branch import branch
 from elastic_fsdp.checkpoint.run.locate import find_best, find_commit, open_commit, open_run, open_storage
 from elastic_fsdp.checkpoint.run.records import Commit, record_name
@@ -100,6 +101,7 @@ class ElasticTrainer:
         # A progress bar takes over stdout, and would draw over a debugger's prompt.
         with self._job(ProgressDisplay(self.config.steps, bar=not self.config.in_process)) as bus:
             commit = self._fit(bus)
+            export_finished(self.config, commit, bus.notice)
         return Result(commit.step, dict(commit.metrics), f"{self.config.run}/{commit.directory}")
 
     def evaluate(self, step: int | str = "latest") -> Result:
@@ -108,7 +110,7 @@ class ElasticTrainer:
         Args:
             step: A step, "latest", "best" by `keep_best`, or a directory as `elastic-fsdp ls` shows it.
         """
-        config = self.config.model_copy(update={"loaders": 0})  # They fetch only training data.
+        config = self.config.model_copy(update={"loaders": 0, "export": None})  # Loaders fetch only training data.
         refuse_nothing_to_evaluate(self.recipe, config)
         log = open_run(open_storage(config.run))
         if step == "best":
@@ -162,6 +164,7 @@ class ElasticTrainer:
         _warn_of_damage(plan.damaged, bus)
         if last := self._already_finished(plan, bus):
             return last
+        check_output(config)
 
         with runtime.connect(plan.last_device, plan.terms, bus) as hardware, _stop_on_signals(self._stop):
             let_predecessor_save(plan.log, plan.predecessor, bus.notice, self._stop)

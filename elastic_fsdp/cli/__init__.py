@@ -76,9 +76,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--remove", **step, action="append", default=[], help=f"also delete this checkpoint: {which}")
     command(commands.repair)
     add = command(commands.export)
-    add("out", metavar="OUT", help="a new folder, or a new file that ends in .safetensors or .pt")
+    add("out", metavar="OUT", help="a new folder, or a new file that ends in .safetensors or .pt; local or a URL")
     add("--step", **step, help=f"{which}; by default the latest")
-    add("--dtype", choices=[*commands.DTYPES.values(), *commands.DTYPES], help="convert floating-point weights")
+    dtypes = [*commands.DTYPES.values(), *commands.DTYPES, "original"]
+    add("--dtype", choices=dtypes, help="convert floating-point weights; original gives each the dtype that it came in")
     add("--optimizer", action="store_true", help="put the optimizer state into a .pt file too")
     add("--adapter", action="store_true", help="write a peft adapter alone, instead of merging it")
     add("--tokenizer", metavar="NAME", help="a folder, URL or Hub name; by default where the model came from")

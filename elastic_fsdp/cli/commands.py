@@ -8,6 +8,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 from elastic_fsdp.checkpoint.run.gc import collect, find_garbage
 from elastic_fsdp.checkpoint.run.locate import find_commit, open_run, open_storage
@@ -182,7 +183,7 @@ def export(
 
     from elastic_fsdp.checkpoint.export.weights import export as export_weights
 
-    torch_dtype = getattr(torch, DTYPES.get(dtype, dtype)) if dtype else None
+    wanted: Any = dtype if dtype in (None, "original") else getattr(torch, DTYPES.get(str(dtype), str(dtype)))
     # Ending through an exception removes the half-written files.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
@@ -190,7 +191,7 @@ def export(
             run,
             out,
             step=step,
-            dtype=torch_dtype,
+            dtype=wanted,
             optimizer=optimizer,
             adapter=adapter,
             tokenizer=tokenizer,

@@ -115,6 +115,8 @@ def parse_command(arguments: Sequence[str], *, offer_modes: bool = True) -> Comm
         settings = config_options()
         parameters = {} if isinstance(target, Recipe) else function_options(target, spec)
         # A recipe's own flag of the same name comes first.
+        if "export" in parameters:  # Recipes may be older than this setting.
+            del settings["export"]
         modes = [name for name in _MODES if offer_modes and name not in parameters]
         check = "check" in modes and "--check" in rest
         # A parameter that is named like a setting gets that setting's value, and its default becomes the setting's.
@@ -258,9 +260,10 @@ def _config(values: dict[str, Any], labels: Mapping[str, str]) -> Config:
         first = error.errors()[0]
         name = str(first["loc"][0]) if first["loc"] else ""
         raise ConfigError(explain(first, labels.get(name, ""), values.get(name))) from None
-    if "://" not in config.run and in_job_copy(config.run):
-        raise ConfigError(
-            f"--run {values['run']} is inside the job's working directory, a temporary copy that Ray deletes; "
-            "give a URL such as s3://bucket/runs/a, or the absolute path of a shared directory"
-        )
+    for name, example in (("run", "runs"), ("export", "models")):
+        if (place := getattr(config, name)) and "://" not in place and in_job_copy(place):
+            raise ConfigError(
+                f"--{name} {values[name]} is inside the job's working directory, a temporary copy that Ray deletes; "
+                f"give a URL such as s3://bucket/{example}/a, or the absolute path of a shared directory"
+            )
     return config

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from elastic_fsdp.checkpoint.export.description import describe_export
+from elastic_fsdp.checkpoint.export.at_finish import check_models
+from elastic_fsdp.checkpoint.export.description import describe_export, keep_originals, note_original
 from elastic_fsdp.checkpoint.format import values
 from elastic_fsdp.checkpoint.format.manifest import dotted
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
@@ -150,6 +151,7 @@ class Engine:
             vars(self).pop(name, None)
 
     def join_models(self) -> None:
+        check_models(self.config, {name: self._exports[name] for name in self.models})
         self.sharded = ShardedModel.join(self.models)
         self._modules = ModuleState(self.sharded, self._checked_model_state(), self.config, self.notify)
         self.average = WeightAverage(self.sharded, self.config.weight_average)
@@ -179,6 +181,9 @@ class Engine:
         filled_late = self._filled < len(self.models)
         self.fill_models()
         self.warm_start.finish(self.sharded, list(self.models), self.optimizers)
+        for name in filter(self._exports.get, self.models if global_rank() == 0 else ()):  # Its values are stored.
+            source, names = self.warm_start.sources.get(name), self.models[name].parameters
+            note_original(self._exports[name], source, names, trust=self.config.trust_pickles)
         self.optimizers.start(new_weights=filled_late and self.warm_start.changed_weights)
         self.step = 0
         self.loader.seek(0, Position())
@@ -192,6 +197,7 @@ class Engine:
         parts = (self.sharded, self._modules, self.optimizers, self.loader, self._extras_once)
         self.step, record = restore(checkpoint, self.config, *parts, self.notify, trains=self.trains)
         self.average.restore(Stored.of(checkpoint))
+        keep_originals({name: self._exports[name] for name in self.models}, checkpoint)
         if self.trains:
             self.early_stop.load(record)
         if self.exact:

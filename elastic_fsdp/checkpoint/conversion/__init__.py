@@ -4,7 +4,7 @@
 models in a wrapped one, and `trace` finds the stored elements that a part of a converted tensor is made of.
 """
 
-from elastic_fsdp.checkpoint.conversion.layout import describe_layout, original_groups
+from elastic_fsdp.checkpoint.conversion.layout import describe_layout, original_groups, rebuild
 from elastic_fsdp.checkpoint.conversion.rules import Group
 
-__all__ = ["Group", "describe_layout", "original_groups"]
+__all__ = ["Group", "describe_layout", "original_groups", "rebuild"]

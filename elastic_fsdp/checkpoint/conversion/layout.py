@@ -56,7 +56,7 @@ def original_groups(
                 "pip install 'elastic-fsdp[hf]', or export to a .safetensors file"
             )
         return unchanged, []
-    model = _rebuild(config, layout["class"] if layout else None, tensors)
+    model = rebuild(config, layout["class"] if layout else None, tensors)
     if model is None:
         return unchanged, [f"this transformers cannot build the {layout['class']}, so {kept}"] if layout else []
     rules = [rule for rule in rules_of(model) if layout and label(rule) in layout["rules"]]
@@ -91,7 +91,7 @@ def _loads_again(model: Any, groups: list[Group], tensors: Mapping[str, Tensor])
     return found == {name: tensor.shape for name, tensor in tensors.items()}
 
 
-def _rebuild(text: str, kind: str | None, names: Collection[str]) -> Any:
+def rebuild(text: str, kind: str | None, names: Collection[str]) -> Any:
     """The model on the meta device. Where its class is not known, it is the one whose tensors have these names."""
     import transformers
 

@@ -1,1 +1,6 @@
-"""Writing a checkpoint's weights for other tools: `weights` writes the files, with `peft` and `tokenizer`."""
+"""Writing a checkpoint's weights for other tools.
+
+`weights.export` chooses the files, and `output` puts them in their place. `folder` makes those of a Hugging Face
+folder, of `tensors`, `merge`, `peft` and `tokenizer`. What they must know of a model is in each checkpoint: see
+`description` and `original`. `at_finish` is a run's own export.
+"""

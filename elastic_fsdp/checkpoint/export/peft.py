@@ -1,32 +1,21 @@
-"""peft adapters: what a checkpoint must record about one, and how its weights leave in an export."""
+"""peft adapters: what a checkpoint must record about one, and the files of the adapter alone."""
 
 import json
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
 from typing import Any
 
-from elastic_fsdp.distributed.fqn import unwrapped
+from elastic_fsdp.checkpoint.export.tensors import Weight, Weights
+from elastic_fsdp.distributed.fqn import cleaner, unwrapped
 from elastic_fsdp.errors import CheckpointError
 
-_PREFIX = "base_model.model."
+PREFIX = "base_model.model."
+_INNER = re.compile(r"\.(base_layer|token_adapter)(?=\.)")  # peft holds the layers that it adapts under these.
+
+Adapter = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Weight:
-    """An exported tensor: the stored one called `name`, plus `scaling * up @ down` where LoRA is merged into it."""
-
-    name: str
-    down: str = ""
-    up: str = ""
-    scaling: float = 0.0
-    transposed: bool = False
-
-
-Weights = dict[str, Weight]  # By their exported names.
-
-
-def describe_adapter(model: Any) -> dict[str, Any] | None:
+def describe_adapter(model: Any) -> Adapter | None:
     """Plain data about a peft model's active adapter, for the checkpoint; None for any other model."""
     configs = getattr(model, "peft_config", None)
     if not isinstance(configs, dict) or not configs:
@@ -42,43 +31,62 @@ def describe_adapter(model: Any) -> dict[str, Any] | None:
     }
     settings = configs[name].to_dict() | {"inference_mode": True}
     text = json.dumps(settings, indent=2, default=lambda value: sorted(value) if isinstance(value, set) else None)
-    return {"name": name, "config": text, "layers": layers}
+    clean = cleaner(model)
+    embeddings = _embeddings(model)
+    return {
+        "name": name,
+        "config": text,
+        "layers": layers,
+        "embeddings": [clean(path) for path, module in model.named_modules() if module in embeddings],
+        "trained": [  # Those of the base model.
+            clean(path)
+            for path, parameter in model.named_parameters()
+            if parameter.requires_grad and not any(is_adapters(path, each) for each in configs)
+        ],
+    }
 
 
-def adapter_weights(names: Iterable[str], adapter: dict[str, Any]) -> Weights:
-    """The adapter's own weights, under the names that peft gives them in adapter_model.safetensors."""
+def _embeddings(model: Any) -> list[Any]:
+    try:
+        return [model.get_input_embeddings(), model.get_output_embeddings()]
+    except (NotImplementedError, AttributeError):
+        return []
+
+
+def is_adapters(name: str, adapter_name: str) -> bool:
+    return f".{adapter_name}." in f"{name}."
+
+
+def base_names(names: Iterable[str], adapter: Adapter) -> dict[str, str]:
+    """For each tensor of the base model, the stored one that stands in its place."""
+    found = {}
+    for name in names:
+        plain = name.replace(f".modules_to_save.{adapter['name']}.", ".")
+        if ".original_module." not in name and not is_adapters(plain, adapter["name"]) and ".lora_" not in name:
+            found[_INNER.sub("", plain).removeprefix(PREFIX)] = name
+    return found
+
+
+def adapter_weights(names: Collection[str], adapter: Adapter, *, resized: bool) -> Weights:
+    """What peft's `save_pretrained` puts into adapter_model.safetensors, and any other weight that was trained."""
     mark = re.compile(rf"(\.modules_to_save)?\.{re.escape(adapter['name'])}(?=\.|$)")
-    bias = json.loads(adapter["config"]).get("bias", "none")
+    config = json.loads(adapter["config"])
+    bias = config.get("bias", "none")
+    # A checkpoint of the first release does not name them.
+    paths = adapter.get("embeddings") or {
+        match[0] for name in names if (match := re.match(r"(.*\.)?(embed_tokens|wte|embed_in|lm_head)(?=\.)", name))
+    }
+    adapted = {path for path in paths if f"{path}.base_layer.weight" in names}
+    whole = tuple(
+        f"{path}." for path in (paths if resized else () if config.get("trainable_token_indices") else adapted)
+    )
     weights = {}
     for name in names:
         if name.startswith(f"prompt_encoder.{adapter['name']}."):
             raise CheckpointError("a prompt-learning adapter cannot be exported; export to a .pt file instead")
+        is_bias = bias != "none" and name.endswith(".bias" if bias == "all" else ".base_layer.bias")
         if mark.search(name):
             weights[mark.sub("", name).replace("magnitude_vector.weight", "magnitude_vector")] = Weight(name)
-        elif bias != "none" and name.endswith(".bias" if bias == "all" else ".base_layer.bias"):
+        elif is_bias or name.startswith(whole) or name in adapter.get("trained", ()):
             weights[name] = Weight(name)
-    return {_PREFIX + name.removeprefix(_PREFIX): weight for name, weight in weights.items()}
-
-
-def merged_weights(shapes: dict[str, tuple[int, ...]], adapter: dict[str, Any]) -> Weights:
-    """The base model's weights with the adapter folded in, under the base model's names."""
-    weights = {}
-    folded = set()
-    trained_copy = f".modules_to_save.{adapter['name']}."
-    for name, shape in shapes.items():
-        layer = name.removesuffix(".base_layer.weight")
-        weight = Weight(name)
-        if layer in adapter["layers"] and len(shape) == 2:
-            down, up = (f"{layer}.lora_{side}.{adapter['name']}.weight" for side in "AB")
-            weight = Weight(name, down, up, *adapter["layers"][layer])
-            folded |= {down, up}
-        if ".original_module." not in name:
-            weights[name.replace(".base_layer.", ".").replace(trained_copy, ".").removeprefix(_PREFIX)] = weight
-    weights = {name: weight for name, weight in weights.items() if weight.name not in folded}
-    for name in weights:
-        if adapter["name"] in name.split(".") or ".lora_" in name:
-            raise CheckpointError(
-                f"only one plain LoRA on linear layers can be merged, and {name} is something else; "
-                "export with --adapter, and let peft merge it"
-            )
-    return weights
+    return {PREFIX + name.removeprefix(PREFIX): weight for name, weight in weights.items()}

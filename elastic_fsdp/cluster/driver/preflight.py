@@ -41,6 +41,7 @@ _NOT_ANNOUNCED = (
     "trust_pickles",
     "branch_from",
     "branch_step",
+    "export",
     *_SAMPLE_ORDER,
 )
 _Newest = tuple[Commit | None, Checkpoint | None, list[tuple[Commit, str]]]

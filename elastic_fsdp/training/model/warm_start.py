@@ -41,6 +41,7 @@ class WarmStart:
 
     def __init__(self, config: Config, notify: Notify) -> None:
         self.changed_weights = False
+        self.sources: dict[str, str] = {}  # For each model that `init_from` has filled, what that led to.
         self._config = config
         self._notify = notify
         self._source: str | None = None  # What `init_from` led to, once a model has been filled from it.
@@ -71,7 +72,7 @@ class WarmStart:
                 loaded = _load(source, state, set(state), config, self._notify, pretrained=False)
             # A run that is still training may have a newer checkpoint by the time that the rest is read.
             self._source = source.uri.removesuffix(choice) if "/checkpoints/step-" in source.uri else config.init_from
-            self._filled[name] = sharded
+            self._filled[name], self.sources[name] = sharded, source.uri
             rules = source.rules
             self._taken |= {id(sharded.parameters[name]) for name in loaded & sharded.parameters.keys()}
         loaded, named_rules = _load_named_files(sharded, state, loaded, config, self._notify)

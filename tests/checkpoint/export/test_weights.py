@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from elastic_fsdp.checkpoint.export import weights as exporting
+from elastic_fsdp.checkpoint.export import folder, tensors
 from elastic_fsdp.checkpoint.export.peft import describe_adapter
 from elastic_fsdp.checkpoint.export.weights import export
 from elastic_fsdp.checkpoint.importers import open_source
@@ -86,7 +86,7 @@ def test_a_step_can_be_chosen(tmp_path):
 def test_safetensors_are_written_a_batch_at_a_time(tmp_path, monkeypatch):
     log = runs.claim(tmp_path / "run")
     runs.save(log, 1, {("model", f"w{n}"): torch.full((250,), float(n)) for n in range(20)})
-    monkeypatch.setattr(exporting, "BATCH_BYTES", 2000)
+    monkeypatch.setattr(tensors, "BATCH_BYTES", 2000)
     read, seen, alive = Checkpoint.read, [], []
 
     def watched(self, keys):
@@ -138,7 +138,6 @@ def test_a_failed_export_leaves_nothing(tmp_path, out):
         ("a", {"adapter": True}, "did not train a peft adapter"),
         ("a", {"tokenizer": "./nowhere"}, "there is no tokenizer at ./nowhere"),
         ("a.pt", {"tokenizer": "x"}, "need a folder"),
-        ("s3://bucket/a", {}, "local path"),
     ],
 )
 def test_an_option_that_cannot_apply_is_refused(tmp_path, monkeypatch, out, options, message):
@@ -191,7 +190,7 @@ def reloaded(transformers, folder):
 
 @pytest.mark.parametrize(("name", "shard_bytes"), [("tied", 10**9), ("untied", 4000)])
 def test_from_pretrained_gives_the_same_logits(transformers, pretrained, tmp_path, monkeypatch, name, shard_bytes):
-    monkeypatch.setattr(exporting, "SHARD_BYTES", shard_bytes)
+    monkeypatch.setattr(folder, "SHARD_BYTES", shard_bytes)
     model, out = changed(reloaded(transformers, pretrained / name)), tmp_path / "out"
     model.generation_config.max_new_tokens = 7
     assert export(run_of(tmp_path / "run", model), str(out)).notices == []
@@ -240,12 +239,8 @@ def test_lora_leaves_merged_or_as_an_adapter(transformers, pretrained, tmp_path,
     if config.modules_to_save:
         source = open_source(tmp_path / "adapter", model.state_dict())
         assert {name for name in model.state_dict() if "modules_to_save" in name} <= {key[1] for key in source.entries}
-    if config.use_dora:
-        with pytest.raises(CheckpointError, match="export with --adapter"):
-            export(run, str(tmp_path / "merged"))
-    else:
-        assert "merged" in export(run, str(tmp_path / "merged")).notices[0]
-        torch.testing.assert_close(reloaded(transformers, tmp_path / "merged")(TOKENS).logits, logits)
+    assert "merged" in export(run, str(tmp_path / "merged")).notices[0]
+    torch.testing.assert_close(reloaded(transformers, tmp_path / "merged")(TOKENS).logits, logits)
 
 
 def test_an_adapter_from_transformers_own_add_adapter_leaves_both_ways_too(transformers, pretrained, tmp_path):
