@@ -42,6 +42,20 @@ def has_extension(kind: pa.DataType) -> bool:
     return any(isinstance(part, pa.BaseExtensionType) for part in _parts(kind))
 
 
+def plain(scalar: pa.Scalar) -> Any:
+    """The value as JSON would have it. `as_py` alone gives a map as pairs, and a value of Arrow's JSON type as text."""
+    kind = scalar.type
+    if not scalar.is_valid or not any(isinstance(part, pa.BaseExtensionType | pa.MapType) for part in _parts(kind)):
+        return scalar.as_py()
+    if isinstance(kind, pa.BaseExtensionType):
+        return json.loads(scalar.as_py()) if kind.extension_name == "arrow.json" else plain(scalar.value)
+    if pa.types.is_map(kind):
+        return {pair[0].as_py(): plain(pair[1]) for pair in scalar.values}
+    if pa.types.is_struct(kind):
+        return {field.name: plain(scalar[number]) for number, field in enumerate(kind)}
+    return list(map(plain, scalar.values))
+
+
 def take(values: pa.Array, rows: np.ndarray) -> pa.Array:
     """A copy of these rows, which keeps none of the others alive."""
     if len(rows) and any(map(_is_view, _parts(values.type))):  # Arrow has no `take` for them.
