@@ -11,6 +11,7 @@ from elastic_fsdp.check.plain_model import evaluating
 from elastic_fsdp.data.build import build_datasets
 from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.recipe import Program, Recipe
+from elastic_fsdp.training.model.modes import built_for_training
 from elastic_fsdp.training.optim.schedule import Schedule
 
 
@@ -21,9 +22,7 @@ def as_function(program: Program) -> Callable[[Any], object]:
 def _train(recipe: Recipe, job: PlainJob) -> None:
     seed = job.config.seed
     data = build_datasets(recipe, seed)
-    model = job.shard(recipe.model, blocks=recipe.blocks)
-    if not model.training:
-        model.train()
+    model = job.shard(partial(built_for_training, recipe.model), blocks=recipe.blocks)
     seed_all(seed, 0, 0, "optimizer")
     optimizers = _listed(recipe.optimizer(model))
     schedulers = [(each, o) for o in optimizers if recipe.scheduler for each in _listed(recipe.scheduler(o))]

@@ -21,6 +21,7 @@ from elastic_fsdp.distributed.memory import usage
 from elastic_fsdp.distributed.seeding import seed_all
 from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.recipe import Recipe
+from elastic_fsdp.training.model.modes import built_for_training
 from elastic_fsdp.training.model.sharding import PreparedModel, prepare
 
 _EMPTY = (torch.empty, torch.empty_like, torch.Tensor.new_empty)
@@ -58,10 +59,7 @@ def seed_for_models(seed: int) -> None:
 def call_factory(recipe: Recipe, seed: int) -> nn.Module:
     """The recipe's model, built under `seed`, in training mode."""
     seed_for_models(seed)
-    model = construct(recipe.model, "Recipe.model")
-    if not model.training:
-        model.train()
-    return model
+    return built_for_training(lambda: construct(recipe.model, "Recipe.model"))
 
 
 def construct(factory: Callable[[], Any], name: str) -> nn.Module:

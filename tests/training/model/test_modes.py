@@ -1,0 +1,64 @@
+"""Which modules of a recipe's model train in training mode."""
+
+import pytest
+import torch
+from torch import nn
+
+from elastic_fsdp.training.model.factory import call_factory
+from tests.support.engines import Net, recipe
+
+transformers = pytest.importorskip("transformers")
+peft = pytest.importorskip("peft")
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpt2")
+    config = transformers.GPT2Config(vocab_size=9, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    return lambda: transformers.GPT2LMHeadModel.from_pretrained(folder)
+
+
+def lora(model):
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["c_fc"], fan_in_fan_out=True))
+
+
+def resting(factory, inside=""):
+    model = call_factory(recipe(model=factory), 0)
+    modes = {path: module.training for path, module in model.named_modules()}
+    assert {path for path in modes if not modes[path]} == {path for path in modes if inside and inside in path}
+    return model
+
+
+def test_a_pretrained_model_trains_with_dropout_wherever_it_is(load, caplog):
+    resting(load)
+    assert not caplog.text
+    model = resting(lambda: lora(load()))
+    ids = torch.arange(8)[None]
+    assert not torch.equal(model(ids).logits, model(ids).logits)
+    assert "left base_model.model in evaluation mode" in caplog.text
+    resting(lambda: nn.ModuleDict({"outer": nn.Sequential(load(), nn.Linear(1, 1))}))
+    assert "left outer.0 in evaluation mode" in caplog.text
+
+
+def test_a_teacher_stays_in_evaluation_mode(load, caplog):
+    for teacher in (lambda: load().eval(), lambda: load().requires_grad_(False), lambda: lora(load().eval()).eval()):
+        resting(lambda: nn.ModuleDict({"student": Net(), "teacher": teacher()}), "teacher")  # noqa: B023
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, lora])
+def test_a_part_that_the_recipe_has_put_into_evaluation_mode_stays_there(load, wrap, caplog):
+    def build():
+        model = load()
+        model.transformer.h[0].attn.eval()
+        return wrap(model)
+
+    resting(build, "h.0.attn")
+    assert ("transformer.h.0.attn stays in evaluation mode" in caplog.text) == (wrap is not lora)
+
+
+def test_other_models_are_switched_only_as_a_whole(caplog):
+    resting(lambda: Net().eval())
+    resting(lambda: nn.ModuleDict({"net": Net(), "norm": nn.BatchNorm1d(2).eval()}), "norm")
+    assert not caplog.text
