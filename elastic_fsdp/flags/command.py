@@ -6,6 +6,7 @@ import functools
 import inspect
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
@@ -16,6 +17,7 @@ from elastic_fsdp.config import Config, Count
 from elastic_fsdp.errors import ConfigError, RecipeError
 from elastic_fsdp.flags.options import REQUIRED, Option, config_options, explain, flag, function_options
 from elastic_fsdp.flags.recipe_import import imported, users_code
+from elastic_fsdp.flags.run_commits import commits_of_run
 from elastic_fsdp.flags.settings_file import read_settings
 from elastic_fsdp.flags.training_function import job_parameter, read_signature, with_flags
 from elastic_fsdp.paths import anchor, in_job_copy
@@ -164,7 +166,8 @@ def parse_command(arguments: Sequence[str], *, offer_modes: bool = True) -> Comm
                 values[name] = option.validate(given[name], labels[name])
             elif isinstance(option.default, Path):
                 values[name] = Path(anchor(option.default))
-        recipe = _program(target, values, [option.name for option in shared], spec)
+        with nullcontext() if check else commits_of_run(config):
+            recipe = _program(target, values, [option.name for option in shared], spec)
     if amount and not runs_steps and not (check and isinstance(recipe, Recipe)):
         from elastic_fsdp.length import config_for
 

@@ -1,12 +1,28 @@
-"""The parts of a peft adapter that begin as a function of the base model's weights."""
+"""A peft adapter's parts that begin as a function of the base model's weights, and its settings across a resume."""
 
+import json
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
+from elastic_fsdp.checkpoint.export.peft import describe_adapter
+from elastic_fsdp.checkpoint.state import Stored
 from elastic_fsdp.distributed.dtensor import gathered
+
+_SCALING = ("r", "lora_alpha", "use_rslora", "alpha_pattern")
+
+
+def other_scaling(model: nn.Module, stored: Stored) -> list[str]:
+    """Another alpha changes what a trained adapter does, but none of its shapes."""
+    key, own = ("export", "hf"), describe_adapter(model)
+    saved = stored.read([key])[key].get("peft") if own and key in stored.entries else None
+    if not (own and saved):
+        return []
+    before, now = json.loads(saved["config"]), json.loads(own["config"])
+    changed = [name for name in _SCALING if name in before and name in now and before[name] != now[name]]
+    return [f"the adapter's {name} is {before[name]} in the checkpoint and {now[name]} now" for name in changed]
 
 
 def derived_tensors(model: nn.Module) -> Iterator[tuple[Tensor, Callable[[], Tensor]]]:
