@@ -12,6 +12,8 @@ import pytest
 import torch
 
 from elastic_fsdp import load_full
+from elastic_fsdp.checkpoint.export.output import Output
+from elastic_fsdp.checkpoint.export.weights import export
 from elastic_fsdp.checkpoint.io.staging import Stager
 from elastic_fsdp.checkpoint.io.writer import UploadCache, write
 from elastic_fsdp.checkpoint.run.attempts import new_directory
@@ -116,6 +118,16 @@ def test_the_policy_allows_preparing_tokens_and_mending_them(restricted, tmp_pat
 
     assert contents(output) == contents(tmp_path / "local")
     assert len(TokenDataset(output, seq_len=16)) == len(TokenDataset(tmp_path / "local", seq_len=16))
+
+
+@pytest.mark.parametrize("name", ["folder", "file.safetensors"])
+def test_the_policy_allows_an_export(restricted, tmp_path, name):
+    runs.save(runs.claim(tmp_path), 1)
+    out = f"{restricted}/models/{name}"
+    Output(out).check_free()
+
+    assert [export(str(tmp_path), out, exist_ok=True).written for _ in range(2)] == [True, False]
+    assert not Storage(f"{restricted}/models").uploads()
 
 
 def test_the_policy_refuses_everything_else(restricted, s3_server):

@@ -112,7 +112,12 @@ class Model:
             self.notices.append(
                 f"the base weights {came}, so peft cannot find them by itself; the adapter fits no others"
             )
-        weights = adapter_weights(self.stored, self._peft, resized=self._resized)
+        ties = self._checkpoint.manifest.ties
+        # A tied head shares the embeddings' trainable tokens, and peft saves them once.
+        shared = {name for name in self.stored if ".trainable_tokens_delta." in name and ("model", name) in ties}
+        weights = adapter_weights(
+            [name for name in self.stored if name not in shared], self._peft, resized=self._resized
+        )
         files = {"adapter_model.safetensors": self.safetensors(weights)} | self._tokenizer(tokenizer)
         return files | {"adapter_config.json": _json(config)}
 

@@ -11,7 +11,6 @@ import torch
 from safetensors.torch import load_file
 
 from elastic_fsdp.checkpoint.export import folder, tensors
-from elastic_fsdp.checkpoint.export.peft import describe_adapter
 from elastic_fsdp.checkpoint.export.weights import export
 from elastic_fsdp.checkpoint.importers import open_source
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
@@ -19,25 +18,7 @@ from elastic_fsdp.cli import main
 from elastic_fsdp.errors import CheckpointDamaged, CheckpointError, ConfigError
 from elastic_fsdp.flags import parse
 from tests.support import foreign, runs
-
-TOKENS = torch.tensor([[1, 2, 3, 2]])
-
-
-def state_of(model, optimizer=None):
-    state = runs.model_state(model, optimizer)
-    if hasattr(model, "config"):
-        state["export", "hf"] = {
-            "config": model.config.to_json_string(),
-            "generation_config": model.generation_config.to_json_string(),
-            "name_or_path": model.name_or_path,
-            "peft": describe_adapter(model),
-        }
-    return state
-
-
-def run_of(location, model, optimizer=None):
-    runs.save(runs.claim(location), 5, state_of(model, optimizer))
-    return str(location)
+from tests.support.exports import TOKENS, changed, reloaded, run_of, state_of
 
 
 def tied_net():
@@ -147,54 +128,13 @@ def test_an_option_that_cannot_apply_is_refused(tmp_path, monkeypatch, out, opti
     assert os.listdir() == ["run"]
 
 
-@pytest.fixture(scope="module")
-def transformers():
-    return pytest.importorskip("transformers")
-
-
-@pytest.fixture(scope="module")
-def pretrained(transformers, tmp_path_factory):
-    """Folders with tiny random models and a tokenizer."""
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
-    words = Tokenizer(models.WordLevel({"?": 0, "a": 1, "b": 2, "c": 3}, unk_token="?"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    sizes = {"vocab_size": 8, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-    sizes |= {"bos_token_id": 1, "eos_token_id": 2}
-    configs = {
-        "tied": transformers.LlamaConfig(**sizes, intermediate_size=24, tie_word_embeddings=True),
-        "untied": transformers.LlamaConfig(**sizes, intermediate_size=24, tie_word_embeddings=False),
-        "gpt2": transformers.GPT2Config(**sizes),
-    }
-    root = tmp_path_factory.mktemp("pretrained")
-    torch.manual_seed(0)
-    for name, config in configs.items():
-        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(root / name)
-        transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template="hi").save_pretrained(root / name)
-    return root
-
-
-def changed(model):
-    torch.manual_seed(1)
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data += 0.1 * torch.randn_like(parameter)
-    return model.eval()
-
-
-def reloaded(transformers, folder):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
-    assert not any(report.values())
-    return model
-
-
 @pytest.mark.parametrize(("name", "shard_bytes"), [("tied", 10**9), ("untied", 4000)])
 def test_from_pretrained_gives_the_same_logits(transformers, pretrained, tmp_path, monkeypatch, name, shard_bytes):
     monkeypatch.setattr(folder, "SHARD_BYTES", shard_bytes)
-    model, out = changed(reloaded(transformers, pretrained / name)), tmp_path / "out"
+    model, out = changed(reloaded(pretrained / name)), tmp_path / "out"
     model.generation_config.max_new_tokens = 7
     assert export(run_of(tmp_path / "run", model), str(out)).notices == []
-    again = reloaded(transformers, out)
+    again = reloaded(out)
     assert again(TOKENS).logits.equal(model(TOKENS).logits) and again.generation_config.max_new_tokens == 7
     assert (again.lm_head.weight is again.model.embed_tokens.weight) == (name == "tied")
     tokenizer = transformers.AutoTokenizer.from_pretrained(out)
@@ -206,59 +146,19 @@ def test_from_pretrained_gives_the_same_logits(transformers, pretrained, tmp_pat
 
 
 def test_the_config_follows_the_dtype_and_a_lost_tokenizer_is_mentioned(transformers, pretrained, tmp_path):
-    model = reloaded(transformers, pretrained / "tied")
+    model = reloaded(pretrained / "tied")
     model.name_or_path = str(tmp_path / "gone")
     run = run_of(tmp_path / "run", model)
     assert "--tokenizer" in export(run, str(tmp_path / "a"), dtype=torch.bfloat16).notices[0]
-    assert reloaded(transformers, tmp_path / "a").dtype == torch.bfloat16
+    assert reloaded(tmp_path / "a").dtype == torch.bfloat16
     export(run, str(tmp_path / "b"), tokenizer=str(pretrained / "tied"))
     assert (tmp_path / "b/tokenizer.json").exists()
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        ("tied", {"target_modules": "all-linear", "alpha_pattern": {"q_proj": 3}, "rank_pattern": {"k_proj": 1}}),
-        ("tied", {"target_modules": ["q_proj", "lm_head"], "use_rslora": True}),
-        ("tied", {"target_modules": ["q_proj"], "modules_to_save": ["lm_head", "norm"]}),
-        ("gpt2", {"target_modules": ["c_proj"], "bias": "lora_only"}),
-        ("untied", {"target_modules": ["v_proj"], "use_dora": True}),
-    ],
-)
-def test_lora_leaves_merged_or_as_an_adapter(transformers, pretrained, tmp_path, name, options):
-    peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(r=2, lora_alpha=4, task_type="CAUSAL_LM", **options)
-    model = changed(peft.get_peft_model(reloaded(transformers, pretrained / name), config))
-    run, logits = run_of(tmp_path / "run", model), model(TOKENS).logits
-    assert not logits.allclose(reloaded(transformers, pretrained / name)(TOKENS).logits, atol=1e-3)
-
-    export(run, str(tmp_path / "adapter"), adapter=True)
-    adapted = peft.PeftModel.from_pretrained(reloaded(transformers, pretrained / name), tmp_path / "adapter")
-    torch.testing.assert_close(adapted(TOKENS).logits, logits)
-    if config.modules_to_save:
-        source = open_source(tmp_path / "adapter", model.state_dict())
-        assert {name for name in model.state_dict() if "modules_to_save" in name} <= {key[1] for key in source.entries}
-    assert "merged" in export(run, str(tmp_path / "merged")).notices[0]
-    torch.testing.assert_close(reloaded(transformers, tmp_path / "merged")(TOKENS).logits, logits)
-
-
-def test_an_adapter_from_transformers_own_add_adapter_leaves_both_ways_too(transformers, pretrained, tmp_path):
-    peft = pytest.importorskip("peft")
-    model = reloaded(transformers, pretrained / "tied")
-    model.add_adapter(peft.LoraConfig(r=2, target_modules=["v_proj"]))
-    run, logits = run_of(tmp_path / "run", changed(model)), model(TOKENS).logits
-    export(run, str(tmp_path / "merged"))
-    export(run, str(tmp_path / "adapter"), adapter=True)
-    adapted = peft.PeftModel.from_pretrained(reloaded(transformers, pretrained / "tied"), tmp_path / "adapter")
-    for again in (adapted, reloaded(transformers, tmp_path / "merged")):
-        torch.testing.assert_close(again(TOKENS).logits, logits)
 
 
 def test_the_code_in_the_docs_works(transformers, pretrained, tmp_path, monkeypatch):
     peft = pytest.importorskip("peft")
     monkeypatch.chdir(tmp_path)
-    model = reloaded(transformers, shutil.copytree(pretrained / "tied", "base"))
+    model = reloaded(shutil.copytree(pretrained / "tied", "base"))
     optimizer, log = torch.optim.AdamW(model.parameters(), lr=0.1), runs.claim("runs/a")
     for step in (500, 1000):
         model(TOKENS, labels=TOKENS).loss.backward()
@@ -266,14 +166,13 @@ def test_the_code_in_the_docs_works(transformers, pretrained, tmp_path, monkeypa
         runs.save(log, step, state_of(model, optimizer))
         if step == 500:
             halfway = model.model.norm.weight.detach().clone()
-    torch.save({"state_dict": model.state_dict(), "optimizer_states": [optimizer.state_dict()]}, "last.ckpt")
     stored, groups = list(model.state_dict()), [[list(dict(model.named_parameters()))]]
-    lora = changed(peft.get_peft_model(reloaded(transformers, "base"), peft.LoraConfig(target_modules=["v_proj"])))
+    lora = changed(peft.get_peft_model(reloaded("base"), peft.LoraConfig(target_modules=["v_proj"])))
     run_of("runs/lora", lora)
-    pair = torch.nn.ModuleDict({"student": model, "teacher": reloaded(transformers, "base")})
+    pair = torch.nn.ModuleDict({"student": model, "teacher": reloaded("base")})
     runs.save(runs.claim("runs/distilled"), 5, runs.model_state(pair, optimizer) | {("engine",): {}})
 
-    page, names = (Path(__file__).parents[3] / "docs/import-export.md").read_text(encoding="utf-8"), {}
+    page, names = (Path(__file__).parents[3] / "docs/export.md").read_text(encoding="utf-8"), {}
     for language, code in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
         if language == "python":
             exec(code, names)
@@ -282,7 +181,7 @@ def test_the_code_in_the_docs_works(transformers, pretrained, tmp_path, monkeypa
                 assert main(words[1:]) == 0
             else:  # Training takes a cluster, so its command goes only as far as its source.
                 _, config = parse(words[3:])
-                assert open_source(config.init_from, stored, groups).optimizer_problem == ""
-    assert names["model"].model.norm.weight.equal(halfway.bfloat16()) and names["moments"].any()
+                assert config.export or open_source(config.init_from, stored, groups).optimizer_problem == ""
+    assert names["model"].model.norm.weight.equal(halfway) and names["moments"].any()
     for name in ("merged", "adapted"):
         torch.testing.assert_close(names[name](TOKENS).logits, lora(TOKENS).logits)
