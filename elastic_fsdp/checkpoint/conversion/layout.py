@@ -13,7 +13,8 @@ from elastic_fsdp.checkpoint.conversion.rules import Group, Step, label, rules_o
 from elastic_fsdp.checkpoint.conversion.skeleton import skeletons
 from elastic_fsdp.errors import CheckpointError
 
-# The name of the model's "class", unless it is a user's, and the labels of the "rules" that its original files need.
+# The model's "class" in transformers, if any, whether it is a "subclass" of that, and the labels of the "rules" that
+# its original files need.
 FileLayout = dict[str, Any]
 
 
@@ -24,7 +25,9 @@ def describe_layout(model: nn.Module) -> FileLayout | None:
         return None
     loaded_by = getattr(bare, "_weight_conversions", None)
     rules = _usual_rules(bare) if loaded_by is None else loaded_by
-    return {"class": None if bare.is_custom_code() else type(bare).__name__, "rules": list(map(label, rules))}
+    kinds = [kind.__name__ for kind in type(bare).__mro__ if kind.__module__.startswith("transformers.models.")]
+    kind = kinds[0] if kinds and not kinds[0].endswith("PreTrainedModel") else None
+    return {"class": kind, "subclass": bare.is_custom_code(), "rules": list(map(label, rules))}
 
 
 def recorded_rules(description: Mapping[str, Any] | None) -> list[str] | None:
@@ -59,6 +62,8 @@ def original_groups(
     model = rebuild(config, layout["class"] if layout else None, tensors)
     if model is None:
         return unchanged, [f"this transformers cannot build the {layout['class']}, so {kept}"] if layout else []
+    if layout and layout["subclass"]:  # transformers applies only the rules of the models inside it.
+        model.__class__ = type(layout["class"], (type(model),), {"__module__": __name__})
     rules = [rule for rule in rules_of(model) if layout and label(rule) in layout["rules"]]
     if not layout or set(map(label, rules)) != set(layout["rules"]):  # Another version of transformers had others.
         rules = _usual_rules(model)

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from elastic_fsdp.checkpoint.conversion import describe_layout
+from elastic_fsdp.checkpoint.conversion.layout import record_rules, recorded_rules
 from elastic_fsdp.checkpoint.export.original import Original, locate, survey, with_dtype
 from elastic_fsdp.checkpoint.export.peft import describe_adapter
 from elastic_fsdp.checkpoint.format.spec import MANIFEST
@@ -98,7 +99,9 @@ def keep_originals(descriptions: Mapping[str, Description | None], checkpoint: C
     for name, description in descriptions.items():
         key = ("export", "hf", name) if len(descriptions) > 1 else ("export", "hf")
         if description and key in checkpoint.manifest.entries:
-            description["original"] = checkpoint.read([key])[key].get("original")
+            noted = checkpoint.read([key])[key]
+            description["original"] = noted.get("original")
+            record_rules(description, recorded_rules(noted))
 
 
 def _description_at(source: str) -> Description:

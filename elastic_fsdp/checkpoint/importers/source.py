@@ -112,6 +112,8 @@ class Source:
             renamed = self._take(conversion, renamed)
         if notice and not found:
             self.notices.append(f"{self.uri}: {notice}")
+        if self._folder and self._model is not None and (changes := self._folder.adapter_changes(self._model)):
+            self.notices.append(f"{self.uri}: its adapter has another effect in this model, since {listing(changes)}")
         self._namings.insert(0, renamed)
         for stored, name in renamed.items():
             if self._contents.entries.get(paths[stored]) is None:
@@ -192,7 +194,7 @@ class Source:
 
     def _by_position(self, state: Positions, names: Collection[str], groups: Names, folder: Folder | None) -> Names:
         if self.rules:
-            written_by = folder.transformers_version() if folder else ""
+            written_by = str(folder.settings("config.json").get("transformers_version")) if folder else ""
             if written_by.partition(".")[0] != sys.modules["transformers"].__version__.partition(".")[0]:
                 raise CheckpointError(
                     "it has no parameter names, and seems to be from another major version of transformers, whose "

@@ -4,6 +4,9 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
 
 from elastic_fsdp.checkpoint.format.spec import METADATA
 from elastic_fsdp.checkpoint.importers.dcp_directory import dcp_items
@@ -17,6 +20,7 @@ FSDP_FILE = "pytorch_model_fsdp.bin"
 FSDP_DIRECTORY = "pytorch_model_fsdp_0"
 _OPTIMIZER = re.compile(r"optimizer(?:_([0-9]{1,3}))?(\.pt|\.bin|/\.metadata)")
 _SECOND_MODEL = re.compile(r"(pytorch_)?model(_fsdp)?_1(\.safetensors|\.bin|/\.metadata)")
+_SCALE = ("lora_alpha", "alpha_pattern", "use_rslora")
 _MAX_CONFIG_BYTES = 16 * 2**20
 
 
@@ -53,14 +57,20 @@ class Folder:
             )
         return {(name, *path): item for name in names for path, item in self._items(name).items()}
 
-    def transformers_version(self) -> str:
-        """Of the transformers that wrote it, or nothing if it does not say."""
-        if "config.json" not in self.files:
-            return ""
+    def settings(self, name: str) -> dict[str, Any]:
+        """What a JSON file holds, or nothing if it is missing or damaged."""
         try:
-            return str(json.loads(self._region("config.json").read(_MAX_CONFIG_BYTES))["transformers_version"])
+            return dict(json.loads(self._region(name).read(_MAX_CONFIG_BYTES)))
         except (ValueError, KeyError, TypeError, RecursionError):
-            return ""
+            return {}
+
+    def adapter_changes(self, model: nn.Module) -> list[str]:
+        """The settings by which the folder's adapter would be scaled otherwise in the model, and no shape shows it."""
+        saved = self.settings("adapter_config.json")
+        configs = [vars(module)["peft_config"] for module in model.modules() if "peft_config" in vars(module)]
+        here = vars(configs[0]["default"]) if configs and "default" in configs[0] else {}
+        differing = [name for name in _SCALE if name in saved and saved[name] != here.get(name, saved[name])]
+        return [f"{name} is {saved[name]!r:.100} there and {here[name]!r} here" for name in differing]
 
     def _items(self, name: str) -> Items:
         if name.endswith(METADATA):

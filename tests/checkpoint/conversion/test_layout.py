@@ -29,6 +29,14 @@ def test_it_is_what_save_pretrained_writes(tmp_path, describe):
     assert not notices
 
 
+@pytest.mark.parametrize("family", ["mixtral", "gpt_neox"])
+def test_a_users_subclass_is_written_as_it_would_save_itself(tmp_path, family):
+    base = tiny(family)
+    model = type("Own", (type(base),), {"__module__": __name__})(base.config)
+    model.save_pretrained(tmp_path)
+    assert original(model, describe_layout(model))[0].keys() == load_file(tmp_path / "model.safetensors").keys()
+
+
 def test_a_model_from_from_pretrained_keeps_the_names_of_its_files(tmp_path):
     tiny("bert", "AutoModel").save_pretrained(tmp_path)
     model = transformers.AutoModel.from_pretrained(with_legacy_names(tmp_path))

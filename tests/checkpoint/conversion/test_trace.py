@@ -66,7 +66,8 @@ def test_any_box_after_any_moves_has_the_right_elements_within_the_scratch_limit
     whole = convert(stored)["out"]
     origin = tuple(data.draw(st.integers(0, size - 1)) for size in whole.shape)
     sizes = tuple(
-        size - first - data.draw(st.integers(0, size - first - 1)) for size, first in zip(whole.shape, origin, strict=True)
+        size - first - data.draw(st.integers(0, size - first - 1))
+        for size, first in zip(whole.shape, origin, strict=True)
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(trace, "_SCRATCH_BYTES", limit)

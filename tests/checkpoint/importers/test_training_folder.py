@@ -56,8 +56,8 @@ def test_trainers_two_groups_get_their_names_whatever_the_new_groups_are(trained
 
 
 def test_an_adapter_and_its_moments_go_into_a_peft_model(tmp_path):
-    def adapted():
-        settings = peft.LoraConfig(target_modules=["q_proj", "v_proj"], use_dora=True, modules_to_save=["norm"])
+    def adapted(**more):
+        settings = peft.LoraConfig(target_modules=["q_proj", "v_proj"], use_dora=True, modules_to_save=["norm"], **more)
         return peft.get_peft_model(scrambled(tiny("llama")), settings)
 
     trained = save_with_trainer(adapted(), tmp_path)
@@ -65,6 +65,8 @@ def test_an_adapter_and_its_moments_go_into_a_peft_model(tmp_path):
     assert_moments(source, trained.moments)
     weights = {key[1]: value for key, value in source.read(key for key in source.entries if key[0] == "model").items()}
     torch.testing.assert_close(weights, {name: trained.weights[name] for name in trained.moments}, rtol=0, atol=0)
+    assert "another effect" not in str(source.notices)
+    assert "lora_alpha is 8 there and 16 here" in str(opened(trained.folder, adapted(lora_alpha=16)).notices)
 
 
 def test_frozen_layers_are_passed_over_only_where_the_shapes_tell_which(tmp_path):
