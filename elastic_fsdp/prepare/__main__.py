@@ -12,11 +12,12 @@ from elastic_fsdp.text import error_text
 
 _INTERRUPTED = 130
 _OPTIONS = [
-    Option("data", str, REQUIRED, "Text, JSON Lines or Parquet: a file, a folder or a glob, local or a URL."),
+    Option("data", str, REQUIRED, "Text, JSON or Parquet: a file, a folder or a glob, local or a URL."),
     Option("model", str, REQUIRED, "The Hugging Face model whose tokenizer is used: a folder, or a name on the Hub."),
     Option("output", str, REQUIRED, "The directory or URL for the token files, which all nodes must share."),
-    Option("column", str | None, None, "The column that holds the text. By default the only one, or else 'text'."),
+    Option("column", str | None, None, "The column with the text. By default chat data's, the only one, or 'text'."),
     Option("skip_missing", bool, False, "Leave out and count rows whose text is null or absent, instead of stopping."),
+    Option("chat_template", str | None, None, "For chat data: a .jinja file, or a model whose template to take."),
 ]
 
 
@@ -29,7 +30,7 @@ def parse(arguments: Sequence[str]) -> dict[str, Any]:
     parser = _Parser(
         prog="python -m elastic_fsdp.prepare",
         usage="%(prog)s --data PATH --model TOKENIZER --output DIR|URL [flags]",
-        description="Tokenize a corpus once, on Ray Data, into Megatron's .bin and .idx files. The same command goes "
+        description="Tokenize data once, on Ray Data, into Megatron's .bin and .idx files. The same command goes "
         "on after a kill, and takes in files that were added. It joins the cluster that it is submitted to or that "
         "RAY_ADDRESS names, and otherwise starts a local one.",
         epilog="Exit status: 0 the output is finished, 1 it failed, 2 a flag is wrong.",

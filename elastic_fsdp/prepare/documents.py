@@ -1,15 +1,21 @@
-"""The documents in a part of a file: a row of JSON Lines or Parquet each, or all of its plain text."""
+"""The documents in a part of a file: a row of JSON Lines or Parquet each, or all of its plain text.
+
+Chat data comes as whole rows.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, dropwhile
 from typing import Any, NamedTuple
 
+from elastic_fsdp.data.files.arrays import plain
 from elastic_fsdp.data.files.data_file import PARQUET, TEXT, DataFile
-from elastic_fsdp.data.files.line_file import MAX_LINE, Line, parse_line, read_lines
-from elastic_fsdp.data.files.parquet_file import opened, read_batches
+from elastic_fsdp.data.files.line_file import MAX_LINE, Line, parse_line, place_of, read_lines, read_objects
+from elastic_fsdp.data.files.parquet_file import data_columns, leaves_of, opened, read_batches
 from elastic_fsdp.errors import DataError
+from elastic_fsdp.prepare.examples import BadRow, Chat, Row
 from elastic_fsdp.text import listing
 
 MAX_RECOUNT = 4 << 30  # Bytes that are read again to give a bad line its number.
@@ -25,6 +31,7 @@ class Reading:
     column: str
     skip_missing: bool
     piece_bytes: int
+    chat: Chat | None = None
 
 
 class Span(NamedTuple):
@@ -37,7 +44,7 @@ class Span(NamedTuple):
 
 
 class RowGroup(NamedTuple):
-    nbytes: int  # Of the text column, as stored.
+    nbytes: int  # Of the columns that are read, as stored.
     text_bytes: int
 
 
@@ -48,6 +55,23 @@ def read_documents(file: DataFile, span: Span, reading: Reading) -> Iterator[Doc
     return _line_documents(file, span, reading, from_top=False)
 
 
+def read_rows(file: DataFile, span: Span, reading: Reading) -> Iterator[Row]:
+    """Like `read_documents`, for chat data."""
+    if reading.format != PARQUET:
+        for line in _lines(file, span, reading, from_top=False):
+            yield Row(parse_line(file, line), place_of(file, line), line.offset)
+        return
+    with opened(file) as reader:
+        columns = _chat_columns(file, reader, reading)
+    for number, scalars in _parquet_rows(file, span, columns):
+        place = f"{file}, row {number}"
+        try:
+            values = dict(zip(columns, map(plain, scalars), strict=True))
+        except (ValueError, OverflowError) as error:  # Such as text that is not UTF-8.
+            raise DataError(f"{place} cannot be read ({error}); mend or remove it") from None
+        yield Row(values, place)
+
+
 def with_line_number(error: DataError, file: DataFile, span: Span, reading: Reading) -> DataError:
     """Lines are counted from their span's start. Return the same error with the line's number in the file."""
     if reading.format == PARQUET or not span.start or f"{file}, line " not in str(error):
@@ -56,8 +80,14 @@ def with_line_number(error: DataError, file: DataFile, span: Span, reading: Read
         start = _line_start(file, span.start, file.size)
         return DataError(f"{error}. Lines are counted from byte {start}, as `tail -c +{start + 1}` shows them")
     try:
-        for _ in _line_documents(file, span, reading, from_top=True):
-            pass
+        if not reading.chat:
+            for _ in _line_documents(file, span, reading, from_top=True):
+                pass
+            return error
+        for line in _lines(file, span, reading, from_top=True):
+            parse_line(file, line)
+            if isinstance(error, BadRow) and line.offset == error.offset:
+                return DataError(f"{place_of(file, line)}: {error.fault}")
     except DataError as renumbered:
         return renumbered
     return error
@@ -67,8 +97,11 @@ def row_groups(file: DataFile, reading: Reading) -> list[RowGroup]:
     """From a Parquet file's footer, which also shows a wrong column and most nulls before any work is done."""
     with opened(file) as reader:
         footer, schema = reader.metadata, reader.schema_arrow
-    if not footer.num_rows:
-        return []
+        if not footer.num_rows:
+            return []
+        if reading.chat:
+            leaves = list(leaves_of(footer, _chat_columns(file, reader, reading)))
+            return [_row_group(footer.row_group(number), leaves) for number in range(footer.num_row_groups)]
     if reading.column not in schema.names:
         raise no_column(str(file), reading.column, schema.names)
     leaves = [leaf for leaf in range(footer.num_columns) if footer.schema.column(leaf).path == reading.column]
@@ -80,8 +113,24 @@ def row_groups(file: DataFile, reading: Reading) -> list[RowGroup]:
         if not reading.skip_missing and chunk.statistics and chunk.statistics.null_count:
             for _ in _parquet_documents(file, Span(file.name, number, number + 1, 0), reading):
                 pass
-        groups.append(RowGroup(chunk.total_compressed_size, chunk.total_uncompressed_size))
+        groups.append(_row_group(footer.row_group(number), leaves))
     return groups
+
+
+def _row_group(group: Any, leaves: list[int]) -> RowGroup:
+    chunks = list(map(group.column, leaves))
+    return RowGroup(sum(c.total_compressed_size for c in chunks), sum(c.total_uncompressed_size for c in chunks))
+
+
+def _chat_columns(file: DataFile, reader: Any, reading: Reading) -> list[str]:
+    assert reading.chat
+    present = data_columns(reader.schema_arrow)
+    if not (columns := reading.chat.reader.columns(present)):
+        raise DataError(
+            f"{file} is not chat data like the files beside it, with the columns {listing(map(repr, present))}; leave "
+            "it out with a glob"
+        )
+    return columns
 
 
 def no_column(place: str, column: str, present: Iterable[str]) -> DataError:
@@ -99,14 +148,18 @@ def _line_start(file: DataFile, start: int, limit: int) -> int:
     return limit
 
 
-def _line_documents(file: DataFile, span: Span, reading: Reading, *, from_top: bool) -> Iterator[Document | None]:
+def _lines(file: DataFile, span: Span, reading: Reading, *, from_top: bool) -> Iterator[Line]:
     start, stop = 0, None
     if span.stop is not None:
         if (start := _line_start(file, span.start, span.stop)) >= span.stop:
-            return
+            return iter(())
         stop = _line_start(file, span.stop, min(file.size, span.stop + MAX_LINE + 1))
-    lines: Iterator[Line] = read_lines(file, 0 if from_top else start, keep_blank=reading.format == TEXT, stop=stop)
-    lines = dropwhile(lambda line: line.offset < start, lines)
+    read = partial(read_lines, keep_blank=True) if reading.format == TEXT else read_objects
+    return dropwhile(lambda line: line.offset < start, read(file, 0 if from_top else start, stop=stop))
+
+
+def _line_documents(file: DataFile, span: Span, reading: Reading, *, from_top: bool) -> Iterator[Document | None]:
+    lines = _lines(file, span, reading, from_top=from_top)
     if reading.format != TEXT:
         for line in lines:
             yield _document(parse_line(file, line), reading, file, "line", line.number)
@@ -126,19 +179,23 @@ def _running_text(first: Line, rest: Iterator[Line], max_bytes: int) -> Iterator
             return
 
 
-def _parquet_documents(file: DataFile, span: Span, reading: Reading) -> Iterator[Document | None]:
+def _parquet_rows(file: DataFile, span: Span, columns: list[str]) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    """Each row's number in the file, and Arrow's scalars."""
     with opened(file) as reader:
         footer = reader.metadata
-    number = sum(footer.row_group(group).num_rows for group in range(span.start))
-    for group in range(span.start, span.stop or 0):
-        for batch in read_batches(file, group, [reading.column], footer.serialized_size):
-            for scalar in batch.column(0):
-                number += 1
-                try:
-                    value = scalar.as_py()
-                except UnicodeError:
-                    raise _not_unicode(f"{file}, row {number}", reading) from None
-                yield _document({reading.column: value}, reading, file, "row", number)
+    before = sum(footer.row_group(group).num_rows for group in range(span.start))
+    groups = (read_batches(file, group, columns, footer.serialized_size) for group in range(span.start, span.stop or 0))
+    rows = chain.from_iterable(zip(*batch.columns, strict=True) for batch in chain.from_iterable(groups))
+    return enumerate(rows, before + 1)
+
+
+def _parquet_documents(file: DataFile, span: Span, reading: Reading) -> Iterator[Document | None]:
+    for number, (scalar,) in _parquet_rows(file, span, [reading.column]):
+        try:
+            value = scalar.as_py()
+        except UnicodeError:
+            raise _not_unicode(f"{file}, row {number}", reading) from None
+        yield _document({reading.column: value}, reading, file, "row", number)
 
 
 def _document(row: dict[str, Any], reading: Reading, file: DataFile, unit: str, number: int) -> Document | None:

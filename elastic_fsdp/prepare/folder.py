@@ -26,7 +26,7 @@ from elastic_fsdp.text import listing
 _PLAN = f"{STATE}/plan.json"
 _VERSION = 1
 _FILE_FIELDS = ("size", "tag", "volume", "sample_hash", "whole_hash")
-_OF_A_PIECE = re.compile(rf"(\d{{6,}})-\d{{5,}}\.(?:bin|idx)|{STATE}/(\d{{6,}})\.json")
+_OF_A_PIECE = re.compile(rf"(\d{{6,}})-\d{{5,}}\.(?:bin|idx|mask)|{STATE}/(\d{{6,}})\.json")
 
 
 @dataclass
@@ -103,12 +103,15 @@ class Folder:
 
     def _describe(self, files: dict[str, int] | None) -> None:
         identity = self._description.tokenizer if self._description else self._job.tokenizer.identity
+        chat = self._job.reading.chat
         description = Description(
             tokenizer=identity,
             dtype=smallest_dtype(identity.size).name,
             finished=files is not None,
             files=files,
             settings=self._settings(),
+            chat=chat is not None,
+            template=chat.encoder.digest if chat and any(each.templated for each in self.receipts.values()) else None,
         )
         if description != self._description:
             write_description(self._storage, description)
@@ -116,17 +119,27 @@ class Folder:
 
     def _settings(self) -> dict[str, Any]:
         reading, tokenizer = self._job.reading, self._job.tokenizer
-        return {
+        settings: dict[str, Any] = {
             "format": reading.format,
             "column": reading.column,
             "special_tokens": [tokenizer.before, tokenizer.after],
             "split_special_tokens": tokenizer.split_special_tokens,
         }
+        if chat := reading.chat:
+            settings |= {
+                "column": chat.reader.column,
+                "chat_template": chat.encoder.digest if chat.encoder.has_template else None,
+                "date": chat.encoder.date if chat.encoder.prints_date else None,
+                "named_tokens": chat.encoder.tokenizer.special_tokens_map,  # Templates print these.
+            }
+        return settings
 
     def _check_settings(self) -> None:
         assert self._description
         old, new = self._description.tokenizer, self._job.tokenizer.identity
+        kinds = ["chat data" if chat else "text" for chat in (self._description.chat, self._job.reading.chat)]
         compared: list[tuple[str, bool, object, object]] = [
+            ("rows read as", kinds[0] == kinds[1], kinds[0], kinds[1]),
             ("tokenizer", old.digest == new.digest, old, new),
             ("end token", old.end == new.end, old.end, new.end),
         ]

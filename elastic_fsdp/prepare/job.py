@@ -7,21 +7,24 @@ from itertools import islice
 
 from elastic_fsdp.data.files.data_file import PARQUET, TEXT, DataFile
 from elastic_fsdp.data.files.discover import describe, find_files
-from elastic_fsdp.data.files.line_file import format_by_content, parse_line, read_lines
+from elastic_fsdp.data.files.line_file import format_by_content, parse_line, read_objects
 from elastic_fsdp.data.files.parquet_file import parquet_columns
 from elastic_fsdp.data.token_files.megatron import smallest_dtype
 from elastic_fsdp.errors import ConfigError, DataError
 from elastic_fsdp.paths import in_job_copy
-from elastic_fsdp.prepare.documents import Reading, no_column, read_documents
+from elastic_fsdp.prepare.chat import find_chat
+from elastic_fsdp.prepare.documents import Reading, no_column, read_documents, read_rows
+from elastic_fsdp.prepare.examples import Chat, Row
 from elastic_fsdp.prepare.folder import Folder
 from elastic_fsdp.prepare.pieces import PIECE_BYTES
-from elastic_fsdp.prepare.tokenizer import load_tokenizer
+from elastic_fsdp.prepare.tokenizer import from_pretrained, load_tokenizer
 from elastic_fsdp.prepare.worker import BadFile, Job, Task
 from elastic_fsdp.storage import Storage, redact
 from elastic_fsdp.text import count, size
 
 _PROBED_FILES = 64
 _SURVEYED_ROWS = 100
+_CHAT_PIECES = 4  # For each piece of text, since a template takes that much longer.
 
 Runner = Callable[[Job, Sequence[Task]], None]
 
@@ -35,11 +38,16 @@ class Summary:
     dtype: str
     empty: int
     missing: int
+    trained: int | None = None  # Of the tokens of chat data.
 
     def __str__(self) -> str:
+        stored = f"{self.tokens:,} tokens of {self.dtype}, in {count(self.pairs, 'pair')} of files"
+        if self.trained is None:
+            left_out = f"left out {self.empty:,} empty and {self.missing:,} missing rows"
+            return f"{self.output} holds {self.documents:,} documents and {stored}; {left_out}"
         return (
-            f"{self.output} holds {self.documents:,} documents and {self.tokens:,} tokens of {self.dtype}, in "
-            f"{count(self.pairs, 'pair')} of files; left out {self.empty:,} empty and {self.missing:,} missing rows"
+            f"{self.output} holds {self.documents:,} conversations and {stored} with masks; {self.trained:,} of the "
+            f"tokens are trained; left out {self.missing:,} missing rows"
         )
 
 
@@ -49,14 +57,17 @@ def prepare(
     output: str,
     column: str | None = None,
     skip_missing: bool = False,
+    chat_template: str | None = None,
     *,
     run: Runner,
     piece_bytes: int = PIECE_BYTES,
 ) -> Summary:
     """`run` carries out the tasks, and raises the first error of any."""
     files = _input_files(data, output)
-    reading = _reading(data, files, column, skip_missing, piece_bytes)
-    job = Job(Storage(output).uri, load_tokenizer(model), reading)
+    tokenizer = from_pretrained(model)
+    chat = find_chat(describe(data), files, column, tokenizer, chat_template, output)
+    reading = _reading(data, files, column, skip_missing, piece_bytes, chat)
+    job = Job(Storage(output).uri, load_tokenizer(model, tokenizer), reading)
     folder = Folder(job, files)
     tasks = [task for task in folder.tasks if not folder.receipts[task.piece].finished]
     _probe(tasks, reading)
@@ -84,6 +95,7 @@ def prepare(
         dtype=smallest_dtype(job.tokenizer.identity.size).name,
         empty=sum(receipt.empty for receipt in receipts),
         missing=sum(receipt.missing for receipt in receipts),
+        trained=sum(pair.trained for pair in pairs) if chat else None,
     )
 
 
@@ -107,8 +119,12 @@ def _input_files(data: str, output: str) -> list[DataFile]:
     return files
 
 
-def _reading(data: str, files: list[DataFile], column: str | None, skip_missing: bool, piece_bytes: int) -> Reading:
+def _reading(
+    data: str, files: list[DataFile], column: str | None, skip_missing: bool, piece_bytes: int, chat: Chat | None
+) -> Reading:
     kind = files[0].format or format_by_content(files[0])
+    if chat:
+        return Reading(kind, "", skip_missing, piece_bytes // _CHAT_PIECES, chat)
     if kind == TEXT:
         if column not in (None, "text"):
             raise DataError(f"{describe(data)} is plain text, which has no column {column!r}; leave --column out")
@@ -122,13 +138,17 @@ def _reading(data: str, files: list[DataFile], column: str | None, skip_missing:
 
 def _json_keys(files: list[DataFile]) -> list[str]:
     """Of all the first rows, since the very first may lack its text, and have only an id."""
-    rows = (parse_line(file, line) for file in files for line in read_lines(file))
+    rows = (parse_line(file, line) for file in files for line in read_objects(file))
     return list(dict.fromkeys(key for row in islice(rows, _SURVEYED_ROWS) for key in row))
 
 
 def _probe(tasks: Sequence[Task], reading: Reading) -> None:
     """Read the first row of files from all over the input, so that a source of another shape is named at once."""
     starts = [(file, span) for task in tasks for file, span in task.spans if not span.start]
+    read = read_rows if reading.chat else read_documents
     with ThreadPoolExecutor(8) as pool:
         spread = starts[:: max(1, -(-len(starts) // _PROBED_FILES))]
-        list(pool.map(lambda start: next(read_documents(start[0], start[1], reading), None), spread))
+        rows = list(pool.map(lambda start: next(read(start[0], start[1], reading), None), spread))
+    for row in rows:
+        if reading.chat and isinstance(row, Row) and not (reading.skip_missing and reading.chat.is_missing(row)):
+            reading.chat.encode(row)

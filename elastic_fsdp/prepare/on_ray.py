@@ -41,7 +41,7 @@ def run_on_ray(job: Job, tasks: Sequence[Task]) -> None:
             here = {NODE_LABEL: ray.get_runtime_context().get_node_id()}
             tally: Any = ray.remote(num_cpus=0, label_selector=here)(Tally).remote()
             cpus = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
-            threads = choose_threads([task.nbytes for task in tasks], cpus)
+            threads = 1 if job.reading.chat else choose_threads([task.nbytes for task in tasks], cpus)
             places = job.output, tasks[0].spans[0][0].folder
             setup = _Setup(job, threads, portable_environment(), list(filter(None, map(describe_filesystem, places))))
             finished: set[int] = set()

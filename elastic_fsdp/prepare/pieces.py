@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import NamedTuple
 
-from elastic_fsdp.data.files.data_file import PARQUET, DataFile
-from elastic_fsdp.data.files.line_file import is_plain_utf8
+from elastic_fsdp.data.files.data_file import PARQUET, TEXT, DataFile
+from elastic_fsdp.data.files.line_file import is_array, is_plain_utf8
 from elastic_fsdp.prepare.documents import Reading, Span, row_groups
 
 PIECE_BYTES = 256 << 20  # Of text: a minute or two of one core, and about 60 million tokens.
@@ -42,6 +42,8 @@ def _spans(file: DataFile, reading: Reading) -> list[_Sized]:
         return list(_parquet_spans(file, reading))
     if not is_plain_utf8(file):
         return [_Sized(Span(file.name, 0, None, file.size), _COMPRESSION_RATIO * file.size)]
+    if reading.format != TEXT and is_array(file):
+        return [_Sized(Span(file.name, 0, None, file.size), file.size)]
     count = _count(file.size, reading)
     edges = [file.size * number // count for number in range(count + 1)]
     return [_Sized(Span(file.name, start, stop, stop - start), stop - start) for start, stop in pairwise(edges)]

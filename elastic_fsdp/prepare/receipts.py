@@ -11,12 +11,14 @@ STATE = "_prepare"  # Readers of data leave out what starts with an underscore.
 
 
 class Pair(NamedTuple):
-    """A `.bin` and its `.idx`."""
+    """A `.bin` and its `.idx`, and for chat data their `.mask`."""
 
     documents: int
     tokens: int
     bin_bytes: int
     idx_bytes: int
+    mask_bytes: int | None = None
+    trained: int = 0  # Of the tokens, by the mask.
 
 
 @dataclass
@@ -26,13 +28,15 @@ class Receipt:
     empty: int = 0
     missing: int = 0
     finished: bool = False
+    templated: bool = False  # Whether a row has gone through the chat template.
 
     def sizes(self, piece: int) -> dict[str, int]:
         """The files that this vouches for."""
         return {
             f"{pair_name(piece, number)}.{extension}": size
             for number, pair in enumerate(self.pairs)
-            for extension, size in (("bin", pair.bin_bytes), ("idx", pair.idx_bytes))
+            for extension, size in (("bin", pair.bin_bytes), ("idx", pair.idx_bytes), ("mask", pair.mask_bytes))
+            if size is not None
         }
 
 

@@ -75,9 +75,9 @@ def _backend(definition: str, split_special_tokens: bool) -> Any:
     return backend
 
 
-def load_tokenizer(name: str) -> Tokenizer:
-    """Load it from a folder or the Hub, and make sure that the workers' form gives the same ids."""
-    own = _from_pretrained(name)
+def load_tokenizer(name: str, own: Any = None) -> Tokenizer:
+    """Load it, unless transformers' `own` is given, and make sure that the workers' form gives the same ids."""
+    own = from_pretrained(name) if own is None else own
     if own.eos_token_id is None:
         raise ConfigError(
             f"the tokenizer of --model {name} has no end-of-text token, which must end each document. Choose one and "
@@ -103,7 +103,7 @@ def load_tokenizer(name: str) -> Tokenizer:
     return tokenizer
 
 
-def _from_pretrained(name: str) -> Any:
+def from_pretrained(name: str) -> Any:
     if "://" in name:
         raise ConfigError(f"--model is {redact(name)}, but must be a folder or a name on the Hub; download it first")
     name = os.path.expanduser(name)

@@ -6,20 +6,24 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, fields
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from elastic_fsdp.data.chat.formats import Encoded
 from elastic_fsdp.data.files.data_file import TEXT, DataFile
+from elastic_fsdp.data.token_files import mask
 from elastic_fsdp.data.token_files.megatron import index_bytes, smallest_dtype
 from elastic_fsdp.errors import DataError
-from elastic_fsdp.prepare.documents import Document, Reading, Span, read_documents, with_line_number
-from elastic_fsdp.prepare.receipts import Pair, pair_name, read_receipt, write_receipt
+from elastic_fsdp.prepare.documents import Document, Reading, Span, read_documents, read_rows, with_line_number
+from elastic_fsdp.prepare.receipts import Pair, Receipt, pair_name, read_receipt, write_receipt
 from elastic_fsdp.prepare.tokenizer import SEGMENT, Segment, Tokenizer
 from elastic_fsdp.storage import Storage
 
 _INDEX_BYTES = 20  # For each document.
 _MAX_BATCH_ROWS = 1024
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -72,28 +76,51 @@ def tokenize(job: Job, task: Task, threads: int = 1, report: Callable[[Progress]
         receipt.pairs.append(pending.store(folder, pair_name(task.piece, len(receipt.pairs))))
 
     try:
-        segments = _segments(islice(source, receipt.rows, None), job.tokenizer)
-        for batch in _encoded(segments, job.tokenizer, threads):
-            for segment, ids in batch:
-                if segment is None:
-                    receipt.rows += 1
-                    receipt.missing += 1
-                    continue
-                pending.add(ids[segment.skip :] if segment.skip else ids)
-                if segment.last:
-                    receipt.rows += 1
-                    receipt.empty += not pending.end_document()
-                    if pending.nbytes >= 2 * job.reading.piece_bytes:
-                        store()
-                        write_receipt(folder, task.piece, receipt)
-            stored = sum(pair.tokens for pair in receipt.pairs)
-            report(Progress(min(source.fetched, task.nbytes), stored + pending.tokens))
+        add = _add_chat if job.reading.chat else _add_text
+        for row_ended in add(job, source, threads, pending, receipt):
+            receipt.rows += row_ended
+            if row_ended and pending.nbytes >= 2 * job.reading.piece_bytes:
+                store()
+                write_receipt(folder, task.piece, receipt)
+            elif not row_ended:
+                stored = sum(pair.tokens for pair in receipt.pairs)
+                report(Progress(min(source.fetched, task.nbytes), stored + pending.tokens))
     except DataError as error:
         raise source.blame(error) from None
     if pending.tokens:
         store()
     receipt.finished = True
     write_receipt(folder, task.piece, receipt)
+
+
+def _add_text(job: Job, source: "_Source", threads: int, pending: "_Pending", receipt: Receipt) -> Iterator[bool]:
+    """Yields True after each row that the receipt did not have, and False when it is time to report."""
+    segments = _segments(islice(source.read(read_documents), receipt.rows, None), job.tokenizer)
+    for batch in _encoded(segments, job.tokenizer, threads):
+        for segment, ids in batch:
+            if segment is None:
+                receipt.missing += 1
+                yield True
+                continue
+            pending.add(ids[segment.skip :] if segment.skip else ids)
+            if segment.last:
+                receipt.empty += not pending.end_document()
+                yield True
+        yield False
+
+
+def _add_chat(job: Job, source: "_Source", threads: int, pending: "_Pending", receipt: Receipt) -> Iterator[bool]:
+    """Like `_add_text`. A template runs in Python, so threads would not help."""
+    chat = job.reading.chat
+    assert chat
+    for row in islice(source.read(read_rows), receipt.rows, None):
+        if job.reading.skip_missing and chat.is_missing(row):
+            receipt.missing += 1
+        else:
+            encoded, templated = chat.encode(row)
+            pending.add_conversation(encoded)
+            receipt.templated |= templated
+        yield from (True, False)
 
 
 class _Pending:
@@ -105,6 +132,7 @@ class _Pending:
         self._dtype = smallest_dtype(job.tokenizer.identity.size)
         self._tokens = array(self._dtype.char)
         self._ends = array("q", [0])
+        self._edges = array("q") if job.reading.chat else None  # Of the mask.
 
     @property
     def tokens(self) -> int:
@@ -118,6 +146,12 @@ class _Pending:
         if ids and self.tokens == self._ends[-1]:
             self._tokens.fromlist(self._tokenizer.before)
         self._tokens.fromlist(ids)
+
+    def add_conversation(self, encoded: Encoded) -> None:
+        assert self._edges is not None
+        self._edges.fromlist((mask.edges_of(encoded.trained) + self.tokens).tolist())
+        self._tokens.fromlist(encoded.ids.tolist())
+        self._ends.append(self.tokens)
 
     def end_document(self) -> bool:
         """Returns False, and keeps nothing, if its text gave no tokens."""
@@ -138,6 +172,10 @@ class _Pending:
         pair = Pair(len(self._ends) - 1, self.tokens, self.tokens * self._dtype.itemsize, len(index))
         folder.put(f"{name}.bin", [memoryview(self._tokens).cast("B")])
         folder.put(f"{name}.idx", [index])
+        if self._edges is not None:
+            edges, self._edges = np.array(self._edges, mask.EDGE), array("q")
+            folder.put(name + mask.EXTENSION, [edges.tobytes()])
+            pair = pair._replace(mask_bytes=edges.nbytes, trained=int((edges[1::2] - edges[::2]).sum()))
         self._tokens, self._ends = array(self._dtype.char), array("q", [0])
         return pair
 
@@ -160,11 +198,11 @@ class _Source:
         self._reading = reading
         self._current = task.spans[0]
 
-    def __iter__(self) -> Iterator[Document | None]:
+    def read(self, read: Callable[[DataFile, Span, Reading], Iterator[T]]) -> Iterator[T]:
         for file, span in self._spans:
             self._current = file, span
             watched = _Watched(*(getattr(file, item.name) for item in fields(file)), on_read=self._count)
-            yield from read_documents(watched, span, self._reading)
+            yield from read(watched, span, self._reading)
 
     def blame(self, error: DataError) -> BadFile:
         file, span = self._current

@@ -17,7 +17,7 @@ from elastic_fsdp.data.chat.dataset import ChatDataset, ExampleEncoder, announce
 from elastic_fsdp.data.chat.source import find_source
 from elastic_fsdp.data.files.discover import TEXT, DataFile, describe, find_files
 from elastic_fsdp.data.files.line_file import format_by_content, read_lines
-from elastic_fsdp.data.token_files.description import NAME, TokenizerIdentity
+from elastic_fsdp.data.token_files.description import NAME, Description, TokenizerIdentity
 from elastic_fsdp.data.token_files.find import descriptions, list_or_pair
 from elastic_fsdp.data.token_files.formats import UnknownDtype
 from elastic_fsdp.data.tokens import Encoder, Head, Packed, open_tokens
@@ -61,17 +61,16 @@ class Corpus:
         return list(dict.fromkeys([*_paths(self.data), *_paths(self.eval_data)]))
 
     @cached_property
-    def token_paths(self) -> dict[str, list[TokenizerIdentity]]:
-        """The paths that lead to token files, each with the tokenizers that its folders name."""
+    def token_paths(self) -> dict[str, list[Description]]:
+        """The paths that lead to token files, each with the descriptions in its folders."""
         found = {path: _token_files(path, declared=bool(self.token_dtype)) for path in self.paths}
-        return {
-            path: [each.tokenizer for each in descriptions(files).values()] for path, files in found.items() if files
-        }
+        return {path: list(descriptions(files).values()) for path, files in found.items() if files}
 
     @cached_property
     def tokenizer(self) -> TokenizerIdentity | None:
         """The one that made the token files, where they say so."""
-        found = {each.digest: (path, each) for path, named in self.token_paths.items() for each in named}
+        named = [(path, each.tokenizer) for path, described in self.token_paths.items() for each in described]
+        found = {identity.digest: (path, identity) for path, identity in named}
         if len(found) > 1:
             origins = listing((f"{describe(path)} by {identity}" for path, identity in found.values()), 3, "; ")
             raise DataError(f"the data was tokenized in several ways: {origins}. Prepare all with one tokenizer")
@@ -82,8 +81,12 @@ def _paths(sources: str | dict[str, str] | None) -> list[str]:
     return list(sources.values()) if isinstance(sources, dict) else [] if sources is None else [sources]
 
 
+def _is_chat(dataset: Any) -> bool:
+    return isinstance(dataset, ChatDataset) or (isinstance(dataset, TokenDataset) and dataset.chat)
+
+
 def _packs_documents(dataset: Any) -> bool:
-    if isinstance(dataset, ChatDataset):
+    if _is_chat(dataset):
         return dataset.packed
     return isinstance(dataset, TokenDataset) or (isinstance(dataset, Packed) and dataset.documents)
 
@@ -153,7 +156,7 @@ class Splits:
     def isolates(self, asked: bool, able: Callable[[], bool] = lambda: True) -> bool:
         """Whether there are packed documents, and they are kept apart. A model that is not `able` to says so."""
         packed = [each for each in self._opened.values() if _packs_documents(each)]
-        if not asked and any(isinstance(each, ChatDataset) for each in packed):
+        if not asked and any(map(_is_chat, packed)):
             _log.warning(
                 "with --no-isolate-documents, each packed conversation sees those before it in its sequence, so the "
                 "loss is not that of the conversations alone"
@@ -179,7 +182,7 @@ class Splits:
             raise DataError(next(iter(self._refusals.values())))
         splits = self._split()
         for path, dataset in self._opened.items():
-            if isinstance(dataset, ChatDataset):
+            if _is_chat(dataset):
                 shown = self._encoder if path in _paths(self._corpus.data) else None
                 terms.once(("chat notices", path), partial(announce, dataset, shown))
         return splits
@@ -230,13 +233,20 @@ class Splits:
         corpus = self._corpus
         if path not in corpus.token_paths:
             return self._open_rows(path)
+        seq_len = self._chat_seq_len if any(each.chat for each in corpus.token_paths[path]) else self.seq_len
         try:
-            dataset = TokenDataset(path, self.seq_len)  # Its files may tell another type than that of the bare ones.
+            # Its files may tell another type than that of the bare ones.
+            dataset = TokenDataset(path, seq_len, pack=corpus.pack)
         except UnknownDtype as error:
             if not corpus.token_dtype:
                 raise DataError(f"{error}, with --token-dtype") from None
             dataset = TokenDataset(path, self.seq_len, corpus.token_dtype)
         dataset.limit_ids(self._encoder.size)
+        if dataset.template and dataset.template != self._encoder.chat.digest:
+            raise DataError(
+                f"{describe(path)} was prepared with a chat template that is not this run's, which its export would "
+                "carry; give the same --chat-template as to prepare, or prepare the data again"
+            )
         return dataset
 
     def _split(self) -> tuple[Any, Any]:

@@ -54,7 +54,8 @@ def test_a_kill_before_any_write_leaves_a_refused_folder_and_the_rerun_gives_the
     write_jsonl(tmp_path / "in/a.jsonl", TEXTS[60:80])
     (tmp_path / "in/b.jsonl.gz").write_bytes(gzip.compress(write_jsonl(tmp_path / "b", rows).read_bytes()))
     loaded, put = load_tokenizer(model), Storage.put
-    monkeypatch.setattr(job, "load_tokenizer", lambda _: loaded)
+    monkeypatch.setattr(job, "from_pretrained", lambda _: None)
+    monkeypatch.setattr(job, "load_tokenizer", lambda *_: loaded)
     whole = prepare(tmp_path / "in", model, tmp_path / "whole", skip_missing=True)
     assert (tmp_path / "whole/000002-00001.bin").exists()
 

@@ -9,7 +9,7 @@ import pytest
 
 MARKS = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 DATE = "2031-03-04"
-_TAG = re.compile(r"<[|｜][^<>\s'\"{}+]+>|</?[a-zA-Z_:]+\|?>|\[/?[A-Z_]{3,}\]")
+_TAG = re.compile(r"<[|\uff5c][^<>\s'\"{}+]+>|</?[a-zA-Z_:]+\|?>|\[/?[A-Z_]{3,}\]")
 _TEXT = "user assistant system model The answer is four.\n\n What is the weather in Oslo?  think\n\n\n tool " * 4
 
 

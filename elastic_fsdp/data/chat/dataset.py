@@ -98,9 +98,7 @@ class ChatDataset:
             self.notice += f". They are packed into {len(self):,} sequences"
         chat = encode.chat
         self.template = chat.digest if chat and encode.used_template else None
-        self.prints_date = bool(
-            chat and self.template and "strftime_now" in str(chat.template or chat.tokenizer.chat_template)
-        )
+        self.prints_date = bool(chat and self.template and chat.prints_date)
         self.encoding = chat and f"{identify(chat.tokenizer).digest} {self.template}"
 
     def __len__(self) -> int:

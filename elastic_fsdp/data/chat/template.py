@@ -17,6 +17,7 @@ from elastic_fsdp.data.chat.turns import Unclear, find_turns
 from elastic_fsdp.errors import DataError
 
 __all__ = ["BadExample", "ChatEncoder", "Encoded"]
+MAX_CHARACTERS = 8_000_000  # Of one example. A tokenizer takes about a hundred bytes for each.
 
 
 class BadExample(DataError):
@@ -51,6 +52,10 @@ class ChatEncoder:
     @property
     def has_template(self) -> bool:
         return bool(self.template or self.tokenizer.chat_template)
+
+    @property
+    def prints_date(self) -> bool:
+        return "strftime_now" in str(self.template or self.tokenizer.chat_template)
 
     @property
     def digest(self) -> str:
@@ -136,6 +141,8 @@ class ChatEncoder:
         return Encoded(np.array(ids, np.int32), np.array(trained, bool))
 
     def _tokenize(self, text: str, **options: Any) -> Any:
+        if len(text) > MAX_CHARACTERS:
+            raise DataError(f"the text has {len(text):,} characters, past the limit of {MAX_CHARACTERS:,}; shorten it")
         try:
             text.encode()
         except UnicodeError:  # JSON can spell half of a surrogate pair.

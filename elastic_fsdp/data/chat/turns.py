@@ -170,7 +170,7 @@ class _Search:
             raise Unclear(index)
         lead = "".join(parts[1:-1])
         # Without a generation prompt that the answer goes on from, all before the answer's text is its header.
-        real = lead.startswith(prompt) and prompt != self._after(window, index)
+        real = lead.startswith(prompt) and not self._after(window, index).startswith(prompt)
         header = prompt if real else lead.rstrip(" ")
         thinking = _THINKING.search(header)
         return prompt, lead, header[: thinking.start() + thinking[0].startswith("\n")] if thinking else header
@@ -178,13 +178,20 @@ class _Search:
     def _start(self, index: int, place: int, previous: Anchor) -> int:
         window = self._window(previous)
         prompt, _, header = self._headers(window, index)
-        # A prompt may go on to open a block of reasoning, which some turns lack.
-        shared = max(_shared(header, self.text, place), len(prompt) * self.text.startswith(prompt, place))
-        if shared < len(header):  # A tool call may have a header of its own, but nothing else may differ.
-            answer = _outline(self.messages[index])
-            if all(_shared(header, self._after([*window, answer, *more], index), 0) != shared for more in ([], [USER])):
-                raise Unclear(index)
+        shared = _shared(header, self.text, place)
+        if shared == len(header):
+            return self._past_prefill(prompt, header, place + shared)
+        answer = _outline(self.messages[index])  # A tool call may have a header of its own. Nothing else may differ.
+        if all(_shared(header, self._after([*window, answer, *more], index), 0) != shared for more in ([], [USER])):
+            raise Unclear(index)
         return place + shared
+
+    def _past_prefill(self, prompt: str, header: str, place: int) -> int:
+        """A prompt may go on after the header, to open a block of reasoning that some turns lack."""
+        prefill = prompt[len(header) :] if prompt.startswith(header) else ""
+        if prefill.endswith(">\n") and self.text.startswith(prefill + "\n", place):
+            prefill += "\n"  # The two line ends of an empty block are one token, which cannot follow that prompt.
+        return place + len(prefill) * self.text.startswith(prefill, place)
 
     def _opening(self, index: int) -> int:
         """The start of a turn that no user has asked for. Its header is taken to end as an answer's does."""
@@ -193,8 +200,7 @@ class _Search:
         before = before.removesuffix(lead[len(header) :])
         if not rest or not self.text.startswith(before):
             raise Unclear(index)
-        prefill = prompt[len(header) :] if prompt.startswith(header) else ""
-        return len(before) + len(prefill) * self.text.startswith(prefill, len(before))
+        return self._past_prefill(prompt, header, len(before))
 
     def _stop(self, place: int, anchor: Anchor, last: bool) -> int:
         index = anchor.message
@@ -206,11 +212,15 @@ class _Search:
             return len(self.text.removesuffix(unasked))
         ending = self._after(self._window(anchor), index).removesuffix(unasked)
         stop = place + (shared := _shared(ending, self.text, place))
-        # The last turn may end with another token than earlier ones, or the next role's token be what ends a turn.
-        unclosed = not final[: _shared(final, earlier, 0)].strip() and (shared < len(ending) or not final.strip())
-        if unclosed and (found := self.control.match(self.text, stop)):
-            return found.end() + (bool(final.strip()) and self.text.startswith("\n", found.end()))
-        return stop
+        found = self.control.match(self.text, stop)
+        if not found or final[: _shared(final, earlier, 0)].strip():
+            return stop
+        if not final.strip():  # No turn has an end of its own, so the model stops at the next role's token.
+            return found.end()
+        # The last turn ends with another token than earlier ones. A token right before the user's text is a header.
+        if shared == len(ending) or earlier.removeprefix(found[0]).lstrip().startswith(USER["content"]):
+            return stop
+        return found.end() + self.text.startswith("\n", found.end())
 
     def _unasked_prompt(self, final: str, earlier: str, index: int) -> str:
         """Some templates always end with the assistant's header. `final` and `earlier` follow an answer's text."""

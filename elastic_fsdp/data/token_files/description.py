@@ -13,6 +13,7 @@ from elastic_fsdp.storage import Storage, redact
 NAME = "tokens.json"
 FORMAT = "elastic_fsdp.tokens"  # Other programs write files of this name too.
 VERSION = 1
+CHAT_VERSION = 2  # So that a release which knows no masks refuses chat data, and does not train on all of it.
 MAX_BYTES = 64 << 20
 
 # Stored digests depend on this text, so it must not change.
@@ -72,9 +73,14 @@ class Description:
     # The bytes of each finished `.bin` and `.idx`, with one sequence for each document. Others are still being added.
     files: dict[str, int] | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # The preparation's own, in JSON's types.
+    chat: bool = False  # Whether the documents are conversations, with a `.mask` for each pair.
+    template: str | None = None  # The digest of the chat template, if any row has gone through it.
 
     def to_bytes(self) -> bytes:
-        return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=2).encode() + b"\n"
+        stored = {"format": FORMAT, "version": CHAT_VERSION if self.chat else VERSION, **asdict(self)}
+        if not stored.pop("chat"):
+            del stored["template"]
+        return json.dumps(stored, indent=2).encode() + b"\n"
 
     @classmethod
     def parse(cls, data: bytes, place: str) -> Self | None:
@@ -83,7 +89,7 @@ class Description:
             stored = json.loads(data)
             if not isinstance(stored, dict) or stored.get("format") != FORMAT:
                 return None
-            if stored["version"] != VERSION:
+            if stored["version"] not in (VERSION, CHAT_VERSION):
                 raise DataError(f"{place} has version {stored['version']!r:.20} of its format; upgrade elastic_fsdp")
             identity = stored["tokenizer"]
             end = None if identity["end"] is None else int(identity["end"])
@@ -94,6 +100,8 @@ class Description:
                 finished=stored["finished"] is True,
                 files=None if files is None else {name: int(size) for name, size in dict(files).items()},
                 settings=dict(stored["settings"]),
+                chat=stored["version"] == CHAT_VERSION,
+                template=str(stored["template"]) if stored.get("template") else None,
             )
         except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
             raise DataError(

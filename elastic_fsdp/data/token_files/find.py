@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -12,7 +13,8 @@ import numpy as np
 from elastic_fsdp.data.files.data_file import DataFile, pin
 from elastic_fsdp.data.files.discover import describe, files_beside, list_files
 from elastic_fsdp.data.files.many import map_files
-from elastic_fsdp.data.token_files.description import NAME, Description, TokenizerIdentity, read_description
+from elastic_fsdp.data.token_files import mask
+from elastic_fsdp.data.token_files.description import NAME, Description, read_description
 from elastic_fsdp.data.token_files.documents import prepared_index
 from elastic_fsdp.data.token_files.formats import TokenFile, open_alone, open_indexed
 from elastic_fsdp.errors import DataError
@@ -28,12 +30,12 @@ _log = logging.getLogger("elastic_fsdp")
 
 def find_token_files(
     paths: Sequence[str | DataFile], dtype: np.dtype | None
-) -> tuple[list[TokenFile], TokenizerIdentity | None]:
-    """Open the files, sorted by name within each path, and return them with their tokenizer if that is known."""
+) -> tuple[list[TokenFile], Description | None]:
+    """Open the files, sorted by name within each path, and return them with a description if any folder has one."""
     listed = map_files(_list, paths, _THREADS)
     described = descriptions(file for files in listed for file in files)
-    tokenizer = _one_tokenizer(described)
-    listed = [_finished(files, described) for files in listed]
+    description = _agreed(described)
+    listed = [_without_masks(_finished(files, described), described) for files in listed]
     for path, files in zip(paths, listed, strict=True):
         if not files:
             raise DataError(
@@ -46,6 +48,7 @@ def find_token_files(
     used = list({file for pair in pairs for file in pair if file})
     pinned = dict(zip(used, pin(used), strict=True))
     whole = _keeps_indexes(used)
+    masks = _masks([data for data, _ in pairs], described)
 
     def open_file(data: DataFile, index: DataFile | None) -> TokenFile:
         if index:
@@ -55,9 +58,9 @@ def find_token_files(
         if dtype is not None and file.dtype.name != dtype.name:
             source = "index" if index else "header"
             raise DataError(f"{data} holds {file.dtype.name} by its {source}, not {dtype}; leave dtype out")
-        return file
+        return replace(file, mask=masks.get(data))
 
-    return map_files(lambda pair: open_file(*pair), pairs, _THREADS), tokenizer
+    return map_files(lambda pair: open_file(*pair), pairs, _THREADS), description
 
 
 def descriptions(files: Iterable[DataFile]) -> dict[str, Description]:
@@ -105,7 +108,7 @@ def _pair_at(path: str | DataFile) -> list[DataFile]:
 
 
 def _list(path: str | DataFile) -> list[DataFile]:
-    found = list_or_pair(path, (".bin", ".idx", ".npy", NAME))
+    found = list_or_pair(path, (".bin", ".idx", ".npy", mask.EXTENSION, NAME))
     return [file for file in found if _base(file) == NAME or not file.name.endswith(NAME)]
 
 
@@ -140,8 +143,43 @@ def _is(file: DataFile, extension: str) -> bool:
     return file.name.lower().endswith(extension)
 
 
-def _one_tokenizer(described: dict[str, Description]) -> TokenizerIdentity | None:
-    first = next(iter(described), "")
+def _without_masks(files: list[DataFile], described: dict[str, Description]) -> list[DataFile]:
+    for file in files:
+        if mask.PREPARED_NAME.fullmatch(_base(file)) and _folder(file) not in described:
+            raise DataError(f"{file} is the mask of prepared chat data, but no {NAME} lies beside it; copy that too")
+    return [file for file in files if not _is(file, mask.EXTENSION)]
+
+
+def _masks(files: list[DataFile], described: dict[str, Description]) -> dict[DataFile, DataFile]:
+    """Either all of the files have one, or none."""
+    sizes = {folder: each.files or {} for folder, each in described.items() if each.chat}
+    if not sizes:
+        return {}
+    if plain := next((file for file in files if _folder(file) not in sizes), None):
+        raise DataError(
+            f"{redact(next(iter(sizes)))} holds chat data, but {plain} does not; make each a source of its own, and "
+            "mix those"
+        )
+    found = []
+    for file, beside in zip(files, files_beside(files, _mask_name), strict=True):
+        if beside is None:
+            raise DataError(f"{file} has no {_mask_name(_base(file))} beside it, though {NAME} lists it; copy that too")
+        if beside.size != (expected := sizes[_folder(file)].get(_base(beside), 0)):
+            fault = "is cut short" if beside.size < expected else "is not the file that was prepared"
+            raise DataError(
+                f"{beside} {fault}: it has {beside.size:,} bytes, and {NAME} says {expected:,}; copy it again"
+            )
+        found.append(beside)
+    return dict(zip(files, pin(found), strict=True))
+
+
+def _mask_name(name: str) -> str:
+    return os.path.splitext(name)[0] + mask.EXTENSION
+
+
+def _agreed(described: dict[str, Description]) -> Description | None:
+    """One that stands for all, in its tokenizer and its template."""
+    first = max(described, key=lambda folder: bool(described[folder].template), default="")
     for folder, description in described.items():
         if not description.finished:
             raise DataError(
@@ -153,7 +191,12 @@ def _one_tokenizer(described: dict[str, Description]) -> TokenizerIdentity | Non
                 f"{redact(first)} was tokenized with {described[first].tokenizer}, but {redact(folder)} with "
                 f"{description.tokenizer}; prepare all of the data with one tokenizer"
             )
-    return described[first].tokenizer if described else None
+        if description.template not in (None, described[first].template):
+            raise DataError(
+                f"{redact(first)} and {redact(folder)} were prepared with different chat templates; prepare all of the "
+                "data with one"
+            )
+    return described.get(first)
 
 
 def _finished(files: list[DataFile], described: dict[str, Description]) -> list[DataFile]:

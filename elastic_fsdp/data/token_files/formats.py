@@ -39,6 +39,7 @@ class TokenFile:
     offset: int = 0  # Bytes before the first token.
     index: Index | None = None
     bare: bool = False  # Only the user says what its type is.
+    mask: DataFile | None = None  # Of chat data.
 
     def samples(self, seq_len: int) -> int:
         return max(0, self.tokens - 1) // seq_len

@@ -68,8 +68,8 @@ def test_a_description_is_read_back_or_refused():
     stored = description.to_bytes()
     assert Description.parse(stored, "there") == description
     assert Description.parse(b'["of another program"]', "there") is None
-    with pytest.raises(DataError, match=r"there has version 2 .*upgrade"):
-        Description.parse(json.dumps({**json.loads(stored), "version": 2}).encode(), "there")
+    with pytest.raises(DataError, match=r"there has version 3 .*upgrade"):
+        Description.parse(json.dumps({**json.loads(stored), "version": 3}).encode(), "there")
     for damaged in (stored[:-9], stored.replace(b"digest", b"hash"), b"[" * 100_000):
         with pytest.raises(DataError, match="there is damaged"):
             Description.parse(damaged, "there")
