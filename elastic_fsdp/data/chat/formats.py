@@ -114,6 +114,8 @@ def _integers(row: Row, column: str, length: int | None = None) -> np.ndarray:
         array = np.asarray(value)
     except ValueError:
         array = np.asarray(None)
+    if array.dtype.kind == "f" and (np.abs(array) < 2**53).all() and (array % 1 == 0).all():  # As pandas writes them.
+        array = array.astype(np.int64)
     if array.ndim != 1 or array.dtype.kind not in "iub" or not array.size:
         raise DataError(f"column {column!r} holds {value!r:.60}; give a list of whole numbers")
     if length not in (None, len(array)):

@@ -107,6 +107,7 @@ def test_the_nulls_that_arrow_adds_are_dropped_and_a_null_argument_in_json_is_ke
     ("more", "ids", "trained"),
     [
         ({"labels": [-100, -100, 7, 0]}, [5, 6, 7, 0], [0, 0, 1, 1]),
+        ({"labels": [-100.0, 6.0, 7.0, 0.0]}, [5, 6, 7, 0], [0, 1, 1, 1]),
         ({"labels": [5, 6, 7, 0], "attention_mask": [1, 1, 1, 0]}, [5, 6, 7], [1, 1, 1]),
         ({"labels": [-100, -100, 7, 0], "attention_mask": [0, 1, 1, 1]}, [6, 7, 0], [0, 1, 1]),
         ({"completion_mask": [0, 1, 1, 1], "assistant_masks": [0, 0, 1, 0]}, [5, 6, 7, 0], [0, 0, 1, 0]),
@@ -152,6 +153,7 @@ def calling(**function):
         ({"instruction": "Q", "output": "A", "history": ["a"]}, "pairs"),
         ({"input_ids": [5, 6, 7], "labels": [6, 7, -100]}, "label 1 is 6, but its id is 5.*do not shift"),
         ({"input_ids": [5, 6], "labels": [5]}, "one for each id"),
+        ({"input_ids": [5, 6.5], "labels": [5, 6]}, "a list of whole numbers"),
         ({"input_ids": [5, 6], "labels": 1}, "a list of whole numbers"),
         ({"input_ids": [[5], [6, 7]], "labels": [5]}, "a list of whole numbers"),
         ({"input_ids": [5, 2**32], "labels": [5, -100]}, "no id"),

@@ -40,6 +40,7 @@ DIFFERENCES = {
     "qwen3_5_nothink": {f"{text}\n\n" for text in _THOUGHTS},
     **dict.fromkeys(("mistral_large_4", "mistral_medium_3_5"), frozenset({"-\n\n"})),  # Between two answers in a row.
     "tinyllama": {"+\n"},
+    "llava_next": {"+ "},
 }
 
 
