@@ -189,6 +189,8 @@ class Model:
             ):
                 if key in part and value is not None:
                     part[key] = value
+        if "rope_theta" in self._original.config:
+            _add_older_rope(config.get("text_config") or config)
         return config | ({"architectures": [self._architecture]} if self._architecture else {})
 
     def _tokenizer(self, given: str | None) -> Files:
@@ -218,6 +220,15 @@ def _parts(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
     for key, part in config.items():
         if isinstance(part, dict) and (key.endswith("_config") or "model_type" in part):
             yield from _parts(part)
+
+
+def _add_older_rope(config: dict[str, Any]) -> None:
+    """Readers older than transformers 5 do not know `rope_parameters`, and would silently take their defaults."""
+    rope = dict(config.get("rope_parameters") or {})
+    if "rope_theta" in rope:  # Otherwise it is by the type of layer, whose older form each model has its own way.
+        config |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+        if rope.get("rope_type", "default") != "default" or len(rope) > 1:
+            config["rope_scaling"] = rope
 
 
 def _bytes(data: bytes) -> Content:

@@ -89,7 +89,7 @@ def _by_peft(model: Any, stored: Collection[str], adapter: Adapter) -> dict[str,
         if not isinstance(layer, BaseTunerLayer):
             continue
         start = f"{prefix}{path}."
-        names = [start + name for name in layer.state_dict()]
+        names = [start + name for name in model.get_submodule(path).state_dict()]
         own = [name for name in names if not name.startswith(f"{start}base_layer.")]
         # Each of a module's targeted parameters, as in fused experts, has a layer of its own around the module.
         target = getattr(layer, "parameter_name", None)

@@ -23,7 +23,7 @@ from elastic_fsdp.storage import Storage
 from elastic_fsdp.storage.hub import keeping_commits, kept_commits
 
 _USUAL = ""  # In `dtypes`, the name that stands for all others.
-_SETTINGS = ("vocab_size", "output_router_logits")  # Those that training may change.
+_SETTINGS = ("vocab_size", "output_router_logits", "rope_theta")  # Those that an export compares with.
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 

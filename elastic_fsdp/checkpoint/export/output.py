@@ -58,7 +58,7 @@ class Output:
         missing = {name: content for name, content in files.items() if name not in present}
         if missing and present - files.keys():
             raise self._occupied(present - files.keys())
-        for name in reversed(files):  # The small ones first.
+        for name in reversed(list(files)):  # The small ones first.
             if name in present:
                 self._compare(name, files[name])
         if missing and self._storage.is_local:

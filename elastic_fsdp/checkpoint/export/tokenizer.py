@@ -59,7 +59,11 @@ def processor_files(origin: str | None) -> dict[str, bytes]:
 def with_template(files: Mapping[str, bytes], template: str) -> dict[str, bytes]:
     """The files, with nothing left that a loader would take in place of this chat template."""
     found = dict(files)
-    if _CONFIG in found and "chat_template" in (config := json.loads(found[_CONFIG])):
+    try:
+        config = json.loads(found.get(_CONFIG, b"{}"))
+    except ValueError as error:
+        raise ConfigError(f"the tokenizer's {_CONFIG} is not JSON ({error}); give another with --tokenizer") from None
+    if "chat_template" in config:
         older = config.pop("chat_template")
         for each in older if isinstance(older, list) else ():
             if each["name"].isidentifier():

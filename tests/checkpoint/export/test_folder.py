@@ -41,6 +41,18 @@ def test_an_untrained_model_leaves_as_it_came(pretrained, tmp_path, monkeypatch,
     assert reloaded(tmp_path / "out")(TOKENS).logits.equal(reloaded(pretrained / name)(TOKENS).logits)
 
 
+@pytest.mark.parametrize("scaling", [None, {"rope_type": "linear", "factor": 4.0}])
+def test_rotary_settings_stay_where_older_readers_look_for_them(pretrained, tmp_path, scaling):
+    origin = shutil.copytree(pretrained / "tied", tmp_path / "origin")
+    older = config_in(origin) | {"rope_theta": 123.0, "rope_scaling": scaling}
+    del older["rope_parameters"]
+    (origin / "config.json").write_text(json.dumps(older))
+    model = reloaded(origin)
+    export(run_of(tmp_path / "run", model), str(out := tmp_path / "out"))
+    assert (config_in(out)["rope_theta"], config_in(out).get("rope_scaling")) == (123.0, scaling)
+    assert reloaded(out).config.rope_parameters == model.config.rope_parameters
+
+
 def test_files_keep_the_modules_names_and_by_default_the_stored_dtype(pretrained, tmp_path):
     model = reloaded(pretrained / "mixed", dtype=torch.float32)
     run = run_of(tmp_path / "run", model)
@@ -55,7 +67,7 @@ def test_files_keep_the_modules_names_and_by_default_the_stored_dtype(pretrained
 
 def test_the_original_is_remembered_through_init_from_and_resumes_once_it_has_gone(transformers, pretrained, tmp_path):
     origin = shutil.copytree(pretrained / "mixed", tmp_path / "origin")
-    config = transformers.AutoConfig.from_pretrained(origin, name_or_path="")
+    config = transformers.AutoConfig.from_pretrained(origin)
     config.name_or_path = ""
     recipe = Recipe(
         model=lambda: transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32),

@@ -172,7 +172,9 @@ def test_the_code_in_the_docs_works(transformers, pretrained, tmp_path, monkeypa
     pair = torch.nn.ModuleDict({"student": model, "teacher": reloaded("base")})
     runs.save(runs.claim("runs/distilled"), 5, runs.model_state(pair, optimizer) | {("engine",): {}})
 
-    page, names = (Path(__file__).parents[3] / "docs/export.md").read_text(encoding="utf-8"), {}
+    torch.save({"state_dict": model.state_dict(), "optimizer_states": [optimizer.state_dict()]}, "last.ckpt")
+    docs, names = Path(__file__).parents[3] / "docs", {}
+    page = "".join((docs / name).read_text(encoding="utf-8") for name in ("import.md", "export.md"))
     for language, code in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
         if language == "python":
             exec(code, names)
