@@ -43,6 +43,10 @@ class Unclear(DataError):
         )
 
 
+class _Lost(DataError):
+    """A short conversation is printed in a way that says nothing about the real one."""
+
+
 def find_turns(template: Template, conversation: Conversation, text: str, control: re.Pattern[str]) -> list[Turn]:
     """`text` is the conversation's, and `control` matches the tokenizer's added tokens."""
     return list(_Search(template, conversation, text, control).turns())
@@ -69,9 +73,12 @@ class _Search:
             if self.messages[anchor.message]["role"] != "assistant":
                 continue
             asked = number and runs[number - 1][-1][1].message >= len(self.system)
-            start = self._start(anchor.message, *runs[number - 1][-1]) if asked else self._opening(anchor.message)
             last = number + 1 == len(runs)
-            stop = self._stop(place, anchor, last)
+            try:
+                start = self._start(*runs[number - 1][-1], anchor.message) if asked else self._opening()
+                stop = self._stop(place, anchor, last)
+            except DataError:  # Also where the template takes the whole conversation, but not a short one.
+                raise Unclear(anchor.message) from None
             if start > run[0][0] or (not last and stop > runs[number + 1][0][0]):
                 raise Unclear(anchor.message)
             yield Turn(anchor.message, start, stop)
@@ -143,11 +150,11 @@ class _Search:
         arguments = json.dumps([self.system + messages, some, self.conversation.variables, prompt], default=str)
         return self.tags.split(self.template.recall(arguments))[::3]
 
-    def _after(self, messages: list[Message], index: int, prompt: bool = False) -> str:
-        """What follows the tag in these messages. `index` is of the message to blame."""
+    def _after(self, messages: list[Message], prompt: bool = False) -> str:
+        """What follows the tag in these messages."""
         _, *rest = self._render(messages, prompt)
         if not rest:
-            raise Unclear(index)
+            raise _Lost
         return "".join(rest)
 
     def _window(self, anchor: Anchor) -> list[Message]:
@@ -162,28 +169,28 @@ class _Search:
         window[-1] = self._tagged(window[-1], Anchor(0, anchor.call))
         return {"user": [], "assistant": [USER]}.get(head["role"], [USER, ASSISTANT]) + window
 
-    def _headers(self, window: list[Message], index: int) -> tuple[str, str, str]:
+    def _headers(self, window: list[Message]) -> tuple[str, str, str]:
         """What follows the window: in a prompt, before an answer's text, and in either as far as it is a header."""
-        prompt = self._after(window, index, prompt=True)
+        prompt = self._after(window, prompt=True)
         parts = self._render([*window, self.answer, USER])
         if len(parts) < 3:
-            raise Unclear(index)
+            raise _Lost
         lead = "".join(parts[1:-1])
         # Without a generation prompt that the answer goes on from, all before the answer's text is its header.
-        real = lead.startswith(prompt) and not self._after(window, index).startswith(prompt)
+        real = lead.startswith(prompt) and not self._after(window).startswith(prompt)
         header = prompt if real else lead.rstrip(" ")
         thinking = _THINKING.search(header)
         return prompt, lead, header[: thinking.start() + thinking[0].startswith("\n")] if thinking else header
 
-    def _start(self, index: int, place: int, previous: Anchor) -> int:
+    def _start(self, place: int, previous: Anchor, index: int) -> int:
         window = self._window(previous)
-        prompt, _, header = self._headers(window, index)
+        prompt, _, header = self._headers(window)
         shared = _shared(header, self.text, place)
         if shared == len(header):
             return self._past_prefill(prompt, header, place + shared)
         answer = _outline(self.messages[index])  # A tool call may have a header of its own. Nothing else may differ.
-        if all(_shared(header, self._after([*window, answer, *more], index), 0) != shared for more in ([], [USER])):
-            raise Unclear(index)
+        if all(_shared(header, self._after([*window, answer, *more]), 0) != shared for more in ([], [USER])):
+            raise _Lost
         return place + shared
 
     def _past_prefill(self, prompt: str, header: str, place: int) -> int:
@@ -193,24 +200,23 @@ class _Search:
             prefill += "\n"  # The two line ends of an empty block are one token, which cannot follow that prompt.
         return place + len(prefill) * self.text.startswith(prefill, place)
 
-    def _opening(self, index: int) -> int:
+    def _opening(self) -> int:
         """The start of a turn that no user has asked for. Its header is taken to end as an answer's does."""
-        prompt, lead, header = self._headers([self._tagged(USER, Anchor(0, _CONTENT))], index)
+        prompt, lead, header = self._headers([self._tagged(USER, Anchor(0, _CONTENT))])
         before, *rest = self._render([self.answer, USER], tools=None)
         before = before.removesuffix(lead[len(header) :])
         if not rest or not self.text.startswith(before):
-            raise Unclear(index)
+            raise _Lost
         return self._past_prefill(prompt, header, len(before))
 
     def _stop(self, place: int, anchor: Anchor, last: bool) -> int:
-        index = anchor.message
-        final, earlier = (self._after([USER, self.answer, *more], index) for more in ([], [USER]))
-        unasked = self._unasked_prompt(final, earlier, index)
+        final, earlier = (self._after([USER, self.answer, *more]) for more in ([], [USER]))
+        unasked = self._unasked_prompt(final, earlier)
         if last:
             if not final.strip():
                 self.template.warn("puts no token after the last answer, so that answer does not teach where to stop")
             return len(self.text.removesuffix(unasked))
-        ending = self._after(self._window(anchor), index).removesuffix(unasked)
+        ending = self._after(self._window(anchor)).removesuffix(unasked)
         stop = place + (shared := _shared(ending, self.text, place))
         found = self.control.match(self.text, stop)
         if not found or final[: _shared(final, earlier, 0)].strip():
@@ -222,16 +228,16 @@ class _Search:
             return stop
         return found.end() + self.text.startswith("\n", found.end())
 
-    def _unasked_prompt(self, final: str, earlier: str, index: int) -> str:
+    def _unasked_prompt(self, final: str, earlier: str) -> str:
         """Some templates always end with the assistant's header. `final` and `earlier` follow an answer's text."""
         question = [self._tagged(USER, Anchor(0, _CONTENT))]
-        ending, rest = self._after(question, index), final[_shared(final, earlier, 0) :]
+        ending, rest = self._after(question), final[_shared(final, earlier, 0) :]
         if not rest.strip() or not ending.endswith(rest):
             return ""
-        if not self._after([*question, ASSISTANT], index).startswith(ending):
+        if not self._after([*question, ASSISTANT]).startswith(ending):
             return ""
         if not (closer := self.control.match(final)):
-            raise Unclear(index)
+            raise _Lost
         return final[closer.end() :].lstrip("\n")
 
 

@@ -62,7 +62,7 @@ def lay_out(files: Sequence[TokenFile], seq_len: int, packed: bool) -> Layout:
 
 
 def count_sequences(lengths: np.ndarray, capacity: int) -> np.ndarray:
-    """`len(pack(row, capacity))` for each row. Packing all rows in step is over ten times as fast."""
+    """`len(pack(row, capacity))` for each row. Packing all rows in step takes a fraction of the time."""
     kind = np.min_scalar_type(2 * capacity + 1)  # Unsigned, so a room that is too small wraps around to a large rest.
     rows, used = np.arange(len(lengths)), 0
     most = min(lengths.shape[1], 2 * int(lengths.sum(axis=1, dtype=np.int64).max()) // capacity + 1)

@@ -2,7 +2,9 @@
 
 import datetime
 import pickle
+import re
 from itertools import groupby
+from random import Random
 
 import pytest
 
@@ -17,6 +19,7 @@ from tests.support.chat_templates import (
     TOOLS,
     assistant,
     call,
+    result,
     source,
     tokenizer_for,
     twinned,
@@ -329,3 +332,57 @@ def test_the_text_that_is_rendered_grows_linearly_with_the_turns(monkeypatch):
             len(trained(source("qwen3"), {"messages": [m for one in rounds for m in one], "tools": TOOLS})) == 2 * turns
         )
     assert sizes[1] < 4.5 * sizes[0]
+
+
+NOISE = [
+    "",
+    " ",
+    "\n",
+    "\n\n",
+    "🙂",
+    "é",
+    "</s>",
+    "<|im_end|>",
+    "<|user|>",
+    "<|assistant|>\n",
+    "user",
+    '"',
+    "{{ 1 }}",
+    "\\",
+]
+
+
+def random_conversation(random, tools):
+    """Each message has a word of its own, which starts with Yes if the assistant says it."""
+    words = (f"{{}}{number}q" for number in range(1000))
+
+    def text(kind):
+        return "".join([*random.choices(NOISE, k=2), next(words).format(kind), *random.choices(NOISE, k=2)])
+
+    messages = [{"role": "system", "content": text("Not")}] if random.random() < 0.3 else []
+    for _ in range(random.randint(1, 3)):
+        messages.append(user(text("Not")))
+        while tools and random.random() < 0.5:
+            numbers = range(random.randint(1, 2))
+            said = random.choice([None, "", text("Yes")])
+            messages.append(assistant(said, tool_calls=[call(number, text("Yes")) for number in numbers]))
+            messages += [result(number, text("Not")) for number in numbers]
+        messages.append(assistant(text("Yes"), **random.choice([{}, {"reasoning_content": text("Yes")}])))
+    return {"messages": messages, "tools": TOOLS if tools else None}
+
+
+@pytest.mark.parametrize(
+    "name", [*DOZEN[:2], *(pytest.param(n, marks=pytest.mark.long) for n in twinned() if n not in DOZEN[:2])]
+)
+def test_in_random_conversations_all_of_the_assistants_words_are_trained_and_no_others(name):
+    random, encoder, checked = Random(name), ChatEncoder(tokenizer_for(source(name))), 0
+    for number in range(24):
+        try:
+            encoded = encode(encoder, random_conversation(random, tools=number % 2))
+        except DataError as error:
+            assert "does not show where" not in str(error) or name == "diffusion_gemma"
+            continue
+        checked += 1
+        assert not re.search(r"Not\d+q", encoder.tokenizer.decode(encoded.ids[encoded.trained]))
+        assert not re.search(r"Yes\d+q", encoder.tokenizer.decode(encoded.ids[~encoded.trained]))
+    assert checked >= 4
