@@ -98,7 +98,7 @@ def conversions(
     return chosen
 
 
-def _without_rivals(scored: list[tuple[tuple[int, ...], Conversion]]) -> list[Conversion]:
+def _without_rivals(scored: list[tuple[tuple[int, int, bool], Conversion]]) -> list[Conversion]:
     """The best for each model. Of two models that want the same tensors, only one that is clearly better gets them."""
     prefixes = dict.fromkeys(each.prefix for _, each in scored)
     best = [max((pair for pair in scored if pair[1].prefix == at), key=lambda pair: pair[0]) for at in prefixes]

@@ -207,7 +207,7 @@ def _shape(layout: Any) -> tuple[int, ...] | None:
 
 
 def _refuse_lost(source: Source, missing: Mapping[str, Any], unexpected: Mapping[str, Any], pretrained: bool) -> None:
-    """Refuse weights that the files hold in a form that nothing converts, and that would start as noise."""
+    """Refuse layers that the files hold in a form that nothing converts. Another head is fine."""
 
     def in_a_layer(name: str) -> bool:
         return any(part.isdigit() for part in name.split("."))
@@ -225,12 +225,10 @@ def _refuse_lost(source: Source, missing: Mapping[str, Any], unexpected: Mapping
             f"{source.uri} has {packed[owner]} where the model has {matrices[owner]}, so it is quantized; start "
             "from the model's unquantized weights"
         )
-    shapes = {_shape(layout) for layout in unexpected.values()}
-    layers = any(map(in_a_layer, unexpected))
-    lost = [name for name, layout in missing.items() if _shape(layout) in shapes or (layers and in_a_layer(name))]
-    if lost and pretrained:
+    lost, strange = list(filter(in_a_layer, missing)), list(filter(in_a_layer, unexpected))
+    if lost and strange and pretrained:
         raise CheckpointError(
-            f"{source.uri} has {listing(unexpected, 3)} where the model has {listing(lost, 3)}, and no known "
+            f"{source.uri} has {listing(strange, 3)} where the model has {listing(lost, 3)}, and no known "
             "conversion leads from one to the other. Check that the files are of this model, or rename their tensors"
         )
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from elastic_fsdp.errors import CheckpointError
+from elastic_fsdp.recipes import from_lightning
 from tests.support.engines import Leg, recipe, run_legs
 from tests.support.families import rewritten, scrambled, tiny
 from tests.support.trainer import rows, save_with_trainer
@@ -25,6 +26,13 @@ def lora_on_meta(folder):
     return lora(model)
 
 
+def classifier_on_meta(folder):
+    with torch.device("meta"):
+        model = tiny("roberta", "AutoModelForSequenceClassification")
+    model.initial_weights = folder
+    return model
+
+
 def started(model, source, **settings):
     program = recipe(
         model=model,
@@ -32,7 +40,7 @@ def started(model, source, **settings):
         loss=lambda model, batch: model(**batch).loss,
         optimizer=lambda model: torch.optim.AdamW([p for p in model.parameters() if p.requires_grad]),
     )
-    return [Leg(program, 0, {"init_from": str(source), **settings})]
+    return [Leg(program, 0, {"init_from": source and str(source), **settings})]
 
 
 def packed(tensors):
@@ -48,11 +56,13 @@ def runs(tmp_path_factory):
     base.save_pretrained(directory / "base")
     tiny("qwen3_moe").save_pretrained(directory / "packed")
     rewritten(directory / "packed", packed)
+    tiny("roberta", "AutoModelForMaskedLM").save_pretrained(directory / "masked")
     saved = {"trainer": save_with_trainer(mixtral(), directory / "trainer")}
     saved["adapter"] = save_with_trainer(lora(base), directory / "adapter")
     cases = {
         "trainer": started(mixtral, saved["trainer"].folder, init_optimizer=True),
         "adapter": started(partial(lora_on_meta, directory / "base"), saved["adapter"].folder, init_optimizer=True),
+        "new head": started(partial(classifier_on_meta, directory / "masked"), None),
         "packed": started(partial(tiny, "qwen3_moe"), directory / "packed"),
     }
     return saved, {name: legs[0] for name, legs in run_legs(directory, (2,), cases).items()}
@@ -70,3 +80,32 @@ def test_a_run_starts_with_trainers_weights_and_moments(runs, case):
 
 def test_packed_experts_are_refused_and_not_left_as_noise(runs):
     assert runs[1]["packed"].refused(CheckpointError, "weight_packed", "quantized")
+
+
+def test_a_new_head_is_listed_though_the_old_one_has_its_shape(runs):
+    assert runs[1]["new head"].said("missing there", "classifier.dense.weight")
+
+
+def in_lightning():
+    import lightning
+
+    class Tuner(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = mixtral()
+
+        def training_step(self, batch, number):
+            return self.model(**batch).loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0)
+
+    return Tuner()
+
+
+@pytest.mark.long
+def test_a_model_in_a_lightning_module_is_converted(tmp_path):
+    (model := scrambled(mixtral())).save_pretrained(tmp_path / "base")
+    leg = Leg(from_lightning(in_lightning, rows), 1, {"init_from": str(tmp_path / "base")})
+    (outcome,) = run_legs(tmp_path, (2,), {"tuner": [leg]})["tuner"]
+    torch.testing.assert_close(outcome.full["model"], dict(model.state_dict(prefix="model.")), rtol=0, atol=0)
