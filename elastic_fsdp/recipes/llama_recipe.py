@@ -109,7 +109,6 @@ def llama(
             bos_token_id=None,
             eos_token_id=end,
         )
-        config.name_or_path = encoder.name  # An export takes its tokenizer from there.
         blueprint = hf_model.Blueprint(config, origin=Origin(tokenizer=encoder.name), flex_attention=flex_attention)
         blueprint.check()
         splits = Splits(corpus, encoder, seq_len)

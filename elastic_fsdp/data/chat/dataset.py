@@ -25,6 +25,7 @@ from elastic_fsdp.errors import DataError, ElasticError
 
 # Data of up to so many bytes is encoded whole at the start. The samples of stored runs depend on it.
 _ORDINARY = 32 << 20
+_SLOW = 2 << 20  # Bytes that take some seconds.
 _SURVEY_ROWS = 500  # Of larger data, in each of the first, the middle and the last group.
 _PREPARE = "python -m elastic_fsdp.prepare, and give its output as --data"
 _log = logging.getLogger("elastic_fsdp")
@@ -83,6 +84,8 @@ class ChatDataset:
         else:
             if large:
                 _log.warning(f"{name} is tokenized whole at each start, in one process; do that once with {_PREPARE}")
+            elif groups.nbytes > _SLOW:
+                _log.warning(f"{name}: checking and tokenizing {len(self._rows):,} conversations")
             self._members = [self._arrange(self._lengths(rows, tally)) for rows in ranges]
             self._firsts = groups.edges
             sizes = [len(edges) - 1 for _, edges in self._members]
