@@ -3,8 +3,8 @@
 import json
 import math
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from threading import current_thread
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -230,14 +230,16 @@ def test_of_large_data_a_sample_is_counted_and_rows_with_no_answer_do_no_harm(tm
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
 def test_groups_are_read_ahead_and_once_an_epoch_at_any_world_size(tmp_path, monkeypatch, caplog, name, pack):
     files = find_files(
-        write_rows(tmp_path / name, labelled(1200), **({"row_group_size": 30} if "parq" in name else {}))
+        write_rows(tmp_path / name, labelled(2400), **({"row_group_size": 30} if "parq" in name else {}))
     )
     encode = ExampleEncoder(gpt_model.Bytes(), "2031-03-04")
     dataset = ChatDataset("a", find_source(files, None), encode, seq_len=16, pack=pack, memory=40 << 10)
     assert not dataset.sample_groups.all_fits
     dataset.sample_groups.cache.close()
-    read_group, reads = GroupedDataset.read_group, []
-    monkeypatch.setattr(GroupedDataset, "read_group", lambda *args: reads.append(current_thread()) or read_group(*args))
+    read_group, reads, ahead = GroupedDataset.read_group, [], []
+    monkeypatch.setattr(GroupedDataset, "read_group", lambda *args: reads.append(args) or read_group(*args))
+    # Reading ahead happens at once, so that the counts do not depend on the threads' luck.
+    monkeypatch.setattr(ThreadPoolExecutor, "submit", lambda _, fill, *args: ahead.append(fill(*args)))
     config = Config(run="unused", steps=1, global_batch=8, micro_batch=4, loaders=0)
 
     def conversations(samples):
@@ -252,8 +254,9 @@ def test_groups_are_read_ahead_and_once_an_epoch_at_any_world_size(tmp_path, mon
         return found
 
     alone = steps(len(dataset) // 8 + 1, rank=0, world=1)
-    assert len({each for step in alone for batch in step for each in batch}) == 1200 and not caplog.text
-    assert len(reads) < 1.5 * len(dataset.sample_groups.sizes) and reads.count(current_thread()) < 0.1 * len(reads)
+    assert len({each for step in alone for batch in step for each in batch}) == 2400 and not caplog.text
+    # The surplus is what has been read ahead of the second epoch.
+    assert len(reads) < 1.3 * len(dataset.sample_groups.sizes) and len(ahead) > 0.9 * len(reads)
     assert steps(5, rank=1, world=2) == [step[1:] for step in alone[:5]]
 
 

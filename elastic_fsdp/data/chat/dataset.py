@@ -93,16 +93,16 @@ class ChatDataset:
         if self._first is None:
             fix = "" if tally.cut else ". Give conversations in which the assistant speaks, or labels other than -100"
             raise DataError(f"{name} has nothing to train on: {tally.describe(seq_len)}{fix}")
-        self.notice = f"{name}: {tally.describe(seq_len)}"
+        self.notice: str = f"{name}: {tally.describe(seq_len)}"
         if tally.seen < tally.total:
             self.notice += f". A fault in another row may show only when that is trained on; check all with {_PREPARE}"
         if pack:
             self.seq_len = seq_len
             self.notice += f". They are packed into {len(self):,} sequences"
         chat = encode.chat
-        self.template = chat.digest if chat and encode.used_template else None
-        self.prints_date = bool(chat and self.template and chat.prints_date)
-        self.encoding = chat and f"{identify(chat.tokenizer).digest} {self.template}"
+        self.template: str | None = chat.digest if chat and encode.used_template else None
+        self.prints_date: bool = bool(chat and self.template and chat.prints_date)
+        self.encoding: str | None = f"{identify(chat.tokenizer).digest} {self.template}" if chat else None
 
     def __len__(self) -> int:
         return self.sample_groups.length
