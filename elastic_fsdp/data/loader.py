@@ -54,7 +54,7 @@ class Loader:
         self._collate = collate or default_collate
         self._config = config
         self._share = Share(config, rank, world)
-        self._terms = terms or Terms()
+        self.terms = terms or Terms()
         self._streams = isinstance(data, Stream)
         self._epochs = {} if self._streams else epochs_by_source(data, config.seed)
         self._feed: feeds.Feed | None = None  # Each fork has its own.
@@ -89,7 +89,7 @@ class Loader:
         if self._streams:
             refuse_other_lanes((position.order or {}).get("stream"), self._config)
         else:
-            position = carry_over(position, self._data, self._config, saved, self._terms)
+            position = carry_over(position, self._data, self._config, saved, self.terms)
         self.seek(step, position)
 
     def seek(self, step: int, position: Position) -> None:
@@ -113,7 +113,7 @@ class Loader:
             lanes = dict(position.lanes)
             for number in range(1, rounds + 1):
                 fetched = next(stream)
-                self._terms.verified = True
+                self.terms.verified = True
                 lanes.update([fetched.lane] if fetched.lane else [])
                 if number == rounds and self.position is position and self._stream is None:
                     self._stream = None if self._step == self._config.steps else stream
@@ -164,7 +164,7 @@ class Loader:
         if self._streams:
             lanes = {lane: position.lanes.get(lane, LanePlace(position.offset, 0, None)) for lane in self.lanes}
             return replace(position, order={"stream": self._config.micro_batches}, lanes=lanes)
-        order = position.order or Cursor(self._data, self._config, self._terms.edition).to_state()
+        order = position.order or Cursor(self._data, self._config, self.terms.edition).to_state()
         return replace(position, order=order, lanes={})
 
     def _rewind(self) -> None:
@@ -216,9 +216,9 @@ class Loader:
 
     def verify(self) -> None:
         """Refuse data that is not what the job began with."""
-        if self._terms.fingerprint and not self._terms.verified:
-            fingerprint.verify(self._data, self._epochs, self._config, self._terms.fingerprint)
-            self._terms.verified = True
+        if self.terms.fingerprint and not self.terms.verified:
+            fingerprint.verify(self._data, self._epochs, self._config, self.terms.fingerprint)
+            self.terms.verified = True
 
     def _share_at(self, position: Position) -> Share:
         if self._streams:

@@ -64,7 +64,7 @@ def download_together(uri: str, open_source: Callable[[], T]) -> T:
     with raise_on_all_ranks():
         own = {hub.key: hub.commit} if hub and global_rank() == 0 else {}
     first = all_gather_object(own)[0]
-    kept.update(first)
+    kept.update({key: commit for key, commit in first.items() if not key.endswith(commit)})
     with keeping_commits(kept):
         if first:
             open_source = _wait_for_downloads(_in_background(open_source)).result

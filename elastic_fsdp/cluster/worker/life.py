@@ -8,7 +8,7 @@ from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster import messages
 from elastic_fsdp.cluster.worker.data_terms import DataTerms, settled
-from elastic_fsdp.data.terms import Terms, under
+from elastic_fsdp.data.terms import under
 from elastic_fsdp.distributed.mesh import global_rank, world_size
 from elastic_fsdp.errors import ConfigError
 from elastic_fsdp.recipe import Program, Recipe
@@ -50,7 +50,7 @@ def serve(
         if checkpoint:
             engine.restore(checkpoint)
         else:
-            _initialize(engine, supplies.datasets.terms if supplies else host.terms, control)
+            _initialize(engine, control)
         history = checkpoint.manifest.info.get("history") if checkpoint else None
         if join.rank == 0:
             control.send(messages.Restored(engine.step, history))
@@ -89,9 +89,9 @@ def _evaluate(engine: Engine, checkpoint: Checkpoint, control: Control) -> None:
     control.send(Halted(engine.step))
 
 
-def _initialize(engine: Engine, terms: Terms, control: Control) -> None:
+def _initialize(engine: Engine, control: Control) -> None:
     """Start a new run. Only the workers know a model's `initial_weights`, so they tell the driver of their commits."""
-    with under(terms):
+    with under(terms := engine.loader.terms):
         engine.initialize()
     if global_rank() == 0 and terms.fingerprint and commits_in(terms.kept):
         control.send(settled(terms, {**terms.fingerprint, "kept": terms.kept}))

@@ -1,65 +1,42 @@
 """Hub names, against a server on loopback that answers as the Hub does."""
 
 import functools
-import hashlib
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import time
+import traceback
+from collections import Counter
 
 import pytest
 import torch
+import torch.distributed as dist
+from safetensors.torch import save_file
 
 from elastic_fsdp.checkpoint.export.tokenizer import tokenizer_files
-from elastic_fsdp.checkpoint.importers import check_source, open_source
+from elastic_fsdp.checkpoint.importers import check_source, open_source, open_together
+from elastic_fsdp.checkpoint.importers import hub as importer
 from elastic_fsdp.checkpoint.importers.hub import HubModel
+from elastic_fsdp.cluster.worker import link
 from elastic_fsdp.errors import CheckpointError
+from elastic_fsdp.storage import portable_environment, redact
+from elastic_fsdp.storage.hub import keeping_commits
 from tests.support import foreign
+from tests.support.hub import TOKEN, client_of, serving
+from tests.support.ranks import run_ranks
 
 constants = pytest.importorskip("huggingface_hub.constants")
 
 
 @pytest.fixture
-def downloads(tmp_path, monkeypatch):
-    """Serves the model owner/tiny, and lists the files that were downloaded."""
-    folder = foreign.write_single_process(tmp_path)["safetensors_index"]
-    files = {path.name: path.read_bytes() for path in (tmp_path / folder).iterdir()} | {"tokenizer.json": b"{}"}
-    fetched = []
+def hub(tmp_path):
+    folder = tmp_path / foreign.write_single_process(tmp_path)["safetensors_index"]
+    (folder / "tokenizer.json").write_text("{}")
+    with serving() as hub, client_of(hub.endpoint, tmp_path / "home"):
+        hub.push(folder)
+        yield hub
 
-    class Hub(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            known = self.path.startswith("/owner/tiny/resolve/")
-            data = files.get(self.path.rpartition("/")[2]) if known else None
-            self.send_response(404 if data is None else 200)
-            if data is None:
-                self.send_header("X-Error-Code", "EntryNotFound" if known else "RepoNotFound")
-            self.send_header("X-Repo-Commit", "c" * 40)
-            self.send_header("ETag", hashlib.sha1(data or b"").hexdigest())
-            self.send_header("Content-Length", str(len(data or b"")))
-            self.end_headers()
-            return data
 
-        def do_GET(self):
-            if data := self.do_HEAD():
-                fetched.append(self.path.rpartition("/")[2])
-                self.wfile.write(data)
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        settings = {
-            "ENDPOINT": endpoint,
-            "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "cache"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-        }
-        for name, value in settings.items():
-            monkeypatch.setattr(constants, name, value)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield fetched
-        server.shutdown()
+@pytest.fixture
+def downloads(hub):
+    return hub.downloads
 
 
 def test_a_hub_model_is_downloaded_on_first_use_and_then_works_offline(downloads, monkeypatch):
@@ -92,3 +69,44 @@ def test_a_name_that_is_neither_a_path_nor_a_model_says_both(downloads):
         check_source("runs/a", trust=False)
     with pytest.raises(CheckpointError, match="no such file or directory; every node"):
         open_source("runs/last.ckpt")
+
+
+def test_a_gated_model_and_an_unknown_revision_get_their_fixes(hub, tmp_path):
+    with pytest.raises(CheckpointError, match="check the revision"):
+        check_source("owner/tiny@v2", trust=False)
+    assert portable_environment().items() >= {"HF_TOKEN": TOKEN, "HF_ENDPOINT": hub.endpoint}.items()
+    assert TOKEN not in redact(f"Bearer {TOKEN}")
+    (tmp_path / "home" / "token").unlink()
+    with pytest.raises(CheckpointError, match=r"it is gated.*HF_TOKEN"):
+        check_source("owner/tiny", trust=False)
+
+
+def test_all_ranks_read_one_commit_and_a_slow_node_holds_up_no_collective(hub, tmp_path):
+    first, endpoint, seen = hub.branches["main"], hub.endpoint, tmp_path / "seen"
+    (tmp_path / "moved").mkdir()
+    save_file({"other": torch.ones(1)}, tmp_path / "moved" / "model.safetensors")
+
+    def wait_for_the_ranks_to_meet(name):
+        hub.push(tmp_path / "moved")
+        while not seen.exists():
+            time.sleep(0.01)
+
+    hub.before_download = wait_for_the_ranks_to_meet
+
+    def load():
+        gather, stacks = importer.all_gather_object, []
+
+        def meet(value):
+            stacks.append("".join(traceback.format_stack()))
+            if len(stacks) == 4:
+                seen.touch()
+            return gather(value)
+
+        importer.all_gather_object, importer._POLL_SECONDS = meet, 0.01
+        with client_of(endpoint, tmp_path / f"node {dist.get_rank() // 2}"), keeping_commits(kept := {}):
+            return list(open_together("owner/tiny", (), trust=False).entries), kept, stacks[-1]
+
+    for entries, kept, stack in run_ranks(3, load):
+        assert entries and ("model", "other") not in entries and list(kept.values()) == [first]
+        assert link._DOWNLOADING in stack  # By that a worker's heartbeat knows that this is no hang.
+    assert set(Counter(hub.downloads).values()) == {2}  # Once for each node.
