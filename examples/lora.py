@@ -1,4 +1,4 @@
-r"""Fine-tune a Hugging Face model with a LoRA adapter. Needs transformers and peft on every node.
+r"""Wrap a Hugging Face model in a peft adapter of your own. For plain LoRA and DoRA, --model has flags.
 
     python -m elastic_fsdp.train --recipe examples/lora.py:lora --run runs/lora --steps 100 \
         --model HuggingFaceTB/SmolLM2-135M-Instruct --data corpus.txt --seq-len 128
