@@ -4,6 +4,7 @@ import functools
 import time
 import traceback
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,10 +15,11 @@ from elastic_fsdp.checkpoint.export.tokenizer import tokenizer_files
 from elastic_fsdp.checkpoint.importers import check_source, open_source, open_together
 from elastic_fsdp.checkpoint.importers import hub as importer
 from elastic_fsdp.checkpoint.importers.hub import HubModel
-from elastic_fsdp.cluster.worker import link
+from elastic_fsdp.cluster.worker.link import Link
 from elastic_fsdp.errors import CheckpointError
 from elastic_fsdp.storage import portable_environment, redact
 from elastic_fsdp.storage.hub import keeping_commits
+from elastic_fsdp.training.control import Control
 from tests.support import foreign
 from tests.support.hub import TOKEN, client_of, serving
 from tests.support.ranks import run_ranks
@@ -81,6 +83,13 @@ def test_a_gated_model_and_an_unknown_revision_get_their_fixes(hub, tmp_path):
         check_source("owner/tiny", trust=False)
 
 
+def seconds_counted(stack):
+    """Towards a hang, for a rank that began to restore an hour ago and has just been seen with this stack."""
+    worker = SimpleNamespace(control=Control(print), memory=int, gpu=lambda: None, _training_stack=lambda: stack)
+    worker.control.activity = ("restore", time.monotonic() - 3600)
+    return [Link._heartbeat(worker)[0].seconds for _ in range(2)][-1]
+
+
 def test_all_ranks_read_one_commit_and_a_slow_node_holds_up_no_collective(hub, tmp_path):
     first, endpoint, seen = hub.branches["main"], hub.endpoint, tmp_path / "seen"
     (tmp_path / "moved").mkdir()
@@ -108,5 +117,5 @@ def test_all_ranks_read_one_commit_and_a_slow_node_holds_up_no_collective(hub, t
 
     for entries, kept, stack in run_ranks(3, load):
         assert entries and ("model", "other") not in entries and list(kept.values()) == [first]
-        assert link._DOWNLOADING in stack  # By that a worker's heartbeat knows that this is no hang.
+        assert seconds_counted(stack) < 3600 <= seconds_counted("elsewhere")
     assert set(Counter(hub.downloads).values()) == {2}  # Once for each node.
