@@ -21,7 +21,7 @@ _log = logging.getLogger("elastic_fsdp")
 @dataclass(frozen=True)
 class Lora:
     rank: int
-    alpha: float
+    alpha: Any  # peft takes a fraction too, though it is typed as an int.
     targets: tuple[str, ...]  # None of them means every linear layer.
     dropout: float
     dora: bool
