@@ -35,11 +35,14 @@ class Keeper:
     def __init__(self, store):
         self.store, self.mapped, self.nbytes = store, {}, 0
 
-    def lend(self, nbytes):
-        loan, self.nbytes = self.store.lend(0, nbytes), nbytes
+    def lend(self, nbytes, frozen=False):
+        loan, self.nbytes = self.store.lend(0, nbytes, frozen), nbytes
         if loan.number not in self.mapped:
             self.mapped[loan.number] = Buffer.shared(loan.path, touch=True)
         return self.mapped[loan.number]
+
+    def keep_frozen(self, name, part):
+        self.store.keep_frozen(0, name, part)
 
     def keep(self, step, part, final):
         self.store.keep(0, snapshot := SnapshotId(0, step, final), part, 1)

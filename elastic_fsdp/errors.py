@@ -45,6 +45,10 @@ class CheckpointDamaged(CheckpointError):
     """A checkpoint's bytes are missing, or are not those that were written."""
 
 
+class FrozenDamaged(CheckpointDamaged):
+    """The damage is in frozen weights, and so in every checkpoint that shares them."""
+
+
 class ResumeMismatch(CheckpointError):
     """The checkpoint belongs to another model, dataset or seed."""
 

@@ -111,7 +111,8 @@ class ShardReader(_DcpStorage, dcp.StorageReader):
 
     def read_metadata(self) -> dcp.Metadata:
         """Describe each tensor as one chunk, so that DCP's planning does not grow with the saving world."""
-        self._manifest = Checkpoint.open(self._storage).manifest
+        self._checkpoint = Checkpoint.open(self._storage)
+        self._manifest = self._checkpoint.manifest
         # Stock DCP names its files so. It replaces .metadata, and leaves our manifest of the older state.
         if self._storage.list("__") and self._storage.size(METADATA) != (self._manifest.metadata or [0])[0]:
             raise CheckpointError(
@@ -143,7 +144,7 @@ class ShardReader(_DcpStorage, dcp.StorageReader):
                 )
             reads.add_box(name, entry, tuple(item.storage_offsets), target)
             tensors.append((item, target))
-        reads.run(self._storage)
+        reads.run(self._checkpoint.store)
         for item, target in tensors:
             planner.commit_tensor(item, target)
         for item, blob in blobs:

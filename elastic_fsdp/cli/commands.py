@@ -20,7 +20,7 @@ from elastic_fsdp.observe.event_writer import json_safe
 from elastic_fsdp.observe.report.page import render
 from elastic_fsdp.observe.report.timeline import SPANS
 from elastic_fsdp.observe.status import Status
-from elastic_fsdp.text import duration, size
+from elastic_fsdp.text import duration, listing, size
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -62,6 +62,8 @@ def ls(run: str, as_json: bool) -> None:
             "step": entry.commit.step,
             "time": entry.commit.time,
             "bytes": entry.commit.nbytes,
+            "frozen": entry.commit.frozen and f"{log.storage.uri}/{entry.commit.frozen.directory}",
+            "frozen_bytes": entry.commit.frozen.nbytes if entry.commit.frozen else 0,
             "world_size": entry.commit.world_size,
             "metrics": json_safe(entry.commit.metrics),
             "status": entry.status,
@@ -88,11 +90,14 @@ def ls(run: str, as_json: bool) -> None:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
         say("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    for directory, frozen in log.state.frozen.items():
+        steps = [str(entry.commit.step) for entry in log.state.entries.values() if entry.commit.frozen == frozen]
+        say(f"and {size(frozen.nbytes)} of frozen weights in {directory}, for step {listing(steps)}")
 
 
 def rewind(run: str, step: int | str, force: bool) -> None:
     """Make the next start resume from another checkpoint. Later ones are set aside, not deleted."""
-    from elastic_fsdp.checkpoint.run.verify import find_damage
+    from elastic_fsdp.checkpoint.run.damage import find_damage
 
     log = open_log(run)
     commit = find_commit(log, step)

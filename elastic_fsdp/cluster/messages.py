@@ -298,6 +298,7 @@ class Upload:
     snapshot: SnapshotId
     rank: int
     directory: str
+    frozen: bool = False  # The frozen weights that the part leaves out, in its place.
 
 
 @dataclass(frozen=True)

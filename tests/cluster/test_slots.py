@@ -119,7 +119,7 @@ def test_a_replica_outlives_its_source_and_can_be_mapped_fetched_and_uploaded(ne
     keeper = SlotKeeper(peers[0], group=1, generation=1, local_world=1)
     part, _ = Stager().stage_into(keeper.lend, {("w",): weights, ("step",): 5}, 0)
     assert keeper.keep(5, part) is None
-    receipt = peers.call(0, "receipt", snapshot, 0)
+    receipt, _ = peers.call(0, "receipts", snapshot, 0)
     manifest = assemble([receipt], {})
 
     def is_whole(objects):

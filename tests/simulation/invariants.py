@@ -8,7 +8,7 @@ from elastic_fsdp.checkpoint.run.log import RunLog
 from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.errors import Stopped, StorageError, TrainingFailed
 from tests.simulation.script import LATEST_TICK
-from tests.simulation.state import eval_loss, shard, shard_name
+from tests.simulation.state import eval_loss, frozen_shard, shard, shard_name
 from tests.simulation.storage import RUN, SimulatedStorage
 
 MAX_SHARDS = 4
@@ -22,6 +22,7 @@ class Invariants:
         self._log = RunLog(SimulatedStorage(world.store))
         self._saved = {}
         """Every commit that the log has ever shown, by directory."""
+        self._frozen = {}  # By their content, where frozen weights were first stored.
         self.committed = 0
         self.finished = 0
         """The greatest length at which the run has been committed as ended."""
@@ -71,6 +72,7 @@ class Invariants:
                 shards = [objects.get(shard_name(rank)) for rank in range(commit.world_size)]
                 whole = "manifest.json" in objects and set(shards) == {shard(commit.step, commit.end_of)}
                 assert whole, f"a commit is lost: step {commit.step} holds {shards}"
+            self._check_frozen(commit)
         store.changed.clear()
 
         settings = self._world.script.settings
@@ -83,6 +85,16 @@ class Invariants:
         if every := settings.get("eval_every"):
             best = min(range(every, self.committed + 1, every), key=eval_loss, default=None)
             assert best is None or best in live_steps, f"keep_best needs step {best}, which has no checkpoint"
+
+    def _check_frozen(self, commit):
+        expected = frozen_shard(commit.step, self._world.script)
+        objects = dict(self._world.store.folders[f"{RUN}/{commit.frozen.directory}"]) if commit.frozen else {}
+        if expected or objects:
+            whole = objects.pop("manifest.json", None) and set(objects.values()) == {expected}
+            assert whole, f"a commit is lost: the frozen weights of step {commit.step} are {objects}"
+            assert sum(map(len, objects.values())) == commit.frozen.nbytes, "a part of the frozen weights is lost"
+            first = self._frozen.setdefault(expected, commit.frozen)
+            assert first == commit.frozen, f"frozen weights are stored again for step {commit.step}"
 
     def _committed(self, commit):
         further = (commit.step, commit.end_of) > (self.committed, self.finished)

@@ -70,6 +70,8 @@ class Script:
     events: tuple[Event, ...]
     early_ends: float = 0.0
     """The share of the lengths of the run at which its loop ends before the last step."""
+    frozen_for: int = 0
+    """The model has frozen weights, which change once in this many steps. With 0 it has none."""
     late_leavers: float = 0.05
     """The share of a fault's survivors that do not leave in time."""
     refusals: float = 0.01
@@ -127,4 +129,5 @@ def write_script(seed, length=50):
         spent=draw.random() < 0.15,
         events=tuple(events),
         early_ends=draw.choice((0.0, 0.0, 0.5, 0.9)),
+        frozen_for=draw.choice((0, 0, 40, 10**9)),
     )

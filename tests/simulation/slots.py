@@ -6,13 +6,13 @@ from collections import defaultdict, deque
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from elastic_fsdp.checkpoint.format.manifest import Receipt, StoredObject, catalogue
+from elastic_fsdp.checkpoint.format.manifest import Entry, Receipt, StoredObject, catalogue
 from elastic_fsdp.cluster import messages
 from elastic_fsdp.cluster.interfaces import Answer, SlotLocation, SlotLost
 from elastic_fsdp.cluster.messages import SnapshotId
 from elastic_fsdp.errors import ObjectMissing, StorageError, StorageUnavailable
 from tests.simulation.generation import Generation
-from tests.simulation.state import FETCH_TIMEOUT, shard, shard_name
+from tests.simulation.state import FETCH_TIMEOUT, frozen_shard, shard, shard_name
 from tests.simulation.storage import RUN
 from tests.simulation.timeline import Process
 from tests.simulation.workers import Group
@@ -21,9 +21,12 @@ _ANSWER_SECONDS = 2.0
 _NO_ROOM = "the node is full"
 
 
-def receipt(rank):
-    stored = StoredObject(shard_name(rank), len(shard(0)), 0, "0" * 32)
-    return pickle.dumps(Receipt(rank, catalogue([]), (stored,), {}))
+def receipt(rank, frozen=None, of_frozen=False):
+    """That of a part which leaves out the weights `frozen`, or of those. An empty tensor stands for them."""
+    stored = StoredObject(shard_name(rank), len(shard(0)), 1, "0" * 32)
+    entries = [(("model",), Entry((0,), "float32"), None)] if frozen else []
+    listed = catalogue(entries, {("model",): frozen.decode()} if frozen and not of_frozen else {})
+    return pickle.dumps(Receipt(rank, listed, (stored,), {}))
 
 
 @dataclass(eq=False)
@@ -163,8 +166,10 @@ class Slot:
         elif world.store.down:
             self.tell(None, messages.Saved(directory, rank, None, StorageUnavailable("the storage did not answer")))
         elif self.reachable:
-            world.store.write(f"{RUN}/{directory}/{shard_name(rank)}", shard(part.step, part.end_of))
-            self.tell(None, messages.Saved(directory, rank, receipt(rank)))
+            frozen = frozen_shard(part.step, world.script)
+            data = frozen if order.frozen else shard(part.step, part.end_of)
+            world.store.write(f"{RUN}/{directory}/{shard_name(rank)}", data)
+            self.tell(None, messages.Saved(directory, rank, receipt(rank, frozen, order.frozen)))
             if len(world.store.folders[f"{RUN}/{directory}"]) == part.world:
                 world.reach("commit")
 

@@ -8,7 +8,7 @@ FETCH_TIMEOUT = 30.0
 
 @dataclass(eq=False)
 class Part:
-    """One rank's share, in a slot's memory."""
+    """One rank's share, in a slot's memory. It counts with its frozen weights, as if no other part shared those."""
 
     step: int
     world: int
@@ -20,6 +20,11 @@ class Part:
 
 def shard(step, end_of=0):
     return b"%08d" % step + b" ends a run of %d" % end_of * bool(end_of)
+
+
+def frozen_shard(step, script):
+    """What the frozen weights are at that step, if there are any."""
+    return b"%08d" % (step // script.frozen_for) if script.frozen_for else None
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from elastic_fsdp.checkpoint.run.frozen import FrozenStore
 from elastic_fsdp.checkpoint.run.log import RunLog
 from elastic_fsdp.cluster.driver import incidents, slow_nodes
 from elastic_fsdp.cluster.driver.incidents import Incidents
@@ -61,6 +62,7 @@ CALM = {
     "upload_seconds": 0.5,
     "factory_seconds": 0.1,
     "early_ends": 0.0,
+    "frozen_for": 0,
     "late_leavers": 0.0,
     "refusals": 0.0,
 }
@@ -361,6 +363,8 @@ PLANTED = {
     "a halting generation counts as gone": (GenerationManager, "poll", forget_a_halting_generation, "two generations"),
     "pending slots are forgotten": (SlotPool, "release", forget_pending_slots, "a slot leaks"),
     "retention keeps one checkpoint": (committer, "expired", lambda commits, **_: commits[:-1], "a commit is lost"),
+    "any frozen weights will do": (FrozenStore, "serve", lambda *_: True, "the frozen weights of step"),
+    "no frozen weights will do": (FrozenStore, "serve", lambda *_: False, "stored again"),
     "an old driver is not fenced": (RunLog, "_require_claim", lambda _: None, "taken over"),
     "hangs go unnoticed": (incidents, "find_hang", lambda *_: None, "does not move on"),
     "a freeze is left to the hang limit": (Incidents, "frozen", lambda *_: None, "frozen process"),
@@ -380,6 +384,10 @@ PLANTED = {
 
 # For the faults that a seed's script seldom brings to light.
 SCRIPTS = {
+    **dict.fromkeys(
+        ("any frozen weights will do", "no frozen weights will do"),
+        scripted(after(90, "save"), nodes=2, workers=(2, 2), checkpoint_every=15, frozen_for=40),
+    ),
     "a halting generation counts as gone": scripted(after(60, "join"), nodes=2, workers=(2, 3)),
     "a fault's survivors keep their GPUs": scripted(after(60, "kill"), nodes=2, workers=(2, 2), device="cuda"),
     "a freeze is left to the hang limit": scripted(after(60, "freeze", math.inf), nodes=2, workers=(2, 2)),

@@ -21,7 +21,9 @@ def test_the_rest_after_a_snapshot_follows_its_copying_and_not_a_wait_for_saves(
     for module in (control_module, saver_module):
         monkeypatch.setattr(module, "time", clock)
     monkeypatch.setattr(saver_module, "global_rank", lambda: 0)
-    engine = SimpleNamespace(step=1, state=lambda: {("model", "weight"): torch.ones(4)})
+    engine = SimpleNamespace(
+        step=1, sharded=SimpleNamespace(parameters={}), state=lambda: {("model", "weight"): torch.ones(4)}
+    )
     keeper = SimpleNamespace(lend=Buffer.private, keep=lambda step, part, final: None)
     control = Control(lambda report: None)
     control.allow(Permit(room=True))

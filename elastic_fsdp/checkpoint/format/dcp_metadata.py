@@ -29,24 +29,27 @@ _CONSTANTS = {
 }
 _GET = {name: pickle.BINGET + bytes([number]) for number, name in enumerate(_CONSTANTS)}
 _BATCH_CHUNKS = 1 << 15
+BYTES_PER_CHUNK = 128  # Roughly.
 
 # Bytes that all records share, and columns with one little-endian number for each record.
 Template = list[bytes | np.ndarray]
 
 
-def dcp_metadata(manifest: Manifest) -> list[bytes | memoryview]:
+def dcp_metadata(manifest: Manifest, frozen_path: str = "") -> list[bytes | memoryview]:
+    """`frozen_path` is what leads stock DCP from the checkpoint's directory to that of its frozen weights."""
+    objects = [*manifest.objects, *(f"{frozen_path}/{stored.name}" for stored in manifest.frozen_stored)]
     # Constants, object names and keys are each spelled once, and fetched from the pickle's memo after that.
-    strings = [*manifest.objects, *map(dotted, manifest.entries)]
+    strings = [*objects, *map(dotted, manifest.entries)]
     memo = itertools.chain(_CONSTANTS.values(), map(op_str, strings))
     preamble = b"".join(
         value + pickle.LONG_BINPUT + struct.pack("<I", number) + pickle.POP for number, value in enumerate(memo)
     )
-    first_key = len(_CONSTANTS) + len(manifest.objects)
+    first_key = len(_CONSTANTS) + len(objects)
     entries = dict(enumerate(manifest.entries.values(), first_key))
     described: dict[int, memoryview] = {}
     places: list[bytes | memoryview] = []
     for batch in _batches(entries):
-        lists, place = _chunk_records(batch)
+        lists, place = _chunk_records(batch, len(manifest.stored))
         described.update(lists)
         places += [pickle.MARK, place, pickle.SETITEMS]
 
@@ -102,12 +105,13 @@ def _batches(entries: dict[int, Entry]) -> Iterator[dict[int, Entry]]:
     yield from (batch for batch, _ in waiting.values())
 
 
-def _chunk_records(batch: dict[int, Entry]) -> tuple[dict[int, memoryview], memoryview]:
+def _chunk_records(batch: dict[int, Entry], own_objects: int) -> tuple[dict[int, memoryview], memoryview]:
     """Each entry's list of chunks, and the items of `storage_data` for them all."""
     shape = next(iter(batch.values())).shape
     ndim = len(shape or ())
     table = chunks.expand([series for entry in batch.values() for series in entry.series], ndim)
     counts = [chunks.count(entry.series) for entry in batch.values()]
+    table[:, chunks.OBJECT] += np.repeat([own_objects * entry.frozen for entry in batch.values()], counts)
     sizes = _torch_sizes(table[:, chunks.SIZES : chunks.SIZES + ndim])
     offsets = _torch_sizes(table[:, chunks.SIZES + ndim :])
 

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import numpy as np
@@ -42,6 +42,7 @@ class Entry:
     shape: Shape | None
     dtype: str | None
     series: list[chunks.ChunkSeries] = field(default_factory=list, repr=False, compare=False)
+    frozen: bool = field(default=False, repr=False, compare=False)  # Its chunks are in the frozen weights' objects.
 
     @property
     def is_tensor(self) -> bool:
@@ -84,14 +85,27 @@ class Receipt:
     tables: dict[int, np.ndarray]
 
 
+class Frozen(NamedTuple):
+    """The frozen weights that a checkpoint shares with others: a directory beside it, with a manifest of its own."""
+
+    name: str
+    checksum: str
+    manifest: "Manifest | None" = None  # Until that has been read.
+
+
 @dataclass(frozen=True)
 class Manifest:
+    """`stored`, `objects` and `nbytes` leave out the frozen weights."""
+
     info: dict[str, Any]
     entries: dict[Key, Entry] = field(repr=False)  # Every key. Tied keys share one entry.
     # For each key that names the same tensor as an earlier one, the first of them.
     ties: dict[Key, Key] = field(repr=False)
     stored: tuple[StoredObject, ...] = field(repr=False)
     metadata: tuple[int, str] | None = None  # Size and checksum of stock DCP's file, once that has been written.
+    frozen: Frozen | None = None
+    # Of the frozen entries, by first key. Only `assemble` gives them.
+    fingerprints: dict[Key, str] = field(default_factory=dict, repr=False)
 
     @property
     def objects(self) -> dict[str, int]:
@@ -100,6 +114,21 @@ class Manifest:
     @property
     def nbytes(self) -> int:
         return sum(stored.size for stored in self.stored)
+
+    @property
+    def frozen_keys(self) -> list[Key]:
+        return [key for key, entry in self.entries.items() if entry.frozen and key not in self.ties]
+
+    @property
+    def frozen_stored(self) -> tuple[StoredObject, ...]:
+        return self.frozen.manifest.stored if self.frozen and self.frozen.manifest else ()
+
+    def with_frozen(self, frozen: Frozen) -> "Manifest":
+        """Give the frozen entries their chunks. Raises KeyError for one that `frozen` lacks."""
+        assert frozen.manifest
+        own = {key: replace(frozen.manifest.entries[key], frozen=True) for key in self.frozen_keys}
+        entries = {key: own.get(self.ties.get(key, key), entry) for key, entry in self.entries.items()}
+        return replace(self, entries=entries, frozen=frozen)
 
 
 def wrong_size(expected: Mapping[str, int], listed: Mapping[str, int]) -> str | None:
@@ -110,21 +139,22 @@ def wrong_size(expected: Mapping[str, int], listed: Mapping[str, int]) -> str | 
     return None
 
 
-def catalogue(entries: Iterable[tuple[Key, Entry, Key | None]]) -> bytes:
-    """List a rank's state as JSON: each key, its entry, and the key to which it is tied."""
-    return json.dumps([(key, entry.shape, entry.dtype, tie) for key, entry, tie in entries]).encode()
+def catalogue(entries: Iterable[tuple[Key, Entry, Key | None]], frozen: Mapping[Key, str] | None = None) -> bytes:
+    """List a rank's state as JSON: each key, its entry, the key to which it is tied, and its fingerprint if frozen."""
+    marks = frozen or {}
+    return json.dumps([(key, entry.shape, entry.dtype, tie, marks.get(key)) for key, entry, tie in entries]).encode()
 
 
 def assemble(receipts: Iterable[Receipt], info: dict[str, Any]) -> Manifest:
-    """Join the receipts of all ranks. Raises unless they cover every tensor and value exactly once."""
+    """Join the receipts of all ranks. Raises unless they cover all that is not frozen exactly once."""
     ordered = sorted(receipts, key=lambda receipt: receipt.rank)
     if not ordered or len({receipt.rank for receipt in ordered}) < len(ordered):
         raise CheckpointError("a checkpoint needs one receipt from each rank")
-    entries, ties, numbers = _merge_catalogues(ordered)
+    entries, ties, fingerprints, numbers = _merge_catalogues(ordered)
     keys = list(entries)
     groups: dict[int, list[int]] = {}
     for number, (key, entry) in enumerate(entries.items()):
-        if key not in ties:
+        if key not in ties and not entry.frozen:
             groups.setdefault(len(entry.shape or ()), []).append(number)
     for ndim, members in groups.items():
         place = np.zeros(len(keys), np.int64)
@@ -132,20 +162,33 @@ def assemble(receipts: Iterable[Receipt], info: dict[str, Any]) -> Manifest:
         table = _join_tables(ordered, {text: place[found] for text, found in numbers.items()}, ndim)
         _fill_series([(keys[number], entries[keys[number]]) for number in members], table, ndim)
     entries.update({alias: entries[first] for alias, first in ties.items()})
-    return Manifest(info, entries, ties, tuple(stored for receipt in ordered for stored in receipt.stored))
+    stored = tuple(stored for receipt in ordered for stored in receipt.stored)
+    return Manifest(info, entries, ties, stored, fingerprints=fingerprints)
 
 
-def _merge_catalogues(receipts: Sequence[Receipt]) -> tuple[dict[Key, Entry], dict[Key, Key], dict[bytes, list[int]]]:
-    """The entries and ties of all ranks, and for each catalogue the numbers that its keys have among them."""
+def assemble_snapshot(receipts: Sequence[tuple[Receipt, Receipt | None]], step: int) -> Manifest:
+    """From each rank's receipt, and that of its frozen weights if it keeps any apart."""
+    manifest = assemble([own for own, _ in receipts], {"step": step, "world_size": len(receipts)})
+    frozen = [frozen for _, frozen in receipts if frozen]
+    return manifest.with_frozen(Frozen("", "", assemble(frozen, {}))) if frozen else manifest
+
+
+def _merge_catalogues(
+    receipts: Sequence[Receipt],
+) -> tuple[dict[Key, Entry], dict[Key, Key], dict[Key, str], dict[bytes, list[int]]]:
+    """The entries, ties and fingerprints of all ranks, and for each catalogue the numbers of its keys among them."""
     seen: dict[Key, tuple[int, Entry, Key | None, int]] = {}
+    fingerprints: dict[Key, str] = {}
     numbers: dict[bytes, list[int]] = {}
     for receipt in receipts:
         if receipt.catalogue in numbers:
             continue
         numbers[receipt.catalogue] = []
-        for path, shape, dtype, tied in json.loads(receipt.catalogue):
+        for path, shape, dtype, tied, fingerprint in json.loads(receipt.catalogue):
             tie = tied and tuple(tied)
-            entry = Entry(None if shape is None else tuple(shape), dtype)
+            entry = Entry(None if shape is None else tuple(shape), dtype, frozen=fingerprint is not None)
+            if fingerprint is not None:
+                fingerprints[tuple(path)] = fingerprint
             number, first, first_tie, rank = seen.setdefault(tuple(path), (len(seen), entry, tie, receipt.rank))
             if (entry, tie) != (first, first_tie):
                 what = (first.describe(), entry.describe()) if entry != first else ("tied one way", "another")
@@ -155,7 +198,7 @@ def _merge_catalogues(receipts: Sequence[Receipt]) -> tuple[dict[Key, Entry], di
                 )
             numbers[receipt.catalogue].append(number)
     entries = {key: entry for key, (_, entry, _, _) in seen.items()}
-    return entries, {key: tie for key, (_, _, tie, _) in seen.items() if tie}, numbers
+    return entries, {key: tie for key, (_, _, tie, _) in seen.items() if tie}, fingerprints, numbers
 
 
 def _join_tables(receipts: Sequence[Receipt], numbers: dict[bytes, np.ndarray], ndim: int) -> np.ndarray:

@@ -6,10 +6,10 @@ import re
 from typing import Any
 
 from elastic_fsdp.checkpoint.format import checksums, chunks, dcp_frames, spec
-from elastic_fsdp.checkpoint.format.manifest import Entry, Key, Manifest, StoredObject, dotted, is_key
+from elastic_fsdp.checkpoint.format.manifest import Entry, Frozen, Key, Manifest, StoredObject, dotted, is_key
 from elastic_fsdp.errors import CheckpointDamaged, CheckpointError
 
-VERSION = 1
+VERSION = 2  # Only frozen weights and the checkpoints that refer to them have it. Any other is of version 1.
 
 # Every version begins like this. The checksum is that of all the bytes after it.
 _ENVELOPE = re.compile(rb'\{"checksum":"([0-9a-f]{32})",')
@@ -22,16 +22,20 @@ def encode(manifest: Manifest) -> tuple[bytes, str]:
     """The file and its checksum."""
     numbers = {key: number for number, key in enumerate(manifest.entries)}
     ties = manifest.ties
+
+    def record(key: Key, entry: Entry) -> tuple[object, ...]:
+        if key in ties:
+            return key, numbers[ties[key]]
+        return (key,) if entry.frozen else (key, entry.dtype, entry.shape, entry.series)
+
     document = {
         "format": "elastic-fsdp",
-        "version": VERSION,
+        "version": 2 if manifest.frozen or manifest.metadata is None else 1,
+        **({"frozen": manifest.frozen[:2]} if manifest.frozen else {}),
         "info": _strict_json(manifest.info, 1),
         "metadata": manifest.metadata,
         "objects": manifest.stored,
-        "entries": [
-            (key, numbers[ties[key]]) if key in ties else (key, entry.dtype, entry.shape, entry.series)
-            for key, entry in manifest.entries.items()
-        ],
+        "entries": [record(key, entry) for key, entry in manifest.entries.items()],
     }
     rest = json.dumps(document, separators=(",", ":"), allow_nan=False).encode()[1:] + b"\n"
     checksum = checksums.checksum([rest])
@@ -44,15 +48,18 @@ def encode(manifest: Manifest) -> tuple[bytes, str]:
 
 
 def decode(data: bytes, where: str, expected: str | None = None) -> Manifest:
-    """Parse a manifest. Raises `CheckpointDamaged` unless it is intact, or `CheckpointError` if it is too new."""
+    """Parse a manifest. Raises `CheckpointDamaged` unless it is intact, or `CheckpointError` if it is too new.
+
+    Frozen entries are blank until `with_frozen`.
+    """
     if _too_large(data):
         raise CheckpointDamaged(f"{where} is larger than a manifest may be")
     envelope = _ENVELOPE.match(data)
     actual = checksums.checksum([memoryview(data)[envelope.end() :]]) if envelope else None
     intact = envelope is not None and envelope[1].decode() == actual and expected in (None, actual)
     stated = _VERSION.search(data, 0, 256)
-    if stated and int(stated[1]) != VERSION:
-        unknown = f"{where} has format version {int(stated[1])}, and this release reads version {VERSION}"
+    if stated and not 1 <= int(stated[1]) <= VERSION:
+        unknown = f"{where} has format version {int(stated[1])}, and this release reads versions 1 to {VERSION}"
         if intact or expected is None:
             raise CheckpointError(f"{unknown}; upgrade elastic-fsdp")
         raise CheckpointDamaged(f"{unknown}; it is not the manifest that was committed")
@@ -93,10 +100,11 @@ def _integers(value: Any) -> bool:
 
 
 def _manifest(document: dict[str, Any]) -> Manifest:
-    _require((document["format"], document["version"]) == ("elastic-fsdp", VERSION), "unknown format")
+    _require(document["format"] == "elastic-fsdp" and document["version"] in (1, 2), "unknown format")
+    is_first = document["version"] == 1
+    frozen = None if is_first or "frozen" not in document else _frozen(document["frozen"])
     _require(type(document["info"]) is dict, "the info is not an object")
-    size, checksum = document["metadata"]
-    _require(type(size) is int and size > 0 and type(checksum) is str, "bad record of the DCP metadata")
+    metadata = None if not is_first and document["metadata"] is None else _metadata(document["metadata"])
     stored = tuple(map(_object, document["objects"]))
     _require(len({found.name for found in stored}) == len(stored), "an object is listed twice")
 
@@ -105,14 +113,29 @@ def _manifest(document: dict[str, Any]) -> Manifest:
     _require(len(keys) == len(records) and all(map(is_key, keys)), "a key is not a short list of names and numbers")
     _require(len(set(map(dotted, keys))) == len(keys), "a key is listed twice")
     own = {key: _entry(key, record, len(stored)) for key, record in zip(keys, records, strict=True) if record[2:]}
-    ties = {key: keys[record[1]] for key, record in zip(keys, records, strict=True) if key not in own}
-    _require(all(first in own for first in ties.values()), "a key is tied to another tie")
+    ties = {key: keys[record[1]] for key, record in zip(keys, records, strict=True) if len(record) == 2}
+    _require(ties.keys().isdisjoint(ties.values()), "a key is tied to another tie")
+    _require(frozen or len(own) + len(ties) == len(keys), "an entry is only a key")
     room = sum(found.index_start for found in stored)
     _require(sum(entry.nbytes for entry in own.values()) <= room, "the entries are larger than the objects")
     count = sum(chunks.count(entry.series) for entry in own.values())
     _require(count <= checksums.MAX_ITEMS * len(stored), "there are more chunks than the objects can hold")
-    entries = {key: own[ties.get(key, key)] for key in keys}
-    return Manifest(_strict_json(document["info"], 1), entries, ties, stored, (size, checksum))
+    blank = Entry(None, None, frozen=True)
+    entries = {key: own.get(ties.get(key, key), blank) for key in keys}
+    return Manifest(_strict_json(document["info"], 1), entries, ties, stored, metadata, frozen)
+
+
+def _metadata(record: Any) -> tuple[int, str]:
+    size, checksum = record
+    _require(type(size) is int and size > 0 and type(checksum) is str, "bad record of the DCP metadata")
+    return size, checksum
+
+
+def _frozen(record: Any) -> Frozen:
+    name, checksum = record
+    _require(spec.FROZEN_NAME.fullmatch(name), f"{name!r} is not the name of frozen weights beside the checkpoint")
+    _require(type(checksum) is str, f"bad record of {name}")
+    return Frozen(name, checksum)
 
 
 def _object(record: Any) -> StoredObject:

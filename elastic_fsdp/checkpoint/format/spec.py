@@ -5,6 +5,8 @@ import re
 MANIFEST = "manifest.json"
 METADATA = ".metadata"
 OBJECT_NAME = re.compile(r"[0-9]{5,10}-[0-9]{4,10}(-[0-9a-f]{8})?\.distcp")
+# The directory, beside a run's checkpoints, that holds frozen weights for several of them.
+FROZEN_NAME = re.compile(r"frozen-[0-9]{8,19}-[0-9A-Za-z_-]{1,64}")
 
 ITEM_SIZES = {
     **dict.fromkeys(["bool", "int8", "uint8", "float4_e2m1fn_x2", "float8_e8m0fnu"], 1),

@@ -71,6 +71,7 @@ class Part:
     tensors: TensorPlan
     values: dict[int, bytes]  # All that is no tensor, by its place in the state.
     indexes: dict[int, bytes] = field(default_factory=dict, repr=False)  # The checksums, once they are computed.
+    frozen: str | None = None  # The name of the part that holds the rank's frozen weights, if this one leaves them out.
 
     @property
     def buffer_bytes(self) -> int:

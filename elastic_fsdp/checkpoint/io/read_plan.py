@@ -11,8 +11,8 @@ from elastic_fsdp.checkpoint.format.boxes import Shape
 from elastic_fsdp.checkpoint.format.manifest import Entry, Manifest, StoredObject
 from elastic_fsdp.checkpoint.io import fetch
 from elastic_fsdp.checkpoint.io.fetch import ByteRange, Fetcher
+from elastic_fsdp.checkpoint.io.frozen import Stores, WithFrozen, in_frozen_weights
 from elastic_fsdp.errors import CheckpointDamaged
-from elastic_fsdp.storage import Readable
 
 _LONG_COPY_BYTES = 256 << 10  # NumPy lets other threads run during a copy, which pays only for a long one.
 
@@ -22,8 +22,10 @@ class ReadPlan:
 
     def __init__(self, manifest: Manifest) -> None:
         self._objects = manifest.stored
+        self._frozen_objects = manifest.frozen_stored
         self._gpus: set[torch.device] = set()
         self.ranges: dict[StoredObject, list[ByteRange]] = {}
+        self._frozen_ranges: dict[StoredObject, list[ByteRange]] = {}
 
     def add_box(self, name: str, entry: Entry, offsets: Shape, target: torch.Tensor) -> None:
         """Have `target` filled with the box of its own size at `offsets` in a stored tensor."""
@@ -42,7 +44,7 @@ class ReadPlan:
             covered.append((corner, shared))
             strides = boxes.contiguous_strides(chunk.sizes)
             nbytes = math.prod(chunk.sizes) * dtype.itemsize
-            ranges = self.ranges.setdefault(self._objects[chunk.object], [])
+            ranges = self._ranges_in(entry, chunk)
             for within, part in boxes.split(shared, strides, fetch.MAX_RANGE_BYTES // dtype.itemsize):
                 start = boxes.add(corner, within)
                 place = boxes.subtract(start, offsets)
@@ -60,16 +62,25 @@ class ReadPlan:
         """Return the memory that will hold an opaque value's bytes."""
         chunk = chunks.nth(entry.series[0], 0, 0)
         raw = np.empty(entry.nbytes, np.uint8).data
-        ranges = self.ranges.setdefault(self._objects[chunk.object], [])
+        ranges = self._ranges_in(entry, chunk)
         for low in range(chunk.start, chunk.stop, fetch.MAX_RANGE_BYTES):
             high = min(low + fetch.MAX_RANGE_BYTES, chunk.stop)
             ranges.append(ByteRange(low, high, partial(_copy_bytes, raw, low - chunk.start), chunk.start, len(raw)))
         return raw
 
-    def run(self, store: Readable) -> None:
+    def run(self, store: Stores) -> None:
         synchronize(self._gpus)
-        Fetcher(store).fetch(self.ranges)
+        Fetcher(store.own if isinstance(store, WithFrozen) else store).fetch(self.ranges)
+        if self._frozen_ranges:
+            assert isinstance(store, WithFrozen)
+            with in_frozen_weights():
+                Fetcher(store.frozen).fetch(self._frozen_ranges)
         synchronize(self._gpus)
+
+    def _ranges_in(self, entry: Entry, chunk: chunks.Chunk) -> list[ByteRange]:
+        if entry.frozen:
+            return self._frozen_ranges.setdefault(self._frozen_objects[chunk.object], [])
+        return self.ranges.setdefault(self._objects[chunk.object], [])
 
 
 def synchronize(gpus: set[torch.device]) -> None:

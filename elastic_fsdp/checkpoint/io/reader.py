@@ -9,8 +9,9 @@ from elastic_fsdp.checkpoint.format.manifest import Entry, Key, Manifest, dotted
 from elastic_fsdp.checkpoint.format.manifest_json import decode
 from elastic_fsdp.checkpoint.format.spec import MANIFEST, MAX_MANIFEST_BYTES, METADATA
 from elastic_fsdp.checkpoint.io.fetch import READ_ATTEMPTS, Fetcher, stored_checksum
-from elastic_fsdp.errors import CheckpointDamaged, CheckpointError, ObjectMissing, ResumeMismatch
-from elastic_fsdp.storage import ObjectTooLarge, Readable, Storage, redact
+from elastic_fsdp.checkpoint.io.frozen import Stores, WithFrozen, beside, in_frozen_weights
+from elastic_fsdp.errors import CheckpointDamaged, CheckpointError, FrozenDamaged, ObjectMissing, ResumeMismatch
+from elastic_fsdp.storage import ObjectTooLarge, Storage, redact
 
 if TYPE_CHECKING:
     import torch
@@ -22,16 +23,45 @@ class Checkpoint:
     Damage raises `CheckpointDamaged`, and an outage `StorageUnavailable`.
     """
 
-    def __init__(self, store: Readable, manifest: Manifest) -> None:
+    def __init__(self, store: Stores, manifest: Manifest) -> None:
         self.store = store
         self.manifest = manifest
 
     @classmethod
     def open(cls, storage: Storage, checksum: str | None = None) -> "Checkpoint":
         """Open a directory. With a commit's `checksum`, every byte that is read is the one committed."""
-        with suppress(CheckpointDamaged):  # It may have been garbled on the way.
-            return cls(storage, _read_manifest(storage, checksum))
-        return cls(storage, _read_manifest(storage, checksum))
+        manifest = read_manifest(storage, checksum)
+        if manifest.frozen is None:
+            return cls(storage, manifest)
+        shared = beside(storage, manifest.frozen.name)
+        if not shared.exists(MANIFEST):
+            raise FrozenDamaged(
+                f"{redact(storage.uri)} shares its frozen weights with other checkpoints, and "
+                f"{redact(shared.uri)}/{MANIFEST} is missing; put the run's checkpoints/{manifest.frozen.name} "
+                "beside it"
+            )
+        with in_frozen_weights():
+            frozen = manifest.frozen._replace(manifest=read_manifest(shared, manifest.frozen.checksum))
+            assert frozen.manifest
+            if frozen.manifest.frozen or not frozen.manifest.entries.keys() >= set(manifest.frozen_keys):
+                raise CheckpointDamaged(f"{redact(shared.uri)} lacks tensors that {redact(storage.uri)} places there")
+        return cls(WithFrozen(storage, shared), manifest.with_frozen(frozen))
+
+    @property
+    def frozen(self) -> "Checkpoint | None":
+        """The frozen weights that it shares with others, as a checkpoint of their own."""
+        if isinstance(self.store, WithFrozen) and self.manifest.frozen and self.manifest.frozen.manifest:
+            return Checkpoint(self.store.frozen, self.manifest.frozen.manifest)
+        return None
+
+    def check_sizes(self) -> None:
+        """Raise if a listing lacks an object, or shows it with another size."""
+        store = self.store.own if isinstance(self.store, WithFrozen) else self.store
+        if isinstance(store, Storage) and (problem := wrong_size(self.manifest.objects, store.list())):
+            raise CheckpointDamaged(f"{redact(store.uri)}/{problem}")
+        if frozen := self.frozen:
+            with in_frozen_weights():
+                frozen.check_sizes()
 
     def read_into(self, targets: Mapping[Key, "torch.Tensor"], *, cast: bool = False) -> None:
         """Fill the local part of each tensor or DTensor. After an error, some may have been filled."""
@@ -82,25 +112,32 @@ class Checkpoint:
         return {key: found[first] for key, first in firsts.items()}
 
     def verify(self, progress: Callable[[int], object] = lambda nbytes: None) -> None:
-        """Check every stored byte. `progress` gets byte counts, one at a time, that add up to `manifest.nbytes`."""
+        """Check every stored byte but those of `frozen`. `progress` gets counts that add up to `manifest.nbytes`."""
+        store = self.store.own if isinstance(self.store, WithFrozen) else self.store
         lock = threading.Lock()
 
         def report(nbytes: int) -> None:
             with lock:
                 progress(nbytes)
 
-        Fetcher(self.store).verify(self.manifest.stored, report)
-        if isinstance(self.store, Storage) and self.manifest.metadata:
+        Fetcher(store).verify(self.manifest.stored, report)
+        if isinstance(store, Storage) and self.manifest.metadata:
             size, checksum = self.manifest.metadata
-            if problem := wrong_size({**self.manifest.objects, METADATA: size}, self.store.list()):
-                raise CheckpointDamaged(f"{redact(self.store.uri)}/{problem}")
-            if not any(stored_checksum(self.store, METADATA, size) == checksum for _ in range(READ_ATTEMPTS)):
-                raise CheckpointDamaged(f"{redact(self.store.uri)}/{METADATA} does not match its checksum")
+            if problem := wrong_size({**self.manifest.objects, METADATA: size}, store.list()):
+                raise CheckpointDamaged(f"{redact(store.uri)}/{problem}")
+            if not any(stored_checksum(store, METADATA, size) == checksum for _ in range(READ_ATTEMPTS)):
+                raise CheckpointDamaged(f"{redact(store.uri)}/{METADATA} does not match its checksum")
 
     def _entry(self, key: Key) -> Entry:
         if key not in self.manifest.entries:
             raise ResumeMismatch(f"{dotted(key)} is not in the checkpoint")
         return self.manifest.entries[key]
+
+
+def read_manifest(storage: Storage, checksum: str | None) -> Manifest:
+    with suppress(CheckpointDamaged):  # It may have been garbled on the way.
+        return _read_manifest(storage, checksum)
+    return _read_manifest(storage, checksum)
 
 
 def _read_manifest(storage: Storage, checksum: str | None) -> Manifest:

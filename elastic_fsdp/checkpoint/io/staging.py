@@ -5,7 +5,7 @@ import itertools
 import logging
 import mmap
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -43,6 +43,7 @@ class Stager:
     """Copies states into buffers. It uses no collectives."""
 
     def __init__(self) -> None:
+        self.frozen: Mapping[Key, str] = {}  # The tensors that are listed but left out, with their fingerprints.
         self._signature: list[object] = []
         self._own: Buffer | None = None
         self._gpu: torch.device | None = None
@@ -99,11 +100,11 @@ class Stager:
         owned = {key for key, item in state.items() if isinstance(item, values.Owned)}
         state = state | {key: state[key].value for key in owned}
         keys, items = list(state), list(state.values())
-        signature = [rank, keys, owned, _signature(items)]
+        signature = [rank, keys, owned, dict(self.frozen), _signature(items)]
         if signature != self._signature:
             self._signature = []
             self._views = {}
-            self._plan = _make_plan(state, rank, owned)
+            self._plan = _make_plan(state, rank, owned, self.frozen)
             self._gpu = next((item.device for item in items if is_dense(item) and item.is_cuda), None)
             self._signature = signature
         return keys, items
@@ -220,7 +221,7 @@ def _signature(items: list[Any]) -> list[object]:
     return signature
 
 
-def _make_plan(state: State, rank: int, owned: set[Key]) -> _Plan:
+def _make_plan(state: State, rank: int, owned: set[Key], frozen: Mapping[Key, str]) -> _Plan:
     _check_keys(state)
     changing = changing_keys(state)
     locator = ShardLocator()
@@ -237,13 +238,15 @@ def _make_plan(state: State, rank: int, owned: set[Key]) -> _Plan:
         first = key if key in owned else firsts.setdefault(id(item), key)
         entry = entry_for(name, item.shape, item.dtype)
         listed.append((key, entry, None if first == key else first))
-        if first == key and (found := locator.locate(name, item)) and (key in owned or is_writer(name, item, rank)):
+        if first != key or key in frozen:
+            continue
+        if (found := locator.locate(name, item)) and (key in owned or is_writer(name, item, rank)):
             local, offsets = found
             trains = item.requires_grad or key in changing
             shards.append(Shard(number, local.nbytes, entry.dtype, tuple(local.shape), offsets, trains, key[0]))
     sizes = (shard.nbytes + -shard.nbytes % _ALIGNMENT for shard in shards)
     starts = list(itertools.accumulate(sizes, initial=0))
-    return _Plan(TensorPlan(catalogue(listed), lay_out(shards), starts), shards, opaque)
+    return _Plan(TensorPlan(catalogue(listed, frozen), lay_out(shards), starts), shards, opaque)
 
 
 def _check_keys(state: State) -> None:

@@ -10,19 +10,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from elastic_fsdp.checkpoint.format import checksums
-from elastic_fsdp.checkpoint.format.dcp_metadata import dcp_metadata
+from elastic_fsdp.checkpoint.format import checksums, chunks
+from elastic_fsdp.checkpoint.format.dcp_metadata import BYTES_PER_CHUNK, dcp_metadata
 from elastic_fsdp.checkpoint.format.manifest import Manifest, Receipt, StoredObject
 from elastic_fsdp.checkpoint.format.manifest_json import encode
 from elastic_fsdp.checkpoint.format.packing import Layout, Piece
 from elastic_fsdp.checkpoint.format.spec import MANIFEST, METADATA
 from elastic_fsdp.checkpoint.io.fetch import stored_checksum
+from elastic_fsdp.checkpoint.io.frozen import path_for_dcp
 from elastic_fsdp.checkpoint.io.transfer import Transfer
 from elastic_fsdp.errors import CheckpointError, ObjectMissing, StorageError
 from elastic_fsdp.storage import Storage, Writable
 from elastic_fsdp.storage.backend import Parts
 
 _MIN_COPY_BYTES = 64 << 10  # A smaller upload costs no more than the request that would replace it.
+_SMALL_METADATA_BYTES = 64 << 10
+_MAX_METADATA_SHARE = 1 / 8  # Of a checkpoint's own bytes, for what `.metadata` says of its frozen weights.
 
 
 @dataclass
@@ -139,10 +142,23 @@ class InMemory:
             )
 
 
-def publish(manifest: Manifest, storage: Writable) -> str:
+def publish(manifest: Manifest, storage: Writable, *, for_dcp: bool = True) -> str:
     """Write stock DCP's metadata and then the manifest. Returns the checksum that vouches for every byte."""
-    parts = dcp_metadata(manifest)
-    data, checksum = encode(replace(manifest, metadata=(sum(map(len, parts)), checksums.checksum(parts))))
-    storage.put(METADATA, parts)
+    parts = _metadata(manifest, storage) if for_dcp else []
+    metadata = (sum(map(len, parts)), checksums.checksum(parts)) if parts else None
+    data, checksum = encode(replace(manifest, metadata=metadata))
+    if parts:
+        storage.put(METADATA, parts)
     storage.put(MANIFEST, [data])
     return checksum
+
+
+def _metadata(manifest: Manifest, storage: Writable) -> list[bytes | memoryview]:
+    """It lists every frozen chunk again. Where those are many, only the checkpoint that ends a run gets it."""
+    if manifest.frozen is None:
+        return dcp_metadata(manifest)
+    assert isinstance(storage, Storage)
+    repeated = BYTES_PER_CHUNK * sum(chunks.count(entry.series) for entry in manifest.entries.values() if entry.frozen)
+    if repeated > max(_SMALL_METADATA_BYTES, _MAX_METADATA_SHARE * manifest.nbytes) and not manifest.info.get("end_of"):
+        return []
+    return dcp_metadata(manifest, path_for_dcp(storage, manifest.frozen.name))

@@ -1,4 +1,7 @@
-"""The directories under checkpoints/. Each attempt to save gets its own, so no save ever overwrites another."""
+"""The directories under checkpoints/. Each attempt to save gets its own, so no save ever overwrites another.
+
+Frozen weights get one of their own, under a name that releases which do not know them take for none of theirs.
+"""
 
 import re
 import secrets
@@ -8,12 +11,17 @@ from elastic_fsdp.checkpoint.format.spec import MANIFEST, METADATA, OBJECT_NAME
 from elastic_fsdp.storage import Storage
 
 _TIME_FORMAT = "%Y%m%dT%H%M%S"
-_ATTEMPT = re.compile(r"checkpoints/step-([0-9]{8,19})-([0-9]{8}T[0-9]{6})_[0-9a-f]{8}")
+_ATTEMPT = re.compile(r"checkpoints/(?:step|frozen)-([0-9]{8,19})-([0-9]{8}T[0-9]{6})_[0-9a-f]{8}")
 
 
-def new_directory(step: int) -> str:
+def new_directory(step: int, *, frozen: bool = False) -> str:
     """A name that no other attempt has, relative to the run."""
-    return f"checkpoints/step-{step:08d}-{datetime.now(UTC):{_TIME_FORMAT}}_{secrets.token_hex(4)}"
+    kind = "frozen" if frozen else "step"
+    return f"checkpoints/{kind}-{step:08d}-{datetime.now(UTC):{_TIME_FORMAT}}_{secrets.token_hex(4)}"
+
+
+def is_frozen(directory: str) -> bool:
+    return directory.startswith("checkpoints/frozen-")
 
 
 def parse_directory(directory: str) -> tuple[int, float] | None:

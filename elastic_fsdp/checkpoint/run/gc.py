@@ -30,7 +30,7 @@ def find_garbage(log: RunLog, *, force: bool = False, remove: Iterable[int | str
     log.refresh()
     state = log.state
     owners = {upload: parts[0] for upload in uploads if (parts := split_name(upload.name))}
-    uncommitted = sorted({*attempts, *owners.values()} - state.entries.keys())
+    uncommitted = sorted({*attempts, *owners.values()} - state.in_use)
     spared = [directory for directory in uncommitted if not force and _may_be_in_flight(directory, state)]
     chosen = [_only_match(log, wanted) for wanted in remove]
     if log.latest in chosen:
@@ -38,6 +38,8 @@ def find_garbage(log: RunLog, *, force: bool = False, remove: Iterable[int | str
             "the latest checkpoint cannot be removed, since the run resumes from it; rewind to another one first"
         )
     doomed = [name for name in uncommitted if name not in spared] + [commit.directory for commit in chosen]
+    staying = {entry.commit.frozen for entry in state.entries.values() if entry.commit not in chosen}
+    doomed += [directory for directory, frozen in state.frozen.items() if frozen not in staying]
     sizes = {directory: sum(attempts.get(directory, {}).values()) for directory in doomed}
     abandoned = {upload for upload, owner in owners.items() if owner not in spared}
     return Garbage(sizes, [upload for upload in uploads if upload in abandoned or _is_stale_log_write(upload)], spared)
@@ -51,7 +53,8 @@ def collect(log: RunLog, garbage: Garbage) -> list[str]:
     log.retire(commits)
     for upload in garbage.uploads:
         log.storage.abort(upload)
-    return [directory for directory in garbage.directories if directory not in log.state.entries]
+    in_use = log.state.in_use
+    return [directory for directory in garbage.directories if directory not in in_use]
 
 
 def _only_match(log: RunLog, wanted: int | str) -> Commit:

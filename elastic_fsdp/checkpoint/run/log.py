@@ -17,7 +17,7 @@ from typing import Any
 
 from elastic_fsdp.checkpoint.run import records, replay
 from elastic_fsdp.checkpoint.run.attempts import delete_attempt
-from elastic_fsdp.checkpoint.run.records import Commit, LogSummary, RecordBody, RunState
+from elastic_fsdp.checkpoint.run.records import Commit, FrozenWeights, LogSummary, RecordBody, RunState
 from elastic_fsdp.checkpoint.run.requests import Request, parse_request
 from elastic_fsdp.checkpoint.run.retention import is_pinned
 from elastic_fsdp.errors import CheckpointDamaged, CheckpointError, StorageError, StorageUnavailable, TakenOver
@@ -117,6 +117,7 @@ class RunLog:
         metrics: Mapping[str, float],
         end_of: int = 0,
         stop_rule: str = "",
+        frozen: FrozenWeights | None = None,
         known: Sequence[Commit] | None = None,
     ) -> Commit:
         """Make a published directory the run's latest checkpoint.
@@ -128,9 +129,8 @@ class RunLog:
             raise CheckpointError(f"only a driver may commit to {self.storage.uri}; call claim() first")
         pinned = is_pinned(step, self.state.driver.settings.get("keep_every"))
         values = {name: float(value) for name, value in metrics.items()}
-        commit = Commit(
-            step, _checked(directory), checksum, world_size, nbytes, values, time.time(), pinned, end_of, stop_rule
-        )
+        facts = (world_size, nbytes, values, time.time(), pinned, end_of, stop_rule, frozen)
+        commit = Commit(step, _checked(directory), checksum, *facts)
 
         def superseded() -> bool:
             latest = self.latest
@@ -139,8 +139,9 @@ class RunLog:
             return (latest.step, latest.end_of) >= (step, end_of)
 
         def decide(state: RunState) -> RecordBody | None:
-            if directory in state.barred or directory in self._retired:
-                raise CheckpointError(f"{directory} was discarded before it was committed; save again")
+            for needed in (directory, frozen.directory) if frozen else (directory,):
+                if needed in state.barred or needed in self._retired:
+                    raise CheckpointError(f"{needed} was discarded before it was committed; save again")
             return None if directory in state.entries or superseded() else records.Committed(commit=commit)
 
         self._append(decide)
@@ -188,21 +189,25 @@ class RunLog:
     def retire(self, commits: Iterable[Commit]) -> None:
         """Log that `commits` are gone, then delete them and whatever an interrupted retirement left behind.
 
-        The latest commit always stays, and a driver also leaves damaged ones.
+        The latest commit always stays, and a driver also leaves damaged ones. Frozen weights go with the last
+        commit that needs them.
         """
         directories = [commit.directory for commit in commits]
 
         def removable(state: RunState) -> list[str]:
             stay = state.with_status("live")[-1:] + (state.with_status("damaged") if self.driver else [])
             allowed = state.entries.keys() - {commit.directory for commit in stay}
-            return [directory for directory in directories if directory in allowed]
+            going = [directory for directory in directories if directory in allowed]
+            staying = [state.entries[directory].commit for directory in state.entries.keys() - set(going)]
+            needed = {commit.frozen.directory for commit in staying if commit.frozen}
+            return going + [directory for directory in state.frozen if directory not in needed]
 
         self._remove(removable)
 
     def discard(self, *directories: str) -> None:
         """Delete attempts. One whose commit went through after all, with the reply lost, is left alone."""
         names = [_checked(directory) for directory in directories]
-        self._remove(lambda state: [name for name in names if name not in state.entries])
+        self._remove(lambda state: [name for name in names if name not in state.in_use])
 
     def request_stop(self) -> bool:
         """Ask the current driver, and no later one, to save and exit. False if the run has no driver."""
@@ -242,7 +247,7 @@ class RunLog:
         self._append(decide)
         self._retired.update(self.state.undeleted)
         for directory in self.state.undeleted:
-            if directory not in self._deleted and directory not in self.state.entries:
+            if directory not in self._deleted and directory not in self.state.in_use:
                 delete_attempt(self.storage, directory)
                 self._deleted.append(directory)
 

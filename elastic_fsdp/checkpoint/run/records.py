@@ -10,10 +10,12 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, Strict, Validation
 
 from elastic_fsdp.errors import CheckpointError
 
-VERSION = 1
+# Only a record or summary that names frozen weights has version 2. An earlier release must refuse that: it would drop
+# the fields that it does not know from the summary, and so turn those weights into garbage.
+VERSION = 2
 MAX_BYTES = 32 * 2**20
 TOO_LARGE = f"is larger than the limit of {MAX_BYTES >> 20} MiB"
-DIRECTORY_PATTERN = r"^checkpoints/step-[0-9]{8,19}-[0-9A-Za-z_-]{1,64}$"
+DIRECTORY_PATTERN = r"^checkpoints/(step|frozen)-[0-9]{8,19}-[0-9A-Za-z_-]{1,64}$"
 
 # The pattern is what keeps a forged record from pointing a read or a deletion outside the run.
 Directory = Annotated[str, Field(pattern=DIRECTORY_PATTERN)]
@@ -31,6 +33,15 @@ class Unreadable(CheckpointError):
 
 
 @dataclass(frozen=True)
+class FrozenWeights:
+    """Weights that are stored once, for all the checkpoints that name them."""
+
+    directory: Directory
+    checksum: str  # Of its manifest.
+    nbytes: Count
+
+
+@dataclass(frozen=True)
 class Commit:
     """A checkpoint that every rank confirmed."""
 
@@ -44,6 +55,7 @@ class Commit:
     pinned: bool = False  # Saved under keep_every, and so kept for good whatever a later driver's settings are.
     end_of: Count = 0  # Where the run ended with this checkpoint: the `steps` that it had then.
     stop_rule: str = ""  # And its `Config.stop_rule`.
+    frozen: FrozenWeights | None = None  # They do not count in `nbytes`.
 
     @property
     def ended_early(self) -> bool:
@@ -105,6 +117,16 @@ class RunState(_Stored):
         """Whether a driver holds the run. One that was killed still does, as far as the log can tell."""
         return self.driver is not None and self.driver.outcome is None
 
+    @property
+    def frozen(self) -> dict[str, FrozenWeights]:
+        """By directory, the frozen weights that any checkpoint needs."""
+        return {each.directory: each for entry in self.entries.values() if (each := entry.commit.frozen)}
+
+    @property
+    def in_use(self) -> set[str]:
+        """The directories that must stay."""
+        return self.entries.keys() | self.frozen.keys()
+
     def with_status(self, status: str) -> list[Commit]:
         return [entry.commit for entry in self.entries.values() if entry.status == status]
 
@@ -165,7 +187,7 @@ RecordBody = Claim | Committed | Retirement | Damage | Rewind | RolledBack | Sto
 
 
 class Record(_Stored):
-    version: int = VERSION
+    version: int = 1
     number: Count
     previous: str  # The checksum of the record before; empty in the first record and in a repair.
     nonce: str
@@ -178,7 +200,7 @@ class Record(_Stored):
 class LogSummary(_Stored):
     """The state after the first `length` records. It saves reading them, and shows when the newest are lost."""
 
-    version: int = VERSION
+    version: int = 1
     length: Count = 0
     last: str = ""  # The checksum of the last of those records.
     state: RunState = Field(default_factory=RunState)
@@ -195,7 +217,10 @@ def record_number(name: str) -> int | None:
 
 def encode(value: Record | LogSummary) -> tuple[bytes, str]:
     """The stored bytes and their checksum."""
-    return seal(value.model_dump_json().encode())
+    document = value.model_copy(update={"version": 1}).model_dump_json().encode()
+    if b'"checkpoints/frozen-' in document:
+        document = value.model_copy(update={"version": 2}).model_dump_json().encode()
+    return seal(document)
 
 
 def seal(document: bytes) -> tuple[bytes, str]:
@@ -218,7 +243,7 @@ def decode(model: type[Model], data: bytes, where: str) -> tuple[Model, str]:
     version = re.match(rb'\{"version":([0-9]{1,9}),', data)
     if not version:
         raise Unreadable("does not begin with a version")
-    if int(version[1]) != VERSION:
+    if not 1 <= int(version[1]) <= VERSION:
         raise _too_new(where, f"has format version {int(version[1])}")
     try:
         return model.model_validate_json(data), checksum

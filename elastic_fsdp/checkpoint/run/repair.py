@@ -2,15 +2,16 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from elastic_fsdp.checkpoint.format.manifest import wrong_size
 from elastic_fsdp.checkpoint.format.manifest_json import decode
 from elastic_fsdp.checkpoint.format.spec import MANIFEST, MAX_MANIFEST_BYTES
 from elastic_fsdp.checkpoint.run import records, replay
-from elastic_fsdp.checkpoint.run.attempts import list_attempts, parse_directory
+from elastic_fsdp.checkpoint.run.attempts import is_frozen, list_attempts, parse_directory
+from elastic_fsdp.checkpoint.run.damage import find_damage
 from elastic_fsdp.checkpoint.run.log import append
-from elastic_fsdp.checkpoint.run.records import Commit, Entry, LogSummary, RunState
+from elastic_fsdp.checkpoint.run.records import Commit, Entry, FrozenWeights, LogSummary, RunState
 from elastic_fsdp.checkpoint.run.retention import is_pinned
 from elastic_fsdp.errors import CheckpointDamaged
 from elastic_fsdp.storage import Storage
@@ -95,7 +96,8 @@ def _reconcile(storage: Storage, state: RunState) -> tuple[list[Entry], list[str
     attempts = list_attempts(storage)
     entries = [entry for directory, entry in state.entries.items() if directory in attempts]
     unknown = attempts.keys() - state.entries.keys() - set(state.undeleted)
-    recovered = sorted(filter(None, (_recover(storage, name, attempts[name]) for name in unknown)), key=_age)
+    taken = (_recover(storage, name, attempts) for name in unknown if not is_frozen(name))
+    recovered = sorted(filter(None, taken), key=_age)
     for found in recovered:
         later = (index for index, entry in enumerate(entries) if _age(entry) > _age(found))
         entries.insert(next(later, len(entries)), found)
@@ -103,11 +105,12 @@ def _reconcile(storage: Storage, state: RunState) -> tuple[list[Entry], list[str
     # Where even a damaged directory may have been a commit, starting from step 0 would hide a loss.
     state.ever_committed = state.ever_committed or bool(attempts)
     state.first_step = 0  # The first commit's record may be among the lost.
-    return recovered, sorted(unknown - state.entries.keys())
+    return recovered, sorted(unknown - state.in_use)
 
 
-def _recover(storage: Storage, directory: str, objects: dict[str, int]) -> Entry | None:
+def _recover(storage: Storage, directory: str, attempts: dict[str, dict[str, int]]) -> Entry | None:
     """Make a directory's entry from its manifest, which was written only after every rank had confirmed."""
+    objects = attempts[directory]
     if not 0 < objects.get(MANIFEST, 0) <= MAX_MANIFEST_BYTES:
         return None
     data = storage.get(f"{directory}/{MANIFEST}", limit=MAX_MANIFEST_BYTES)
@@ -123,6 +126,11 @@ def _recover(storage: Storage, directory: str, objects: dict[str, int]) -> Entry
     world_size, end = info.get("world_size", 0), (info.get("end_of", 0), info.get("stop_rule", ""))
     commit = Commit(step, directory, checksum, world_size, manifest.nbytes, metrics, started, pinned, *end)
     problem = wrong_size(manifest.objects, objects)
+    if manifest.frozen:
+        shared = f"checkpoints/{manifest.frozen.name}"
+        nbytes = sum(size for name, size in attempts.get(shared, {}).items() if name != MANIFEST)
+        commit = replace(commit, frozen=FrozenWeights(shared, manifest.frozen.checksum, nbytes))
+        problem = problem or find_damage(storage.child(directory), checksum, every_byte=False)
     return Entry(commit=commit, status="damaged", reason=problem) if problem else Entry(commit=commit)
 
 

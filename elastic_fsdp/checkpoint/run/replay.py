@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from elastic_fsdp.checkpoint.format.spec import MANIFEST
 from elastic_fsdp.checkpoint.run import records
-from elastic_fsdp.checkpoint.run.attempts import list_attempts
+from elastic_fsdp.checkpoint.run.attempts import is_frozen, list_attempts
 from elastic_fsdp.checkpoint.run.records import Driver, LogSummary, Record, RunState, Unreadable, record_name
 from elastic_fsdp.errors import CheckpointError, ObjectMissing
 from elastic_fsdp.storage import ObjectTooLarge, Storage
@@ -176,6 +176,7 @@ def missing_records(storage: Storage, summary: LogSummary) -> str:
     if attempts and not summary.length:
         return "it holds checkpoints, but log/ is missing or empty"
     for directory, objects in attempts.items():
-        if MANIFEST in objects and directory not in summary.state.entries and directory not in summary.state.undeleted:
+        known = is_frozen(directory) or directory in summary.state.entries or directory in summary.state.undeleted
+        if MANIFEST in objects and not known:
             return f"no record mentions {directory}, so {record_name(summary.length)} seems to be missing"
     return ""

@@ -22,7 +22,7 @@ from elastic_fsdp.cluster.actors.train_group import run_group
 from elastic_fsdp.cluster.interfaces import SlotLocation, SlotLost
 from elastic_fsdp.cluster.messages import Envelope, Heartbeat, SnapshotId
 from elastic_fsdp.cluster.slot.last_words import last_words
-from elastic_fsdp.cluster.slot.snapshots import Loan, SnapshotStore
+from elastic_fsdp.cluster.slot.snapshots import Fill, Loan, SnapshotStore
 from elastic_fsdp.cluster.slot.watch import LOOK_SECONDS, ProcessWatch
 from elastic_fsdp.cluster.worker.environment import enter_job
 from elastic_fsdp.cluster.worker.peers import Peers, fetch
@@ -137,29 +137,36 @@ class Slot:
             await worker.has_orders.wait()
         return list(worker.orders)
 
-    async def lend(self, group: int, nbytes: int) -> Loan:
-        return await asyncio.to_thread(self._store.lend, group, nbytes)
+    async def lend(self, group: int, nbytes: int, frozen: bool = False) -> Loan:
+        return await asyncio.to_thread(self._store.lend, group, nbytes, frozen)
+
+    async def keep_frozen(self, group: int, name: str, part: Part) -> None:
+        await asyncio.to_thread(self._store.keep_frozen, group, name, part)
 
     async def keep(self, group: int, snapshot: SnapshotId, part: Part, neighbours: int) -> str | None:
         return await asyncio.to_thread(self._store.keep, group, snapshot, part, neighbours)
 
-    # Called by any worker or slot. Each raises ObjectMissing for a part that is not here.
+    # Called by any worker or slot. Each raises ObjectMissing for a part that is not here. With `frozen`, they are
+    # about the frozen weights that the part leaves out.
 
-    async def describe(self, snapshot: SnapshotId, rank: int) -> tuple[Part, str]:
+    async def describe(self, snapshot: SnapshotId, rank: int, frozen: bool) -> tuple[Part, str]:
         """A part, and the file by which a process on this node can map its buffer."""
-        held = self._store.find(snapshot, rank)
+        held = self._store.find(snapshot, rank, frozen)
         return held.part, held.memory.path
 
-    async def receipt(self, snapshot: SnapshotId, rank: int) -> Any:
-        return self._store.find(snapshot, rank).objects.receipt
+    async def receipts(self, snapshot: SnapshotId, rank: int) -> Any:
+        return self._store.find(snapshot, rank).receipts
 
-    async def read_object(self, snapshot: SnapshotId, rank: int, name: str, start: int, stop: int) -> np.ndarray:
+    async def read_object(
+        self, snapshot: SnapshotId, rank: int, frozen: bool, name: str, start: int, stop: int
+    ) -> np.ndarray:
         data = np.empty(stop - start, np.uint8)
-        await asyncio.to_thread(self._store.find(snapshot, rank).objects.read_into, name, start, data.data)
+        await asyncio.to_thread(self._store.find(snapshot, rank, frozen).objects.read_into, name, start, data.data)
         return data
 
-    async def read_buffer(self, snapshot: SnapshotId, rank: int, start: int, stop: int) -> np.ndarray:
-        return np.frombuffer(self._store.find(snapshot, rank).memory.buffer.memory, np.uint8, stop - start, start)
+    async def read_buffer(self, snapshot: SnapshotId, rank: int, frozen: bool, start: int, stop: int) -> np.ndarray:
+        memory = self._store.find(snapshot, rank, frozen).memory.buffer.memory
+        return np.frombuffer(memory, np.uint8, stop - start, start)
 
     def _obey(self, order: messages.SlotOrder) -> None:
         match order:
@@ -237,14 +244,14 @@ class Slot:
         return ended
 
     def _copy(self, order: messages.Copy) -> messages.Copied:
-        try:
+        def original(frozen: bool) -> tuple[Part, Fill]:
+            which = (order.snapshot, order.rank, frozen)
+            part, _ = self._peers.call(order.source, "describe", *which)
             source = self._peers[order.source]
-            part, _ = self._peers.call(order.source, "describe", order.snapshot, order.rank)
+            return part, lambda out: fetch(lambda start, stop: source.read_buffer.remote(*which, start, stop), out)
 
-            def fill(out: memoryview) -> None:
-                fetch(lambda start, stop: source.read_buffer.remote(order.snapshot, order.rank, start, stop), out)
-
-            return self._store.copy(order.snapshot, part, fill, order.to_node)
+        try:
+            return self._store.copy(order.snapshot, *original(False), order.to_node, lambda: original(True))
         except Exception:  # The driver allows no other snapshot until it has an answer.
             return messages.Copied(order.snapshot, order.rank, done=False)
 

@@ -106,11 +106,11 @@ class Inbox:
                 self.incidents.frozen(worker, message.stack, self.now)
             case messages.Spent():
                 self.incidents.spent(worker, message.reason, self.now)
-            case messages.Failed(error=CheckpointDamaged()) if (
+            case messages.Failed(error=CheckpointDamaged() as damage) if (
                 worker.state is State.BUSY and current and current.source and not current.restored
             ):
                 if generation:  # Otherwise another rank has said the same, or a lost slot explains it.
-                    self.recovery.unreadable(current.source, str(message.error))
+                    self.recovery.unreadable(current.source, damage)
                     self.manager.end(generation, self.now)
             case messages.Failed():
                 self.incidents.raised(worker, message, self.now)

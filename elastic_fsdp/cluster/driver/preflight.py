@@ -5,7 +5,6 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from elastic_fsdp.checkpoint.format.manifest import wrong_size
 from elastic_fsdp.checkpoint.importers import check_source
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.run.log import RunLog
@@ -170,8 +169,7 @@ def newest_readable(log: RunLog) -> _Newest:
         storage = log.storage.child(commit.directory)
         try:
             checkpoint = Checkpoint.open(storage, commit.checksum)
-            if problem := wrong_size(checkpoint.manifest.objects, storage.list()):
-                raise CheckpointDamaged(f"{storage.uri}/{problem}")
+            checkpoint.check_sizes()
             return commit, checkpoint, damaged
         except CheckpointDamaged as error:
             damaged.append((commit, str(error)))

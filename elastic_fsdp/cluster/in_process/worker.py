@@ -10,8 +10,9 @@ from dataclasses import replace
 
 import torch
 
-from elastic_fsdp.checkpoint.format.manifest import assemble
+from elastic_fsdp.checkpoint.format.manifest import assemble_snapshot
 from elastic_fsdp.checkpoint.io.buffers import Buffer, Part
+from elastic_fsdp.checkpoint.io.frozen import WithFrozen
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.run.records import Commit
 from elastic_fsdp.cluster import messages
@@ -70,8 +71,11 @@ class LocalWorker:
             raise outcome
         return outcome
 
-    def lend(self, nbytes: int) -> Buffer:
-        return self._slots.store.lend_here(self._slots.group, nbytes)
+    def lend(self, nbytes: int, frozen: bool = False) -> Buffer:
+        return self._slots.store.lend_here(self._slots.group, nbytes, frozen)
+
+    def keep_frozen(self, name: str, part: Part) -> None:
+        self._slots.store.keep_frozen(self._slots.group, name, part)
 
     def keep(self, step: int, part: Part, *, final: bool = False) -> str | None:
         return self._slots.store.keep(self._slots.group, messages.SnapshotId(self._generation, step, final), part, 1)
@@ -107,8 +111,9 @@ class LocalWorker:
         control.wait_for(lambda: False)
 
     def _open_snapshot(self, source: messages.FromSnapshot) -> Checkpoint:
-        objects = self._slots.store.find(source.id, 0).objects
-        return Checkpoint(objects, assemble([objects.receipt], {"step": source.id.step, "world_size": 1}))
+        held = self._slots.store.find(source.id, 0)
+        store = WithFrozen(held.objects, held.frozen.objects) if held.frozen else held.objects
+        return Checkpoint(store, assemble_snapshot([held.receipts], source.id.step))
 
     def _report(self, error: Exception) -> messages.Failed:
         report = describe_exception(error)

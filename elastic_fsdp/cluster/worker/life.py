@@ -52,10 +52,12 @@ def serve(
         else:
             _initialize(engine, control)
         history = checkpoint.manifest.info.get("history") if checkpoint else None
+        frozen = checkpoint.manifest.frozen_keys if checkpoint else []
+        del checkpoint  # A snapshot's buffers would stay mapped, and so in memory, for the whole generation.
         if join.rank == 0:
             control.send(messages.Restored(engine.step, history))
-        paced = config.snapshot_every is None
-        with closing(Saver(engine, keeper, control, paced=paced, on_cpu=engine.device.type == "cpu")) as saver:
+        paced, on_cpu = config.snapshot_every is None, engine.device.type == "cpu"
+        with closing(Saver(engine, keeper, control, paced=paced, on_cpu=on_cpu, frozen=frozen)) as saver:
             yield from loop.steps(engine, config, control, saver)
 
     def evaluation(engine: Engine) -> Generator[Step | None, None, None]:

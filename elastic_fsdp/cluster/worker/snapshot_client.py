@@ -10,8 +10,9 @@ import ray
 import torch.distributed as dist
 from ray.exceptions import RayError
 
-from elastic_fsdp.checkpoint.format.manifest import Receipt, assemble
+from elastic_fsdp.checkpoint.format.manifest import Receipt, assemble_snapshot
 from elastic_fsdp.checkpoint.io.buffers import Buffer, Part
+from elastic_fsdp.checkpoint.io.frozen import WithFrozen
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.io.writer import InMemory
 from elastic_fsdp.cluster.interfaces import SlotLost
@@ -35,11 +36,14 @@ class SlotKeeper:
         self._local_world = local_world
         self._mapped: WeakValueDictionary[int, Buffer] = WeakValueDictionary()  # The stager holds the last few.
 
-    def lend(self, nbytes: int) -> Buffer:
-        loan = ray.get(self._slot.lend.remote(self._group, nbytes))
+    def lend(self, nbytes: int, frozen: bool = False) -> Buffer:
+        loan = ray.get(self._slot.lend.remote(self._group, nbytes, frozen))
         return self._mapped.get(loan.number) or self._mapped.setdefault(
             loan.number, Buffer.shared(loan.path, touch=True)
         )
+
+    def keep_frozen(self, name: str, part: Part) -> None:
+        ray.get(self._slot.keep_frozen.remote(self._group, name, part))
 
     def keep(self, step: int, part: Part, *, final: bool = False) -> str | None:
         nccl.check()
@@ -50,23 +54,26 @@ class SlotKeeper:
 def open_snapshot(source: FromSnapshot, peers: Peers, node: str) -> Checkpoint:
     """It is collective: each rank fetches a few receipts, and the first assembles the manifest for all."""
     with raise_on_all_ranks():
-        own = [(_receipt(source.id, rank, holders, peers), holders) for rank, holders in source.holders.items()]
+        own = [(_receipts(source.id, rank, holders, peers), holders) for rank, holders in source.holders.items()]
     gathered: list[Any] | None = [None] * world_size() if global_rank() == 0 else None
     dist.gather_object(own, gathered)
     shared: list[Any] = [None]
     with raise_on_all_ranks():
         if gathered is not None:
             parts = [part for each in gathered for part in each]
-            manifest = assemble([receipt for receipt, _ in parts], {"step": source.id.step, "world_size": len(parts)})
-            shared = [(manifest, {receipt.rank: holders for receipt, holders in parts})]
+            manifest = assemble_snapshot([receipts for receipts, _ in parts], source.id.step)
+            shared = [(manifest, {receipts[0].rank: holders for receipts, holders in parts})]
     dist.broadcast_object_list(shared, src=0)
     manifest, holders = shared[0]
-    return Checkpoint(SlotReader(source.id, holders, peers, node), manifest)
+    readers = (SlotReader(source.id, holders, peers, node, frozen) for frozen in (False, True))
+    return Checkpoint(WithFrozen(*readers), manifest)
 
 
-def _receipt(snapshot: SnapshotId, rank: int, holders: tuple[Holder, ...], peers: Peers) -> Receipt:
+def _receipts(
+    snapshot: SnapshotId, rank: int, holders: tuple[Holder, ...], peers: Peers
+) -> tuple[Receipt, Receipt | None]:
     try:
-        return _from_any([holder.slot for holder in holders], lambda slot: peers.call(slot, "receipt", snapshot, rank))
+        return _from_any([holder.slot for holder in holders], lambda slot: peers.call(slot, "receipts", snapshot, rank))
     except ObjectMissing as error:
         raise CheckpointDamaged(str(error)) from None
 
@@ -88,12 +95,18 @@ class SlotReader:
     """Maps the parts that a slot on this node has. Of the others it fetches the bytes that are asked for."""
 
     def __init__(
-        self, snapshot: SnapshotId, holders: Mapping[int, tuple[Holder, ...]], peers: Peers, node: str
+        self,
+        snapshot: SnapshotId,
+        holders: Mapping[int, tuple[Holder, ...]],
+        peers: Peers,
+        node: str,
+        frozen: bool = False,
     ) -> None:
         self._snapshot = snapshot
         self._holders = holders
         self._peers = peers
         self._node = node
+        self._frozen = frozen
         self._mapped: dict[int, InMemory | None] = {}
         self._failed: set[int] = set()
         self._mapping = threading.Lock()
@@ -114,7 +127,8 @@ class SlotReader:
 
     def _fetch(self, slot: int, rank: int, name: str, start: int, out: memoryview) -> None:
         def request(low: int, high: int) -> Any:
-            return self._peers[slot].read_object.remote(self._snapshot, rank, name, start + low, start + high)
+            which = (self._snapshot, rank, self._frozen)
+            return self._peers[slot].read_object.remote(*which, name, start + low, start + high)
 
         try:
             fetch(request, out, in_flight=1)
@@ -128,7 +142,7 @@ class SlotReader:
                 self._mapped[rank] = None
                 for slot in (holder.slot for holder in self._holders[rank] if holder.node == self._node):
                     with suppress(RayError, ElasticError, OSError):
-                        part, path = self._peers.call(slot, "describe", self._snapshot, rank)
+                        part, path = self._peers.call(slot, "describe", self._snapshot, rank, self._frozen)
                         self._mapped[rank] = InMemory(part.in_buffer(Buffer.shared(path, touch=False)))
                         break
             return self._mapped[rank]

@@ -85,7 +85,10 @@ class _AsWhole(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if hasattr(func, "is_view") and func._schema.is_mutable:
-            self._on_write(written_by(func, args, kwargs))
+            targets = written_by(func, args, kwargs)
+            self._on_write(targets)
+            for tensor in targets:
+                _memory(tensor)  # Asking for it breaks a frozen weight's seal, which CUDA's foreach kernels may not.
         inputs = operands(*args, *kwargs.values())
         has_shards = any(isinstance(tensor, DTensor) for tensor in inputs)
         if not (has_shards or self._summed_at) or not hasattr(func, "is_view"):  # Or an operator such as `cond`.

@@ -226,8 +226,8 @@ def test_a_short_run_cannot_ask_for_endless_work():
 
 
 def test_a_later_version_asks_for_an_upgrade_and_is_not_damage():
-    data = sealed({"format": "elastic-fsdp", "version": 2, "anything": "else"})
-    with pytest.raises(CheckpointError, match=r"version 2.*upgrade") as caught:
+    data = sealed({"format": "elastic-fsdp", "version": 3, "anything": "else"})
+    with pytest.raises(CheckpointError, match=r"version 3.*upgrade") as caught:
         manifest_json.decode(data, "m", data[13:45].decode())
     assert not isinstance(caught.value, CheckpointDamaged)
 

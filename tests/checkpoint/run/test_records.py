@@ -61,7 +61,7 @@ def test_every_flipped_bit_and_every_cut_is_noticed():
 
 @pytest.mark.parametrize(
     ("changes", "finding"),
-    [({"version": 2}, "format version 2"), ({"event": {"kind": "fork"}}, 'kind "fork"')],
+    [({"version": 3}, "format version 3"), ({"event": {"kind": "fork"}}, 'kind "fork"')],
 )
 def test_a_record_from_a_later_release_is_refused_and_not_taken_for_damage(tmp_path, changes, finding):
     Storage(tmp_path).put("log/00000000.json", [sealed(**changes)])

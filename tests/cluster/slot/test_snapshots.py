@@ -2,7 +2,9 @@ import os
 import pickle
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -198,3 +200,57 @@ def test_a_node_without_room_says_so_and_takes_no_replica(store):
     copied = store.copy(SnapshotId(0, 2), part, pytest.fail, to_node=2**40)
     assert (copied.done, "GiB more" in copied.no_room) == (False, True)
     assert held(store, 1) == {1}
+
+
+def with_frozen(store, step, name, fresh=False, generation=0):
+    """A snapshot whose part names frozen weights, which are copied first if they are `fresh`."""
+    if fresh:
+        weights, _ = Stager().stage_into(lambda n: store.lend_here(0, n, frozen=True), {("w",): torch.ones(SIZE)}, 0)
+        store.keep_frozen(0, name, weights)
+    store.keep(0, SnapshotId(generation, step), replace(stage(store, step)[1], frozen=name), 1)
+
+
+def frozen_buffers(store):
+    return len(store._frozen_memories)
+
+
+def test_frozen_weights_stay_while_their_worker_or_any_snapshot_names_them(store):
+    with_frozen(store, 1, "a", fresh=True)
+    retain(store, [], 1, buffers=1)
+    with_frozen(store, 2, "a")
+    with_frozen(store, 3, "b", fresh=True)
+    store.end_loan(0)
+    retain(store, [2, 3], 3, buffers=4)
+    assert frozen_buffers(store) == 2
+    upload = store.uploader(Upload(SnapshotId(0, 2), 0, "saved", frozen=True))
+    retain(store, [], 3, buffers=1)
+    assert frozen_buffers(store) == 1
+    assert values(store._storage.child("saved"), pickle.loads(upload().receipt)) == {1}
+    assert frozen_buffers(store) == 0
+
+
+def test_a_replica_fetches_frozen_weights_once_in_a_generation(store):
+    fetched = []
+
+    def original(step, frozen=False):
+        held = source.find(SnapshotId(0, step), 0, frozen)
+
+        def fill(out):
+            fetched.append("frozen" if frozen else step)
+            if len(fetched) == 1:
+                raise ConnectionError
+            out[:] = held.memory.buffer.memory[: len(out)]
+
+        return held.part, fill
+
+    with closing(SnapshotStore("unused")) as source:
+        for step in (1, 2, 3):
+            with_frozen(source, step, "a", fresh=step == 1)
+            retain(store, [], step - 1, buffers=4)
+            with suppress(ConnectionError):
+                assert store.copy(SnapshotId(0, step), *original(step), 1, partial(original, step, frozen=True)).done
+    assert fetched == ["frozen", "frozen", 2, 3]
+    objects = store.find(SnapshotId(0, 3), 0, frozen=True).objects
+    assert (values(objects, objects.receipt), frozen_buffers(store)) == ({1}, 1)
+    store.retain(Retain(frozenset(), SnapshotId(1, 3), buffers=4))
+    assert frozen_buffers(store) == 0

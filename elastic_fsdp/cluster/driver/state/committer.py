@@ -6,15 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.pool import AsyncResult, ThreadPool
 from typing import Any, TypeVar
 
-from elastic_fsdp.checkpoint.format.manifest import assemble
+from elastic_fsdp.checkpoint.format.manifest import Manifest, assemble
 from elastic_fsdp.checkpoint.io.writer import publish
+from elastic_fsdp.checkpoint.run.frozen import FrozenStore
 from elastic_fsdp.checkpoint.run.log import RunLog
-from elastic_fsdp.checkpoint.run.records import Commit, LeftOut
+from elastic_fsdp.checkpoint.run.records import Commit, FrozenWeights, LeftOut
 from elastic_fsdp.checkpoint.run.requests import Request
 from elastic_fsdp.checkpoint.run.retention import expired
 from elastic_fsdp.cluster.policy.rollback import History
 from elastic_fsdp.config import Config
-from elastic_fsdp.errors import ElasticError, StorageError, TakenOver
+from elastic_fsdp.errors import CheckpointDamaged, ElasticError, StorageError, TakenOver
 from elastic_fsdp.observe.event_writer import json_safe
 
 _CHECK_SECONDS = 1.0
@@ -55,6 +56,8 @@ class Committer:
         self._last_job: AsyncResult[Any] | None = None
         self._next_check = 0.0
         self._owed: deque[Callable[[], None]] = deque()  # Writes that are tried again ahead of each later one.
+        self._frozen = FrozenStore(log.storage)
+        self._frozen_of: dict[str, FrozenWeights] = {}  # For the last attempt that has frozen weights.
 
     def describe_data(self, fingerprint: Mapping[str, Any]) -> None:
         """For a training function, whose data only the workers know."""
@@ -82,16 +85,29 @@ class Committer:
         history: History,
         *,
         final: bool = False,
-    ) -> AsyncResult[Commit]:
-        """Write the manifest and append the commit. After a failure, the same call may be made again."""
+        uploaded: tuple[str, Sequence[bytes]] | None = None,
+    ) -> AsyncResult[Commit | None]:
+        """Write the manifest and append the commit. After a failure, the same call may be made again.
+
+        The result is None if the state has frozen weights that the run lacks. Then have those `uploaded` to a
+        directory, and call again with that and the receipts.
+        """
         known = self.commits
         end_of, stop_rule = (self._config.steps, self._config.stop_rule) if final else (0, "")
 
-        def commit() -> Commit:
+        def commit() -> Commit | None:
             self._settle()
             info = {**self._info, "step": step, "world_size": len(receipts), "metrics": json_safe(metrics)}
             info |= {"history": history, "end_of": end_of, "stop_rule": stop_rule}
             manifest = assemble([pickle.loads(receipt) for receipt in receipts], info)
+            frozen = None
+            if manifest.fingerprints:
+                # A commit whose reply was lost may stand, so another try must write the same manifest.
+                frozen = self._frozen_of.get(directory) or self._find_frozen(manifest, uploaded)
+                if frozen is None:
+                    return None
+                self._frozen_of = {directory: frozen}
+                manifest = self._frozen.attach(frozen, manifest)
             checksum = publish(manifest, self._log.storage.child(directory))
             return self._log.commit(
                 step=step,
@@ -102,6 +118,7 @@ class Committer:
                 metrics=metrics,
                 end_of=end_of,
                 stop_rule=stop_rule,
+                frozen=frozen,
                 known=known,
             )
 
@@ -112,8 +129,8 @@ class Committer:
         rules: dict[str, Any] = {"keep": config.keep, "keep_every": config.keep_every, "keep_best": config.keep_best}
         self._tidy(lambda: self._log.retire(expired(self._log.commits, protect=self.protected, **rules)))
 
-    def discard(self, directory: str) -> None:
-        self._tidy(lambda: self._log.discard(directory))
+    def discard(self, *directories: str) -> None:
+        self._tidy(lambda: self._log.discard(*directories))
 
     def mark_damaged(self, commit: Commit, reason: str) -> None:
         self._tidy(lambda: self._log.mark_damaged(commit, reason))
@@ -150,6 +167,21 @@ class Committer:
         self._thread.close()
         if release.ready():
             self._thread.join()
+
+    def _find_frozen(self, manifest: Manifest, uploaded: tuple[str, Sequence[bytes]] | None) -> FrozenWeights | None:
+        """Only the latest checkpoint's are used again: nothing retires those, and a resume has read them."""
+        if uploaded:
+            directory, receipts = uploaded
+            return self._frozen.publish(directory, map(pickle.loads, receipts), manifest)
+        stored = self._log.latest.frozen if self._log.latest else None
+        try:
+            return stored if stored and self._frozen.serve(stored, manifest) else None
+        except CheckpointDamaged as error:
+            self._warn(
+                f"the frozen weights in storage are damaged ({error}), so they are stored afresh; the checkpoints "
+                "up to now share the damaged ones"
+            )
+            return None
 
     def _settle(self) -> None:
         while self._owed:

@@ -13,7 +13,7 @@ from elastic_fsdp.cluster.messages import Copied, Restored, SnapshotId
 from elastic_fsdp.cluster.policy.rollback import BadSteps, Rollback
 from elastic_fsdp.cluster.policy.view import Phase
 from elastic_fsdp.config import Config
-from elastic_fsdp.errors import CheckpointDamaged
+from elastic_fsdp.errors import CheckpointDamaged, FrozenDamaged
 from elastic_fsdp.observe.events import EventBus
 from elastic_fsdp.text import count
 from elastic_fsdp.training.control import Permit
@@ -145,14 +145,17 @@ class Recovery:
         self.snapshots.drop(self.snapshots.held)
         self._rollback = None if rollback.one_too_many else rollback
 
-    def unreadable(self, source: Snapshot | Commit, reason: str) -> None:
+    def unreadable(self, source: Snapshot | Commit, damage: CheckpointDamaged) -> None:
+        reason = str(damage)
         if isinstance(source, Snapshot):
             self._bus.warn(f"the snapshot of step {source.id.step} cannot be read, so an older state is used: {reason}")
             self.snapshots.drop([source])
             return
-        self._committer.mark_damaged(source, reason)
-        self._bus.warn(f"the checkpoint of step {source.step} is damaged, and is kept for inspection: {reason}")
-        self._passed_over.add(source.directory)
+        sharing = [commit for commit in self.commits if commit.frozen == source.frozen and commit != source]
+        for commit in (source, *sharing) if isinstance(damage, FrozenDamaged) else (source,):
+            self._committer.mark_damaged(commit, reason)
+            self._bus.warn(f"the checkpoint of step {commit.step} is damaged, and is kept for inspection: {reason}")
+            self._passed_over.add(commit.directory)
 
     def snapshotted(self, generation: Generation, rank: int, part: Snapshotted, *, ending: bool) -> None:
         self._note_room(part.no_room)

@@ -1,4 +1,7 @@
-"""Turning a snapshot into a checkpoint, one at a time: the slots upload it, and the driver commits."""
+"""Turning a snapshot into a checkpoint, one at a time: the slots upload it, and the driver commits.
+
+If the commit finds that the run lacks the snapshot's frozen weights, the slots upload those in a second round.
+"""
 
 from dataclasses import dataclass, field
 from multiprocessing.pool import AsyncResult
@@ -23,10 +26,17 @@ class Attempt:
     uploading: dict[int, int] = field(default_factory=dict)  # The slot, by rank.
     receipts: dict[int, bytes] = field(default_factory=dict)
     errors: dict[int, ElasticError] = field(default_factory=dict)
-    committing: AsyncResult[Commit] | None = None
+    committing: AsyncResult[Commit | None] | None = None
     awaits_retry: bool = False
     retried: bool = False
     cancelled: bool = False
+    frozen: str | None = None  # The directory for the second round, once that has begun.
+    frozen_receipts: dict[int, bytes] = field(default_factory=dict)
+
+    @property
+    def target(self) -> str:
+        """Where the present round uploads to."""
+        return self.frozen or self.directory
 
     @property
     def step(self) -> int:
@@ -59,10 +69,10 @@ class SaveTracker:
 
     def record(self, slot: int, report: Saved) -> None:
         attempt = self.attempt
-        if attempt and attempt.directory == report.directory and attempt.uploading.get(report.rank) == slot:
+        if attempt and attempt.target == report.directory and attempt.uploading.get(report.rank) == slot:
             del attempt.uploading[report.rank]
             if report.receipt:
-                attempt.receipts[report.rank] = report.receipt
+                (attempt.frozen_receipts if attempt.frozen else attempt.receipts)[report.rank] = report.receipt
             elif report.error and not attempt.cancelled:
                 attempt.errors[report.rank] = report.error
 
@@ -77,7 +87,7 @@ class SaveTracker:
         attempt = self.attempt
         if attempt and attempt.uploading and attempt.step >= from_step and not attempt.cancelled:
             attempt.cancelled = True
-            self._pool.send_each((slot, CancelUploads(attempt.directory)) for slot in set(attempt.uploading.values()))
+            self._pool.send_each((slot, CancelUploads(attempt.target)) for slot in set(attempt.uploading.values()))
 
     def retry(self) -> None:
         attempt = self.attempt
@@ -93,7 +103,7 @@ class SaveTracker:
         if committed:
             self._committer.retire_expired()
         else:
-            self._committer.discard(self.attempt.directory)
+            self._committer.discard(*dict.fromkeys([self.attempt.directory, self.attempt.target]))
         self.attempt = None
 
     def poll(self, committed: Progress) -> SaveResult | None:
@@ -118,6 +128,7 @@ class SaveTracker:
                 attempt.snapshot.metrics,
                 attempt.history,
                 final=attempt.snapshot.id.final,
+                uploaded=(attempt.frozen, list(attempt.frozen_receipts.values())) if attempt.frozen else None,
             )
         if not attempt.committing.ready():
             return None
@@ -125,6 +136,11 @@ class SaveTracker:
             commit = attempt.committing.get()
         except ElasticError as error:
             return SaveResult(error=error)
+        if commit is None:
+            attempt.committing, attempt.frozen = None, new_directory(attempt.step, frozen=True)
+            for rank in range(attempt.world):
+                self._upload(attempt, rank)
+            return None
         return SaveResult(commit if commit.directory == attempt.directory else None)
 
     def _upload(self, attempt: Attempt, rank: int) -> None:
@@ -137,4 +153,4 @@ class SaveTracker:
             attempt.errors[rank] = SlotLost("a slot that held its state was lost")
             return
         slot = attempt.uploading[rank] = max(holders, key=lambda slot: slot in self._pool.staying)
-        self._pool.send(slot, Upload(attempt.snapshot.id, rank, attempt.directory))
+        self._pool.send(slot, Upload(attempt.snapshot.id, rank, attempt.target, frozen=attempt.frozen is not None))

@@ -144,13 +144,15 @@ class Saves:
         self.failures = 0
         self._failures_while_ending = []
         origin = "the snapshot" if attempt.snapshot is self._afterwards else count(attempt.world, "worker")
+        frozen = commit.frozen.nbytes if attempt.frozen and commit.frozen else 0
+        once = f", and {size(frozen)} of frozen weights that later checkpoints share," if frozen else ""
         self._bus.emit(
             "checkpoint",
-            f"saved step {commit.step} from {origin}: {size(commit.nbytes)} in {duration(seconds)}",
+            f"saved step {commit.step} from {origin}: {size(commit.nbytes)}{once} in {duration(seconds)}",
             step=commit.step,
             directory=commit.directory,
             workers=attempt.world,
-            bytes=commit.nbytes,
+            bytes=commit.nbytes + frozen,
             seconds=seconds,
             blocked=attempt.snapshot.blocked,
         )
