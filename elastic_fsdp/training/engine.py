@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from elastic_fsdp.checkpoint.conversion.layout import record_rules
 from elastic_fsdp.checkpoint.export.at_finish import check_models
 from elastic_fsdp.checkpoint.export.description import describe_export, keep_originals, note_original
 from elastic_fsdp.checkpoint.format import values
@@ -141,7 +142,7 @@ class Engine:
     def fill_models(self) -> None:
         """Give the models that have been added their initial values. Otherwise only `initialize` does."""
         for name in list(self.models)[self._filled :]:
-            self.warm_start.fill(self.models[name], name, self._filled)
+            record_rules(self._exports[name], self.warm_start.fill(self.models[name], name, self._filled))
             self.models[name] = replace(self.models[name], uninitialized=frozenset())
             self._filled += 1
 

@@ -29,6 +29,7 @@ from elastic_fsdp.recipe import Recipe
 from elastic_fsdp.text import listing
 from elastic_fsdp.training.extras import read_extras
 from elastic_fsdp.training.model import buffer_diff, factory, meta_init
+from elastic_fsdp.training.model.adapters import other_scaling
 from elastic_fsdp.training.model.sharding import ShardedModel
 from elastic_fsdp.training.module_state import ModuleState, read_record
 from elastic_fsdp.training.optim.container import Notify, Optimizers
@@ -51,10 +52,10 @@ def check_resume(recipe: Recipe, config: Config, checkpoint: Checkpoint) -> list
             stored = Stored.of(checkpoint)
             buffer_diff.resize(model, read_record(stored).get("resized", ()), stored, torch.device("meta"))
             state = model_state(model)
-            heads = _other_heads(model, stored)
+            heads, scaling = _other_heads(model, stored), other_scaling(model, stored)
     except (Exception, factory.NeedsCuda, factory.TooLarge):
         return []
-    return differences(state, stored) or heads
+    return scaling or differences(state, stored) or heads
 
 
 def refuse_or_allow(
