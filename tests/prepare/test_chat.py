@@ -23,6 +23,7 @@ from elastic_fsdp.storage import Storage
 from tests.support.chat_models import TEMPLATE, chat, save_chat_model, write_rows
 from tests.support.chat_templates import ROWS, assistant, source, tokenizer_for, user
 from tests.support.cluster import offline_ray
+from tests.support.engines import Leg, run_legs
 from tests.support.preparing import command, contents, in_turn, prepare
 from tests.support.recipes import train_on_ranks
 
@@ -129,6 +130,16 @@ def test_training_gives_the_losses_and_weights_of_the_raw_data(model, raw, tmp_p
     for expected, found in (results[:2], results[2:]):
         assert found["losses"] == expected["losses"]
         torch.testing.assert_close(found["weights"], expected["weights"], atol=0, rtol=0)
+
+
+@pytest.mark.long
+def test_an_epoch_over_many_blocks_is_the_same_on_two_and_then_three_ranks(model, prepared, tmp_path):
+    packed = recipe(model, prepared, pack=True, holdout=1)
+    settings = {"steps": 10, "global_batch": 6, "micro_batch": 2, "loaders": 1}
+    assert len(packed.data()) < 60
+    (expected,) = train_on_ranks(1, (packed, Config(run="unused", **settings)))
+    legs = run_legs(tmp_path, (2, 3), {"packed": [Leg(packed, until, settings) for until in (4, 10)]})["packed"]
+    assert [step.metrics["loss"] for leg in legs for step in leg.steps] == pytest.approx(expected["losses"], abs=1e-5)
 
 
 def test_a_kill_before_any_write_gives_the_same_bytes_in_the_end(model, tmp_path, monkeypatch):
@@ -247,6 +258,7 @@ def test_a_lost_mask_is_made_again_and_masks_without_their_description_are_refus
         TokenDataset(folder, SEQ_LEN)
 
 
+@pytest.mark.long
 def test_a_worker_imports_no_torch(model, tmp_path):
     def in_another_process(job, tasks):
         program = (

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from elastic_fsdp.data.chat.messages import Message
+from elastic_fsdp.data.chat.messages import REASONING, Message
 from elastic_fsdp.errors import DataError
 
 OTHER_TEMPLATE = "give another template with --chat-template (a .jinja file, or a model whose template to take)"
@@ -46,8 +46,11 @@ class Template:
         call = {"role": "assistant", "tool_calls": [_CALL]}
         ways = [[], [_empty_content], [_arguments_as_text], [_empty_content, _arguments_as_text]]
         self._adopt(ways, [USER, call], [_TOOL], "Uppsala")
-        thinking = [USER, {**ASSISTANT, "reasoning_content": "Uppsala"}], [USER, {**call, "reasoning_content": "Lund"}]
-        self.prints_reasoning = self._prints(thinking[0], None, "Uppsala") or self._prints(thinking[1], [_TOOL], "Lund")
+        thought = {"reasoning_content": "Lund"}
+        self._keeps_field = any(
+            self._prints([USER, one | thought], tools, "Lund") for one, tools in ((ASSISTANT, None), (call, [_TOOL]))
+        )
+        self._keeps_block = self._prints([USER, ASSISTANT | {"content": "<think>Lund</think>Answer"}], None, "Lund")
         self.recall = functools.lru_cache(maxsize=256)(self._render_json)
 
     def apply(self, messages: list[Message], tools: Any, variables: dict[str, Any], **options: Any) -> Any:
@@ -70,6 +73,12 @@ class Template:
 
     def render(self, messages: list[Message], tools: Any, variables: dict[str, Any], prompt: bool = False) -> str:
         return self.apply(messages, tools, variables, tokenize=False, add_generation_prompt=prompt)
+
+    def never_prints_reasoning_of(self, message: Message) -> bool:
+        """Many templates drop that of earlier turns, on purpose. Some drop the last turn's too."""
+        if not self._keeps_field and any(message.get(key) for key in REASONING):
+            return True
+        return not self._keeps_block and message["role"] == "assistant" and "</think>" in message.get("content", "")
 
     def warn(self, fault: str) -> None:
         if fault not in self._warned:

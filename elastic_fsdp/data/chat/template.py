@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from elastic_fsdp.data.chat.formats import Completion, Encoded, Example
-from elastic_fsdp.data.chat.messages import REASONING, Conversation
+from elastic_fsdp.data.chat.messages import Conversation
 from elastic_fsdp.data.chat.rendering import OTHER_TEMPLATE, Template
 from elastic_fsdp.data.chat.turns import Unclear, find_turns
 from elastic_fsdp.errors import DataError
@@ -94,7 +94,7 @@ class ChatEncoder:
         text = template.render(*given)
         if conversation.tools and not _prints_tools(template, conversation, text):
             raise DataError(f"the chat template leaves out 'tools'; remove that column, or {OTHER_TEMPLATE}")
-        if not template.prints_reasoning and any(one.get(key) for one in conversation.messages for key in REASONING):
+        if any(map(template.never_prints_reasoning_of, conversation.messages)):
             template.warn("leaves out the reasoning that the messages have")
         encoded = self._tokenize(text, add_special_tokens=False, return_offsets_mapping=True)
         ids = np.array(encoded["input_ids"], np.int32)

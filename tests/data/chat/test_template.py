@@ -281,6 +281,7 @@ def test_a_tokenizer_without_offsets_is_refused():
     ("name", "case", "notice"),
     [
         ("smollm2", "reasoning", "leaves out the reasoning"),
+        ("deepseek_r1_distill", "reasoning in the content", "leaves out the reasoning"),
         ("mistral_7b_v0_3", "parallel calls", "along with a tool call"),
         ("glm4moe", "one turn", "no token after the last answer"),
     ],
