@@ -3,6 +3,7 @@
 from contextlib import closing
 from dataclasses import replace
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -143,6 +144,7 @@ def test_a_change_reaches_the_next_snapshot_and_the_other_weights_stay_apart():
         assert copies == 2, name
 
 
+@pytest.mark.long
 def test_unchanged_weights_are_copied_and_read_once_and_have_one_fingerprint_at_any_size():
     def counting(**settings):
         read, fingerprints = [], seals.fingerprints
