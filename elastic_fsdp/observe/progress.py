@@ -90,7 +90,7 @@ class ProgressDisplay:
         pace = pace_of(event.data for event in self._recent)
         parts = [
             f"step {last['step']}/{self._steps}",
-            f"loss {last['metrics']['loss']:.4g}",
+            f"loss {last['metrics']['loss']:.4g}" if last.get("weight") != 0 else "nothing to train on",
             pace.throughput,
             *pace.on_gpus,
             count(last["workers"], "worker"),

@@ -49,6 +49,8 @@ class BadSteps:
         return streak[0].number if streak else None
 
     def observe(self, report: Stepped) -> Rollback | None:
+        if report.skipped and report.weight == 0:  # It had nothing to train on, which says nothing of the model.
+            return None
         if report.skipped:
             self._steps.append(_Step(report.step, None, report.offsets[0]))
             streak = self._streak()

@@ -26,6 +26,13 @@ def test_five_skips_in_a_row_leave_out_their_data():
     assert verdicts(BadSteps(None), [1, 1, *[None] * 5]) == [(3, (20, 70))]
 
 
+def test_steps_with_nothing_to_train_on_neither_count_nor_end_a_row():
+    watch = BadSteps(None)
+    assert verdicts(watch, [None] * 4) == []
+    assert not any(watch.observe(Stepped(step, {}, 0.1, 0.0, 10, 0.0, True, (0, 0))) for step in range(5, 15))
+    assert verdicts(watch, [None], first=15) == [(1, (0, 150))]
+
+
 def test_skips_that_are_redone_after_a_crash_count_once():
     watch = BadSteps(None)
     assert verdicts(watch, [1, None, None, None]) == []
