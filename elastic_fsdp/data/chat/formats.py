@@ -154,7 +154,7 @@ class _Kind(NamedTuple):
 
 
 _MASKS = ("completion_mask", "assistant_masks")  # What TRL stores in place of labels.
-_EXTRAS = ("system", "tools", "chat_template_kwargs")
+_EXTRAS = ("system", "tools", "functions", "chat_template_kwargs")
 _KINDS = {  # The first that fits is taken.
     "input_ids": _Kind(_labelled, ("labels", *_MASKS), ("attention_mask",)),
     "messages": _Kind(lambda row: _with_system(row, _list(row, "messages")), (), _EXTRAS),

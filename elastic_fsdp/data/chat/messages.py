@@ -16,6 +16,9 @@ ROLES = {
     "human": "user",
     "assistant": "assistant",
     "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bing": "assistant",
+    "bard": "assistant",
     "model": "assistant",
     "function_call": "assistant",
     "tool": "tool",
@@ -50,9 +53,8 @@ def conversation(stored: Sequence[Any], row: Mapping[str, Any], first_trained: i
     if not any(message["role"] == "assistant" for message in messages[first_trained:]):
         where = "completion" if first_trained else "conversation"
         raise DataError(f"the {where} has no message of the assistant, so nothing to learn; add one, or remove the row")
-    return Conversation(
-        messages, trained, _tools(row.get("tools"), padded), _variables(row.get("chat_template_kwargs"))
-    )
+    tools = _tools(row, "tools", padded) or _tools(row, "functions", padded)  # The second is OpenAI's older name.
+    return Conversation(messages, trained, tools, _variables(row.get("chat_template_kwargs")))
 
 
 def parsed(value: Any, what: str) -> Any:
@@ -138,15 +140,16 @@ def _call(stored: Any, padded: bool) -> dict[str, Any]:
     return call if stored.get("id") is None else {"id": stored["id"], **call}
 
 
-def _tools(stored: Any, padded: bool) -> list[dict[str, Any]] | None:
-    tools = parsed(stored, "column 'tools'")
+def _tools(row: Mapping[str, Any], column: str, padded: bool) -> list[dict[str, Any]] | None:
+    stored = row.get(column)
+    tools = parsed(stored, f"column {column!r}")
     if not tools:
         return None
     schemas = []
     for given in tools if isinstance(tools, list) else [tools]:
-        tool = parsed(given, "column 'tools'")
+        tool = parsed(given, f"column {column!r}")
         if not isinstance(tool, dict):
-            raise DataError(f"column 'tools' holds {tool!r:.60}; give a list of JSON schemas, one for each tool")
+            raise DataError(f"column {column!r} holds {tool!r:.60}; give a list of JSON schemas, one for each tool")
         if not isinstance(stored, str) and not isinstance(given, str):
             tool = _without_nulls(tool, keep=() if padded else ("default", "const"))
         schemas.append(tool if "function" in tool or "name" not in tool else {"type": "function", "function": tool})

@@ -56,6 +56,7 @@ def test_data_is_recognised_by_its_columns(columns, read_columns):
         ({"messages": [Q, CALLING, {"role": "function", "content": {"rain": True}}]}, [Q, CALLING, RESULT]),
         ({"conversations": share(("human", "Q"), ("GPT", "A")), "system": "Be brief."}, [SYSTEM, Q, A]),
         ({"conversations": [Q, A], "system": None}, [Q, A]),
+        ({"conversations": share(("user", "Q"), ("chatgpt", "A"), ("human", "Q"), ("bing", "A"))}, [Q, A] * 2),
         (
             {
                 "conversations": share(
@@ -87,6 +88,7 @@ def test_a_weight_of_0_and_a_prompt_are_not_trained():
 @pytest.mark.parametrize("tools", [json.dumps(TOOLS), [json.dumps(TOOLS[0])], [TOOLS[0]["function"]]])
 def test_tools_may_be_json_or_bare_functions(tools):
     assert read({"messages": [Q, A], "tools": tools}).tools == TOOLS
+    assert read({"messages": [Q, A], "functions": tools}).tools == TOOLS
 
 
 def test_the_nulls_that_arrow_adds_are_dropped_and_a_null_argument_in_json_is_kept():
