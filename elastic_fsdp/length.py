@@ -96,7 +96,7 @@ def _tokens_in_sample(data: Any) -> int:
     lengths = [getattr(source, "seq_len", None) for source in sources_of(data).values()]
     if not all(isinstance(length, int) and length > 0 for length in lengths) or len(set(lengths)) > 1:
         raise ConfigError(
-            "the samples are not known to have one number of tokens; give epochs or steps, use token files or --pack, "
-            "or give your dataset an attribute seq_len"
+            "the samples are not known to have one number of tokens; give epochs or steps, use token files or --pack "
+            "with one --seq-len, or give your dataset an attribute seq_len"
         )
     return int(lengths[0] or 0)

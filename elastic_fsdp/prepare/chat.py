@@ -25,7 +25,7 @@ def find_chat(
     earlier = read_description(Storage(output))
     date = earlier.settings.get("date") if earlier else None
     encoder = ChatEncoder(tokenizer, chat_template(template) if template else None, date)
-    objection = source.objection(lambda example: encoder.encode([example]))  # Which also shows the template's notices.
+    objection = source.objection(encoder.encode)  # Which also shows the template's notices.
     if source.text_column not in (None, "input_ids") and not template and not (earlier and earlier.chat):
         reason = "the output was begun that way" if earlier else objection
         if reason:

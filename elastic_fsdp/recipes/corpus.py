@@ -144,7 +144,7 @@ class Splits:
         self._default = default
         self._edition = terms.edition()
         self._date = datetime.date.today().isoformat()  # For chat templates that print it.
-        self._refusals: dict[str, str] = {}  # Of paths that only a run of the first edition can read.
+        self._pack_chat = corpus.pack
         self._opened = {path: self._open(path) for path in corpus.paths}
         self._evaluates = self._split()[1] is not None
 
@@ -153,15 +153,33 @@ class Splits:
         """Whether any of the data went through a chat template."""
         return any(getattr(each, "template", None) for each in self._opened.values())
 
-    def isolates(self, asked: bool, able: Callable[[], bool] = lambda: True) -> bool:
-        """Whether there are packed documents, and they are kept apart. A model that is not `able` to says so."""
-        packed = [each for each in self._opened.values() if _packs_documents(each)]
-        if not asked and any(map(_is_chat, packed)):
+    def isolates(self, asked: bool, obstacle: Callable[[], str | None] = lambda: None) -> bool:
+        """Whether there are packed documents, and they are kept apart.
+
+        `obstacle` says why the model cannot do that. Conversations are then not packed.
+        """
+        packed = {path: each for path, each in self._opened.items() if _packs_documents(each)}
+        chats = [path for path, each in packed.items() if _is_chat(each)]
+        if not asked and chats:
             _log.warning(
                 "with --no-isolate-documents, each packed conversation sees those before it in its sequence, so the "
                 "loss is not that of the conversations alone"
             )
-        return asked and bool(packed) and able()
+        if not asked or not packed:
+            return False
+        if (why := obstacle()) is None:
+            return True
+        if len(chats) < len(packed):
+            _log.warning(f"{why}, so the documents in one sequence see each other. --no-isolate-documents accepts that")
+        if chats:
+            _log.warning(
+                f"{why}, so conversations are not packed; leave --pack out, or pack them all the same with "
+                "--no-isolate-documents"
+            )
+            self._pack_chat = False
+            self._opened |= {path: self._open(path) for path in chats}
+            self._evaluates = self._split()[1] is not None
+        return False
 
     def data(self) -> Any:
         return self._for_a_job()[0]
@@ -178,8 +196,6 @@ class Splits:
         return evaluation
 
     def _for_a_job(self) -> tuple[Any, Any]:
-        if self._refusals and terms.edition() > terms.FIRST_EDITION:
-            raise DataError(next(iter(self._refusals.values())))
         splits = self._split()
         for path, dataset in self._opened.items():
             if _is_chat(dataset):
@@ -214,20 +230,22 @@ class Splits:
         if (source := find_source(files, corpus.column)) is None:
             return as_text()
         encode = ExampleEncoder(self._encoder, self._date)
-        as_chat = partial(ChatDataset, describe(path), source, encode, seq_len=self._chat_seq_len, pack=corpus.pack)
+        as_chat = partial(ChatDataset, describe(path), source, encode, seq_len=self._chat_seq_len, pack=self._pack_chat)
         if (column := source.text_column) is None:
             return as_chat()
         first_edition = terms.edition() == terms.FIRST_EDITION
         if reason := "the run began that way" if first_edition else source.objection(encode):
-            _log.warning(f"{describe(path)}: training on all of column {column!r}, and not as on chat data: {reason}")
-            return as_text()
-        try:
-            return as_chat()
-        except DataError as error:
-            self._refusals[path] = f"{error}. Or train on all of column {column!r}, with --column {column}"
-            with suppress(DataError):
-                return as_text()
-            raise
+            text = as_text()
+        else:
+            try:
+                return as_chat()
+            except DataError as error:
+                try:
+                    reason, text = error, as_text()
+                except DataError:
+                    raise error from None
+        _log.warning(f"{describe(path)}: training on all of column {column!r}, and not as on chat data: {reason}")
+        return text
 
     def _open(self, path: str) -> Any:
         corpus = self._corpus
@@ -236,7 +254,7 @@ class Splits:
         seq_len = self._chat_seq_len if any(each.chat for each in corpus.token_paths[path]) else self.seq_len
         try:
             # Its files may tell another type than that of the bare ones.
-            dataset = TokenDataset(path, seq_len, pack=corpus.pack)
+            dataset = TokenDataset(path, seq_len, pack=self._pack_chat)
         except UnknownDtype as error:
             if not corpus.token_dtype:
                 raise DataError(f"{error}, with --token-dtype") from None

@@ -1,7 +1,6 @@
 """Keeping packed documents apart in a model of transformers, which not every family can do."""
 
 import copy
-import logging
 import re
 from typing import Any
 from unittest.mock import patch
@@ -11,7 +10,6 @@ import transformers
 
 _VOCABULARY = 32
 _FEED_FORWARD = re.compile(r".*intermediate_size(_mlp)?|ffn_dim|ffn_hidden_size|n_inner")
-_log = logging.getLogger("elastic_fsdp")
 
 
 def forward(model: Any, input_ids: torch.Tensor, position_ids: torch.Tensor | None, **options: Any) -> Any:
@@ -23,21 +21,16 @@ def forward(model: Any, input_ids: torch.Tensor, position_ids: torch.Tensor | No
         return model(input_ids=input_ids, use_cache=False, **packed, **options)
 
 
-def keeps_apart(config: Any) -> bool:
-    """Try a stand-in for the model on two documents, and say so if the second is not as it would be alone."""
+def obstacle(config: Any) -> str | None:
+    """Why the model cannot keep documents apart, if a stand-in's second document is not as it would be alone."""
     try:
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
             if _second_is_as_alone(_stand_in(config)):
-                return True
+                return None
         finding = "does not keep documents apart by their position_ids"
     except Exception as error:
         finding = f"could not be tried on packed documents ({type(error).__name__}: {error!s:.100})"
-    _log.warning(
-        "this %s model %s, so the documents in one sequence see each other. --no-isolate-documents accepts that",
-        config.model_type,
-        finding,
-    )
-    return False
+    return f"this {config.model_type} model {finding}"
 
 
 def _second_is_as_alone(model: Any) -> bool:

@@ -82,7 +82,7 @@ class Blueprint:
 
     def recipe(self, splits: Splits, schedule: Schedule, *, isolate: bool, lr: float, weight_decay: float) -> Recipe:
         balancing = hf_loss.balancing_coefficient(self._base(), self.balancing)
-        isolate = splits.isolates(isolate, lambda: hf_documents.keeps_apart(self.config))
+        isolate = splits.isolates(isolate, lambda: hf_documents.obstacle(self.config))
         if isolate and splits.seq_len >= _LONG and not self.flex_attention:
             _log.warning(
                 "keeping documents apart takes a dense mask of %s in bf16 for each sequence and layer, and a slower "

@@ -76,7 +76,7 @@ def unpacked(dataset):
     return sorted(found)
 
 
-@pytest.mark.parametrize("name", ["chat.jsonl", "chat.json", "chat.parquet"])
+@pytest.mark.parametrize("name", [pytest.param("chat.json", marks=pytest.mark.long), "chat.jsonl", "chat.parquet"])
 def test_every_kind_of_file_gives_the_samples_and_the_counts_of_the_raw_data(model, raw, tmp_path, name):
     options = {"row_group_size": 7} if name.endswith("parquet") else {}
     summary = prepare(write_rows(tmp_path / name, CHATS, **options), model, tmp_path / "out")
@@ -142,6 +142,7 @@ def test_an_epoch_over_many_blocks_is_the_same_on_two_and_then_three_ranks(model
     assert [step.metrics["loss"] for leg in legs for step in leg.steps] == pytest.approx(expected["losses"], abs=1e-5)
 
 
+@pytest.mark.long
 def test_a_kill_before_any_write_gives_the_same_bytes_in_the_end(model, tmp_path, monkeypatch):
     raw = write_rows(tmp_path / "a.json", [*CHATS[:5], {"id": 1}, *CHATS[5:9]])
     own, put = job.from_pretrained(model), Storage.put

@@ -102,6 +102,7 @@ def test_messages_may_be_maps_or_of_arrows_json_type(tmp_path, model, seen):
         assert seen(huggingface(model=model, data=tmp_path).data()) == [SEEN]
 
 
+@pytest.mark.long
 def test_in_a_mixture_and_for_evaluation_from_any_store(tmp_path, location, model, seen):
     put(
         location,
@@ -204,7 +205,7 @@ def test_so_is_a_tokenizer_with_no_template(tmp_path, base_model):
 def test_other_data_that_cannot_be_trained_on(tmp_path, model):
     with pytest.raises(DataError, match=r"nothing to train on: .* leaves 1 of those with no answer. Raise --seq-len"):
         huggingface(model=model, data=write_rows(tmp_path / "a.jsonl", [GOOD]), seq_len=4)
-    with pytest.raises(DataError, match=r"line 2: the row has the token id 256, but the model's ids go from 0 to 255"):
+    with pytest.raises(DataError, match=r"line 2: .* the token id 256, but the model's ids go from 0 to 255"):
         gpt(data=write_rows(tmp_path / "a.jsonl", [LABELLED, {"input_ids": [1, 256], "labels": [1, 256]}])).data()
     write_rows(tmp_path / "two" / "a.parquet", [GOOD])
     write_rows(tmp_path / "two" / "b.parquet", [{"text": "T"}])
@@ -216,16 +217,19 @@ def test_of_large_data_a_sample_is_counted_and_rows_with_no_answer_do_no_harm(tm
     monkeypatch.setattr(chat_dataset, "_ORDINARY", 10)
     monkeypatch.setattr(chat_dataset, "_SURVEY_ROWS", 3)
     empty = {"input_ids": [1, 2], "labels": [-100, -100]}
-    recipe = gpt(data=write_rows(tmp_path / "a.jsonl", [LABELLED, *[empty] * 3, *[LABELLED] * 2]), layers=1, width=8)
-    events = fit(str(tmp_path / "run"), recipe, steps=3, global_batch=2, micro_batch=1, shuffle=False, loaders=0)
+    recipe = gpt(
+        data=write_rows(tmp_path / "a.jsonl", [LABELLED, *[empty] * 13, LABELLED, LABELLED]), layers=1, width=8
+    )
+    events = fit(str(tmp_path / "run"), recipe, steps=8, global_batch=2, micro_batch=1, shuffle=False, loaders=0)
     said = "\n".join(event.message for event in events)
-    assert re.search(r"a sample of 3 of the 6 conversations.*1 have no answer.*elastic_fsdp.prepare", said)
+    assert re.search(r"a sample of 3 of the 16 conversations.*2 have no answer.*elastic_fsdp.prepare", said)
     assert said.count("trained | 7 8") == 1
-    assert "skipped step 2: it has nothing to train on" in said
-    first, _, last = of_kind(events, "step", "metrics")
+    assert "skipped step 2: it has nothing to train on" in said and not of_kind(events, "rollback", "step")
+    first, *_, last = of_kind(events, "step", "metrics")
     assert all(map(math.isfinite, [*first.values(), *last.values()]))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("pack", [False, True])
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
 def test_groups_are_read_ahead_and_once_an_epoch_at_any_world_size(tmp_path, monkeypatch, caplog, name, pack):
@@ -305,7 +309,7 @@ def test_a_run_keeps_the_date_that_its_template_prints(tmp_path, seen):
     ids=["labels", "messages", "instruction", "lone"],
 )
 def test_a_run_of_the_first_edition_goes_on_with_its_column(tmp_path, model, row, column, pack, monkeypatch):
-    monkeypatch.setattr("elastic_fsdp.recipes.hf_documents.keeps_apart", lambda _: True)
+    monkeypatch.setattr("elastic_fsdp.recipes.hf_documents.obstacle", lambda _: None)
     options = {"model": model, "data": write_rows(tmp_path / "a.jsonl", [row] * 2), "pack": pack}
     recipe, named = huggingface(**options), huggingface(column=column, **options)
     assert isinstance(recipe.data(), ChatDataset)
@@ -315,12 +319,42 @@ def test_a_run_of_the_first_edition_goes_on_with_its_column(tmp_path, model, row
     assert isinstance(recipe.data(), ChatDataset)
 
 
-def test_a_fault_in_the_conversations_stops_only_a_run_that_reads_them(tmp_path, model, seen):
-    rows = [row | {"text": "T"} for row in (GOOD, GOOD, WIZARD)]
-    recipe = huggingface(model=model, data=write_rows(tmp_path / "a.jsonl", rows))
-    with pytest.raises(DataError, match=r"line 3: .*'wizard'.* --column text"):
-        recipe.data()
-    assert seen(under(recipe, edition=terms.FIRST_EDITION)) == [("T</s>", "</s>")] * 3
+@pytest.mark.parametrize("large", [False, True])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_text_stands_in_for_a_conversation_that_is_not_valid(tmp_path, model, seen, name, large, monkeypatch, caplog):
+    if large:
+        monkeypatch.setattr(chat_dataset, "_ORDINARY", 10)
+        monkeypatch.setattr(chat_dataset, "_SURVEY_ROWS", 1)
+    dropped = GOOD | {"tools": '[{"name": "f"}]'}
+    write_rows(tmp_path / name, [row | {"text": "TU"} for row in (GOOD, WIZARD, GOOD, dropped, GOOD)])
+    write_rows(tmp_path / f"b{name}", [{"text": "TU"}])
+    recipe, text = huggingface(model=model, data=tmp_path), ("TU</s>", "U</s>")
+    assert seen(recipe.data()) == [SEEN, text] * 3
+    assert "all of column 'text' is trained in its place" in caplog.text
+    assert large or re.search(r"not valid in 3 rows.*(line|row) 2: .*'wizard'; give", caplog.text)
+    assert seen(under(recipe, edition=terms.FIRST_EDITION)) == [text] * 6
+
+
+def test_so_do_ids_and_a_row_with_neither_is_an_error(tmp_path, model):
+    rows = [LABELLED, LABELLED, LABELLED | {"labels": [6, 7, 8, -100]}]
+    data = gpt(data=write_rows(tmp_path / "a.jsonl", rows)).data()
+    assert [each["targets"].tolist() for each in data] == [[-100, 7, 8], [-100, 7, 8], [6, 7, 8]]
+    with pytest.raises(DataError, match=r"line 3: .*'wizard'"):
+        huggingface(model=model, data=write_rows(tmp_path / "a.jsonl", [*[GOOD | {"text": "T"}] * 2, WIZARD]))
+
+
+def test_text_is_trained_where_truncation_leaves_no_answer_at_all(tmp_path, model, seen, caplog):
+    recipe = huggingface(model=model, data=write_rows(tmp_path / "a.jsonl", [GOOD | {"text": "T"}]), seq_len=4)
+    assert seen(recipe.data()) == [("T</s>", "</s>")] and "Raise --seq-len" in caplog.text
+
+
+def test_a_family_that_cannot_keep_conversations_apart_packs_them_only_on_demand(tmp_path, caplog):
+    transformers.BloomConfig(vocab_size=16, hidden_size=8, n_layer=1, n_head=1).save_pretrained(tmp_path / "model")
+    data = write_rows(tmp_path / "a.jsonl", [LABELLED] * 2)
+    options = {"model": tmp_path / "model", "from_scratch": True, "data": data, "pack": True, "seq_len": 6}
+    assert [each["input_ids"].tolist() for each in huggingface(**options).data()] == [[5, 6, 7]] * 2
+    assert "so conversations are not packed" in caplog.text and "see each other" not in caplog.text
+    assert len(huggingface(isolate_documents=False, **options).data()) == 1
 
 
 def test_what_cannot_be_chat_data_is_still_text_for_a_new_run(tmp_path, model, base_model, caplog):

@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from elastic_fsdp import Config
+from elastic_fsdp.checkpoint import load_full
 from elastic_fsdp.recipes import huggingface
 from tests.support.chat_models import save_chat_model, write_rows
 from tests.support.chat_templates import ROWS, SYSTEM, assistant, source, user
 from tests.support.engines import Leg, run_legs
-from tests.support.recipes import train_on_ranks
+from tests.support.in_process import fit, of_kind
 
 transformers = pytest.importorskip("transformers")
 
@@ -27,7 +28,7 @@ TEMPLATES = {
     "gemma3": PLAIN,
     "smollm2": PLAIN,
 }
-SETTINGS = {"steps": 3, "global_batch": 3, "micro_batch": 2, "shuffle": False, "loaders": 0}
+SETTINGS = {"steps": 3, "global_batch": 3, "micro_batch": 2, "shuffle": False, "loaders": 0, "max_grad_norm": 1.0}
 LR = 1e-3
 
 
@@ -68,27 +69,19 @@ class Case:
             loss = sum(model(ids[None], labels=labels[None], num_items_in_batch=count).loss for ids, labels in batch)
             optimizer.zero_grad()
             loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), config.max_grad_norm or torch.inf)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), config.max_grad_norm)
             optimizer.step()
             expected.append(loss.item())
         assert losses == pytest.approx(expected, abs=1e-5, rel=0)
         torch.testing.assert_close(weights, model.state_dict(), atol=1e-5, rtol=0)
 
 
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    cases = {
-        (name, pack): Case(tmp_path_factory.mktemp(name), name, pack) for name in TEMPLATES for pack in (False, True)
-    }
-    results = train_on_ranks(1, *((case.recipe, Config(run="unused", **SETTINGS)) for case in cases.values()))
-    return dict(zip(cases, zip(cases.values(), results, strict=True), strict=True))
-
-
 @pytest.mark.parametrize("pack", [False, True], ids=["alone", "packed"])
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_the_losses_and_the_weights_are_those_of_transformers(trained, name, pack):
-    case, result = trained[name, pack]
-    case.assert_as_transformers(result["losses"], result["weights"])
+def test_the_losses_and_the_weights_are_those_of_transformers(tmp_path, name, pack):
+    case, run = Case(tmp_path, name, pack), str(tmp_path / "run")
+    losses = [metrics["loss"] for metrics in of_kind(fit(run, case.recipe, **SETTINGS), "step", "metrics")]
+    case.assert_as_transformers(losses, load_full(run)["model"])
 
 
 @pytest.mark.long

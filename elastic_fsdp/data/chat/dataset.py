@@ -2,7 +2,9 @@
 
 import logging
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, chain, pairwise
 
@@ -22,11 +24,13 @@ from elastic_fsdp.data.regroup import regroup
 from elastic_fsdp.data.token_files.description import identify
 from elastic_fsdp.data.tokens import Encoder
 from elastic_fsdp.errors import DataError, ElasticError
+from elastic_fsdp.text import count
 
 # Data of up to so many bytes is encoded whole at the start. The samples of stored runs depend on it.
 _ORDINARY = 32 << 20
 _SLOW = 2 << 20  # Bytes that take some seconds.
 _SURVEY_ROWS = 500  # Of larger data, in each of the first, the middle and the last group.
+_BATCH = 128  # Rows that are encoded at once.
 _PREPARE = "python -m elastic_fsdp.prepare, and give its output as --data"
 _log = logging.getLogger("elastic_fsdp")
 
@@ -40,17 +44,18 @@ class ExampleEncoder:
         self.chat: ChatEncoder | None = None
         self.used_template = False
 
-    def __call__(self, example: Example) -> Encoded:
-        if not isinstance(example, Encoded):
+    def __call__(self, examples: list[Example]) -> list[Encoded]:
+        encoded = [each for each in examples if isinstance(each, Encoded)]
+        if len(encoded) < len(examples):
             self.chat = self.chat or self.encoder.chat.on(self.date)
-            self.used_template |= isinstance(example, Conversation)
-            (example,) = self.chat.encode([example])
-        if (highest := example.ids.max(initial=0)) >= self.encoder.size:
+            self.used_template |= any(isinstance(each, Conversation) for each in examples)
+            encoded = self.chat.encode(examples)
+        if (highest := max(each.ids.max(initial=0) for each in encoded)) >= self.encoder.size:
             raise DataError(
                 f"the row has the token id {highest}, but the model's ids go from 0 to {self.encoder.size - 1}; use "
                 "the model's own tokenizer, or call resize_token_embeddings and save the model again"
             )
-        return example
+        return encoded
 
 
 class ChatDataset:
@@ -68,7 +73,7 @@ class ChatDataset:
         self.packed = pack
         self.text_column = source.text_column
         self.date = encode.date
-        self._reader = source.reader
+        self._source = replace(source, head=[])
         self._encode = encode
         self._seq_len = seq_len
         self._rows = source.rows(memory)
@@ -76,6 +81,8 @@ class ChatDataset:
         ranges = [range(*edges) for edges in pairwise(groups.edges)]
         tally = preview.Tally(len(self._rows))
         self._first: int | None = None  # A row that has a target.
+        self._faults = 0  # Rows whose text stands in for their conversation.
+        self._first_fault = ""
         self._members: list[tuple[np.ndarray, np.ndarray]] | None = None
         large = groups.nbytes > _ORDINARY
         if large and not pack:
@@ -93,12 +100,18 @@ class ChatDataset:
         if self._first is None:
             fix = "" if tally.cut else ". Give conversations in which the assistant speaks, or labels other than -100"
             raise DataError(f"{name} has nothing to train on: {tally.describe(seq_len)}{fix}")
-        self.notice: str = f"{name}: {tally.describe(seq_len)}"
-        if tally.seen < tally.total:
-            self.notice += f". A fault in another row may show only when that is trained on; check all with {_PREPARE}"
         if pack:
             self.seq_len = seq_len
-            self.notice += f". They are packed into {len(self):,} sequences"
+        self.notice: str = f"{name}: {tally.describe(seq_len, len(self) if pack else None)}"
+        in_place = f"all of column {self.text_column!r} is trained in its place"
+        if tally.seen < tally.total:
+            effect = f"means that {in_place}" if self.text_column else "may show only when that is trained on"
+            self.notice += f". A fault in another row {effect}; check all with {_PREPARE}"
+        if self._faults:
+            self.notice += (
+                f"\nthe conversation is not valid in {count(self._faults, 'row')}, so {in_place}. The first is "
+                f"{self._first_fault}"
+            )
         chat = encode.chat
         self.template: str | None = chat.digest if chat and encode.used_template else None
         self.prints_date: bool = bool(chat and self.template and chat.prints_date)
@@ -109,11 +122,11 @@ class ChatDataset:
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
         index = range(len(self))[index]
-        rows: Iterable[int] = [index]
+        rows = [index]
         if self._members is not None:
             group = bisect_right(self.sample_groups.edges, index) - 1
             rows = self._rows_of(group, index - self.sample_groups.edges[group]).tolist()
-        return sample([self._encoded(row) for row in rows], self._seq_len, padded=self.packed)
+        return sample([encoded for encoded, _ in self._encoded(rows)], self._seq_len, padded=self.packed)
 
     def content_digest(self) -> str:
         parts = self._rows.content_digest(), self.encoding, self._seq_len, self.packed
@@ -122,36 +135,47 @@ class ChatDataset:
     def example(self) -> tuple[str, Encoded]:
         """A conversation to show, and where it is."""
         assert self._first is not None
-        return self._rows.origin(self._first), truncate(self._encoded(self._first), self._seq_len)
+        return self._rows.origin(self._first), truncate(self._one(self._first)[0], self._seq_len)
 
-    def _encoded(self, index: int) -> Encoded:
+    def _encoded(self, indices: Sequence[int]) -> Iterator[tuple[Encoded, DataError | None]]:
+        """Each row, with the fault for which its text has been taken in place of its conversation."""
+        for first in range(0, len(indices), _BATCH):
+            batch = indices[first : first + _BATCH]
+            rows = [self._rows[index] for index in batch]
+            try:
+                encoded = self._encode(list(map(self._source.reader.read, rows)))
+            except DataError:
+                yield from map(self._one, batch)
+            else:
+                yield from ((each, None) for each in encoded)
+
+    def _one(self, index: int) -> tuple[Encoded, DataError | None]:
         row = self._rows[index]
         try:
-            return self._encode(self._reader.read(row))
+            return self._encode([self._source.reader.read(row)])[0], None
         except DataError as error:
+            with suppress(DataError):
+                if whole := self._source.whole(row):
+                    return self._encode([whole])[0], error
             raise DataError(f"{self._rows.origin(index)}: {error}") from None
 
-    def _lengths(self, rows: range, tally: preview.Tally) -> list[int]:
-        """The inputs that each row gives."""
+    def _lengths(self, rows: range, tally: preview.Tally) -> np.ndarray:
+        """The tokens that truncation leaves of each row."""
         lengths = []
-        for row in rows:
-            encoded = self._encoded(row)
-            whole, kept = (len(truncate(encoded, limit).ids[1:]) for limit in (None, self._seq_len))
-            tally.seen += 1
-            tally.cut += kept < whole
-            tally.cut_off += whole > 0 and not kept
-            tally.unanswered += not whole
-            if kept and self._first is None:
+        for row, (encoded, fault) in zip(rows, self._encoded(rows), strict=True):
+            lengths.append([len(truncate(encoded, limit).ids) for limit in (None, self._seq_len)])
+            if fault:
+                self._faults += 1
+                self._first_fault = self._first_fault or f"{self._rows.origin(row)}: {fault}"
+            elif lengths[-1][1] and self._first is None:
                 self._first = row
-            lengths.append(kept)
-        return lengths
+        whole, kept = np.array(lengths).T
+        tally.count(whole, kept)
+        return kept
 
-    def _arrange(self, lengths: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    def _arrange(self, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A group's rows in the order of their samples, and where each sample's begin."""
-        if self.packed:
-            samples = packing.pack(lengths, self._seq_len)
-        else:
-            samples = [[row] for row, length in enumerate(lengths) if length]
+        samples = packing.arrange(lengths, self._seq_len, packed=self.packed)
         rows, edges = chain.from_iterable(samples), accumulate(map(len, samples), initial=0)
         return np.fromiter(rows, np.uint32), np.fromiter(edges, np.uint32)
 

@@ -7,6 +7,16 @@ from collections.abc import Sequence
 import numpy as np
 
 
+def arrange(tokens: np.ndarray, seq_len: int, *, packed: bool) -> list[list[int]]:
+    """Return the conversations of each sample, given the tokens that truncation leaves of each."""
+    return pack(inputs_of(tokens), seq_len) if packed else np.argwhere(tokens).tolist()
+
+
+def inputs_of(tokens: np.ndarray) -> np.ndarray:
+    """The positions that conversations of so many tokens take. The last token is only a target."""
+    return np.maximum(tokens - 1, 0)
+
+
 def pack(lengths: Sequence[int] | np.ndarray, capacity: int) -> list[list[int]]:
     """Return, for each sequence, the rising indices of the `lengths` in it. A length of 0 is left out.
 

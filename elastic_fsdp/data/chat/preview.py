@@ -24,7 +24,14 @@ class Tally:
     def usable(self) -> int:
         return self.seen - self.cut_off - self.unanswered
 
-    def describe(self, seq_len: int) -> str:
+    def count(self, whole: np.ndarray, kept: np.ndarray) -> None:
+        """Add conversations, by their tokens up to the last trained one, before and after truncation."""
+        self.seen += len(whole)
+        self.cut += int(np.count_nonzero(kept < whole))
+        self.cut_off += int(np.count_nonzero((whole > 0) & (kept == 0)))
+        self.unanswered += int(np.count_nonzero(whole == 0))
+
+    def describe(self, seq_len: int, sequences: int | None = None) -> str:
         whole = self.seen == self.total
         scope = f"{self.total:,}" if whole else f"a sample of {self.seen:,} of the {self.total:,}"
         text = (
@@ -35,7 +42,9 @@ class Tally:
             text += f"; {self.unanswered:,} have no answer at any length"
         if 0 < self.usable < self.seen:
             text += f". Those with no answer {'are left out' if whole else 'add nothing to the loss'}"
-        return text + (". Raise --seq-len to keep more" if self.cut else "")
+        if self.cut:
+            text += ". Raise --seq-len to keep more"
+        return text if sequences is None else f"{text}. They are packed into {sequences:,} sequences"
 
 
 def show(encoded: Encoded, decode: Callable[[list[int]], str]) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
-from elastic_fsdp.data.chat.formats import Example, recognise
+from elastic_fsdp.data.chat.formats import Completion, Example, Format, recognise
 from elastic_fsdp.data.chat.rows import Row, RowReader, format_of
 from elastic_fsdp.data.files.discover import PARQUET, TEXT, DataFile
 from elastic_fsdp.data.files.line_file import format_by_content, json_columns, parse_line, read_objects
@@ -19,6 +19,7 @@ from elastic_fsdp.errors import DataError, ElasticError
 from elastic_fsdp.text import listing
 
 _HEAD = 100  # Rows that decide what the data is.
+_IDS = Format("input_ids", ("input_ids", "labels"))
 
 
 @dataclass(frozen=True)
@@ -29,28 +30,46 @@ class Source:
     head: list[Row]
     text_column: str | None  # What the same files train on if they are not read as chat data.
 
-    def objection(self, encode: Callable[[Example], object]) -> ElasticError | None:
+    def objection(self, encode: Callable[[list[Example]], object]) -> ElasticError | None:
         """Why most of the first rows cannot be trained on as chat data, if that is so."""
         errors = []
         for row in self.head:
             try:
-                encode(self.reader.read(row))
+                encode([self.reader.read(row)])
             except ElasticError as error:
                 errors.append(error)
                 if not isinstance(error, DataError):  # Such as a tokenizer that cannot be loaded.
                     return error
         return errors[0] if 2 * len(errors) > len(self.head) else None
 
+    def whole(self, row: Row) -> Example | None:
+        """The row's text or ids with every token trained, which stand in where it is not valid chat data."""
+        value = row.get(self.text_column) if self.text_column else None
+        if isinstance(value, str):
+            return Completion("", value)
+        with suppress(DataError):
+            return _IDS.read({"input_ids": value, "labels": value})
+        return None
+
     def rows(self, memory: int) -> JsonRecords | ParquetRecords:
         if self.kind != PARQUET:
-            return JsonRecords(self.files, self.reader.check, memory=memory)
+            return JsonRecords(self.files, self._check, memory=memory)
         columns = dict.fromkeys(chain.from_iterable(map_files(self._columns_of, self.files, 16)))
         return ParquetRecords(self.files, list(columns), memory=memory)
+
+    def _check(self, row: Row) -> Row:
+        text = {self.text_column: row.get(self.text_column)} if self.text_column else {}
+        try:
+            return self.reader.check(row) | text
+        except DataError:
+            if self.whole(row) is None:
+                raise
+            return text
 
     def _columns_of(self, file: DataFile) -> list[str]:
         with opened(file) as reader:
             present = data_columns(reader.schema_arrow) if reader.metadata.num_rows else []
-        columns = self.reader.columns(present)
+        columns = self.reader.columns(present) + [each for each in present if each == self.text_column]
         if present and not columns:
             raise DataError(
                 f"{file} is not chat data like the files beside it: its columns are {listing(map(repr, present))}. "

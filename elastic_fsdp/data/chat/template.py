@@ -4,8 +4,9 @@ import datetime
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,19 +17,8 @@ from elastic_fsdp.data.chat.rendering import OTHER_TEMPLATE, Template
 from elastic_fsdp.data.chat.turns import Unclear, find_turns
 from elastic_fsdp.errors import DataError
 
-__all__ = ["BadExample", "ChatEncoder", "Encoded"]
 MAX_CHARACTERS = 8_000_000  # Of one example. A tokenizer takes about a hundred bytes for each.
-
-
-class BadExample(DataError):
-    """The example at this index of those given to `encode` cannot be used. The caller knows its file and line."""
-
-    def __init__(self, message: str, index: int) -> None:
-        super().__init__(message)
-        self.index = index
-
-    def __reduce__(self) -> tuple[type, tuple[str, int]]:
-        return BadExample, (str(self), self.index)
+_BATCH_CHARACTERS = 1 << 19
 
 
 class ChatEncoder:
@@ -67,15 +57,16 @@ class ChatEncoder:
         return ChatEncoder(self.tokenizer, self.template, date)
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
+        """The tokenizer works on many conversations at once, on all cores. An error does not say which is at fault."""
+        texts = [self._render(each) for each in examples if isinstance(each, Conversation)]
+        tokenized = zip(texts, chain.from_iterable(map(self._with_offsets, _batches(texts))), strict=True)
         encoded = []
-        for index, example in enumerate(examples):
-            try:
-                if isinstance(example, Conversation):
-                    example = self._conversation(example)
-                elif isinstance(example, Completion):
-                    example = self._completion(example)
-            except DataError as error:
-                raise BadExample(str(error), index) from None
+        for example in examples:
+            if isinstance(example, Conversation):
+                text, (ids, offsets) = next(tokenized)
+                example = self._conversation(example, text, ids, offsets)
+            elif isinstance(example, Completion):
+                example = self._completion(example)
             encoded.append(example)
         return encoded
 
@@ -84,22 +75,29 @@ class ChatEncoder:
         if end is None:
             raise DataError("the tokenizer has no end-of-text token to end a completion with; give one that has")
         text = example.prompt + example.completion + ("" if example.completion.endswith(end) else end)
-        ids, prompt = (self._tokenize(part)["input_ids"] for part in (text, example.prompt))
+        ids, prompt = self._tokenize([text, example.prompt])["input_ids"]
         shared = next((at for at, pair in enumerate(zip(prompt, ids, strict=False)) if pair[0] != pair[1]), len(prompt))
         return Encoded(np.array(ids, np.int32), np.arange(len(ids)) >= shared)
 
-    def _conversation(self, conversation: Conversation) -> Encoded:
+    def _render(self, conversation: Conversation) -> str:
         template = self._template(conversation.tools)
-        given = conversation.messages, conversation.tools, conversation.variables
-        text = template.render(*given)
+        text = template.render(conversation.messages, conversation.tools, conversation.variables)
         if conversation.tools and not _prints_tools(template, conversation, text):
             raise DataError(f"the chat template leaves out 'tools'; remove that column, or {OTHER_TEMPLATE}")
         if any(map(template.never_prints_reasoning_of, conversation.messages)):
             template.warn("leaves out the reasoning that the messages have")
-        encoded = self._tokenize(text, add_special_tokens=False, return_offsets_mapping=True)
-        ids = np.array(encoded["input_ids"], np.int32)
-        trained = self._mask(template, conversation, text, np.array(encoded["offset_mapping"]).reshape(-1, 2))
+        return text
+
+    def _with_offsets(self, texts: list[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        encoded = self._tokenize(texts, add_special_tokens=False, return_offsets_mapping=True)
+        for ids, offsets in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True):
+            yield np.array(ids, np.int32), np.fromiter(chain.from_iterable(offsets), np.int64).reshape(-1, 2)
+
+    def _conversation(self, conversation: Conversation, text: str, ids: np.ndarray, offsets: np.ndarray) -> Encoded:
+        template = self._template(conversation.tools)
+        trained = self._mask(template, conversation, text, offsets)
         if getattr(self.tokenizer, "sanitize_control_tokens", False):
+            given = conversation.messages, conversation.tools, conversation.variables
             return self._sanitized(Encoded(ids, trained), template.apply(*given, return_dict=False))
         return Encoded(ids, trained)
 
@@ -140,14 +138,14 @@ class ChatEncoder:
             raise DataError("the content spells a control token, after which no mask can be found; remove that token")
         return Encoded(np.array(ids, np.int32), np.array(trained, bool))
 
-    def _tokenize(self, text: str, **options: Any) -> Any:
-        if len(text) > MAX_CHARACTERS:
-            raise DataError(f"the text has {len(text):,} characters, past the limit of {MAX_CHARACTERS:,}; shorten it")
+    def _tokenize(self, texts: list[str], **options: Any) -> Any:
+        if (length := max(map(len, texts))) > MAX_CHARACTERS:
+            raise DataError(f"the text has {length:,} characters, past the limit of {MAX_CHARACTERS:,}; shorten it")
         try:
-            text.encode()
+            "".join(texts).encode()
         except UnicodeError:  # JSON can spell half of a surrogate pair.
             raise DataError("the text is not valid Unicode; mend or remove the row") from None
-        return self.tokenizer(text, return_attention_mask=False, verbose=False, **options)
+        return self.tokenizer(texts, return_attention_mask=False, verbose=False, **options)
 
     def _template(self, tools: Any) -> Template:
         if not self.has_template:
@@ -176,6 +174,15 @@ class ChatEncoder:
     @cached_property
     def _last_control(self) -> re.Pattern[str]:
         return re.compile(rf"{self._control.pattern}\s*\Z")
+
+
+def _batches(texts: list[str]) -> Iterator[list[str]]:
+    first = characters = 0
+    for stop, text in enumerate(texts, 1):
+        characters += len(text)
+        if characters >= _BATCH_CHARACTERS or stop == len(texts):
+            yield texts[first:stop]
+            first, characters = stop, 0
 
 
 def _prints_tools(template: Template, conversation: Conversation, text: str) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from elastic_fsdp.data.chat.formats import Encoded
-from elastic_fsdp.data.chat.packing import pack
+from elastic_fsdp.data.chat.packing import arrange, inputs_of
 from elastic_fsdp.data.chat.preview import Tally
 from elastic_fsdp.data.files.many import map_files
 from elastic_fsdp.data.token_files.formats import TokenFile
@@ -88,17 +88,18 @@ def _scan(file: TokenFile, number: int, seq_len: int) -> _Scanned:
         raise DataError(f"{file.mask} is damaged, or is not the mask of {file.data.name}; copy it again")
     starts, stops = bounds[:-1], bounds[1:]
     whole, kept = (kept_tokens(edges, starts, limits) for limits in (stops, np.minimum(stops, starts + seq_len)))
-    counts = (int(np.count_nonzero(found)) for found in (kept < whole, (whole > 0) & (kept == 0), whole == 0))
+    tally = Tally(len(lengths))
+    tally.count(whole, kept)
 
     size = min(len(lengths), -(-max(_BLOCK_TOKENS, _BLOCK_SEQUENCES * seq_len) * len(lengths) // file.tokens))
-    inputs = np.pad(np.maximum(kept - 1, 0).astype(np.min_scalar_type(seq_len)), (0, -len(kept) % size))
+    inputs = np.pad(inputs_of(kept).astype(np.min_scalar_type(seq_len)), (0, -len(kept) % size))
     inputs = inputs.reshape(-1, size)
     blocks = np.zeros(len(inputs), _BLOCK)
     blocks["file"], blocks["samples"] = number, np.count_nonzero(inputs, axis=1)
     blocks["conversations"] = members = np.minimum(size * (np.arange(len(inputs))[:, None] + [0, 1]), len(lengths))
     blocks["tokens"], blocks["edges"] = bounds[members], before[members]
     digest = b"".join(xxhash.xxh3_64_digest(table.astype(EDGE).tobytes()) for table in (lengths, edges))
-    return _Scanned(blocks, inputs, Tally(len(lengths), len(lengths), *counts), digest)
+    return _Scanned(blocks, inputs, tally, digest)
 
 
 def _edges(file: TokenFile, start: int, stop: int) -> np.ndarray:
@@ -152,7 +153,7 @@ class ConversationReader:
         file.check_ids(start, tokens, self.limit)
         starts = lengths.cumsum() - lengths
         kept = kept_tokens(edges, starts, starts + np.minimum(lengths, self._seq_len))
-        samples = pack(np.maximum(kept - 1, 0), self._seq_len) if self._packed else np.argwhere(kept).tolist()
+        samples = arrange(kept, self._seq_len, packed=self._packed)
 
         def conversation(row: int) -> Encoded:
             part = slice(starts[row], starts[row] + kept[row])

@@ -81,13 +81,13 @@ class TokenDataset:
         self.template = description.template if description else None
         self.encoding = self.template and f"{self.tokenizer and self.tokenizer.digest} {self.template}"
         self.chat = self._layout is not None
-        self.notice = f"{self._name}: {self._layout.tally.describe(self.seq_len)}" if self._layout else ""
+        self.notice = ""
         self._reader: SampleReader | ConversationReader
         sizes: int | tuple[int, ...]
         if self._layout:
             self._reader = ConversationReader(self._files, self._layout.blocks, self.seq_len, pack)
             sizes = tuple(self._layout.blocks["samples"].tolist())
-            self.notice += f". They are packed into {len(self):,} sequences" * pack
+            self.notice = f"{self._name}: {self._layout.tally.describe(self.seq_len, len(self) if pack else None)}"
         else:
             self._reader = SampleReader(self._files, self.seq_len)
             sizes = max(1, min(len(self) // _BLOCKS, _BLOCK_TOKENS // self.seq_len))

@@ -10,7 +10,7 @@ import pytest
 
 from elastic_fsdp.data.chat import template as template_module
 from elastic_fsdp.data.chat.formats import recognise
-from elastic_fsdp.data.chat.template import BadExample, ChatEncoder
+from elastic_fsdp.data.chat.template import ChatEncoder
 from elastic_fsdp.errors import DataError
 from tests.support.chat_templates import (
     DATE,
@@ -262,9 +262,17 @@ def test_a_tokenizer_that_sanitizes_gives_its_own_ids():
 )
 def test_what_a_template_drops_or_fails_on_is_refused(name, row, message):
     good = {"prompt": "a", "completion": "b"}
-    with pytest.raises(BadExample, match=message) as caught:
+    with pytest.raises(DataError, match=message):
         ChatEncoder(tokenizer_for(name and source(name))).encode([recognise(each).read(each) for each in (good, row)])
-    assert pickle.loads(pickle.dumps(caught.value)).index == 1
+
+
+def test_examples_that_are_encoded_together_are_as_they_are_alone(monkeypatch):
+    monkeypatch.setattr("elastic_fsdp.data.chat.template._BATCH_CHARACTERS", 400)
+    rows = [ROWS["system"], {"prompt": "a", "completion": "b"}, {"input_ids": [1], "labels": [1]}, *ROWS.values()]
+    examples, encoder = [recognise(row).read(row) for row in rows], ChatEncoder(tokenizer_for(source("qwen2_5")))
+    for example, found in zip(examples, encoder.encode(examples), strict=True):
+        (alone,) = encoder.encode([example])
+        assert (found.ids.tolist(), found.trained.tolist()) == (alone.ids.tolist(), alone.trained.tolist())
 
 
 def test_a_template_stays_in_the_sandbox():

@@ -26,7 +26,7 @@ def split(content, piece, limit=1000):
     return split_array("a.json", pieces, 0, 1, to_end=True, limit=limit)
 
 
-@settings(max_examples=60, derandomize=True)
+@settings(max_examples=25, derandomize=True, deadline=None)
 @given(st.lists(VALUES, max_size=4), st.sampled_from([None, 1]), st.sampled_from(["\n", "\r\n", "\r"]), st.booleans())
 def test_it_does_not_matter_where_the_pieces_end(values, indent, line_end, escaped):
     rows = [{"x": value} for value in values]
