@@ -24,7 +24,7 @@ $(CUDA_VENV)/.stub: pyproject.toml constraints.txt
 	test -x $(CUDA_VENV)/bin/python || $(PYTHON) -m venv $(CUDA_VENV)
 	grep -v '^torch==' constraints.txt > $(CUDA_VENV)/constraints.txt
 	$(CUDA_VENV)/bin/python -m pip install --quiet --constraint $(CUDA_VENV)/constraints.txt \
-		torch==2.14.1 hypothesis peft pytest pytest-timeout pytest-xdist --editable '.[hf]'
+		torch==2.14.1 hypothesis pytest pytest-timeout pytest-xdist --editable '.[hf]'
 	touch $@
 
 demo: $(VENV)/.package
