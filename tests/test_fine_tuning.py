@@ -42,7 +42,7 @@ def test_the_readmes_command_is_resized_and_gives_a_model_that_knows_the_answer(
     with capsys.disabled():
         print(output)
     assert job.returncode == 0
-    assert re.search(r"saved by 2 workers, on 1", output)
+    assert "from step 0 on 2 workers" in output and "from memory, on 1 worker" in output
 
     with chdir(tmp_path):
         exec(program, {})
