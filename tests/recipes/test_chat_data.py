@@ -227,6 +227,8 @@ def test_of_large_data_a_sample_is_counted_and_rows_with_no_answer_do_no_harm(tm
     assert "skipped step 2: it has nothing to train on" in said and not of_kind(events, "rollback", "step")
     first, *_, last = of_kind(events, "step", "metrics")
     assert all(map(math.isfinite, [*first.values(), *last.values()]))
+    few = gpt(data=write_rows(tmp_path / "a.jsonl", [LABELLED, empty, LABELLED])).data()
+    assert len(few) == 2 and "are left out" in few.notice
 
 
 @pytest.mark.long

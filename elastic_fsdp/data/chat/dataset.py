@@ -26,10 +26,11 @@ from elastic_fsdp.data.tokens import Encoder
 from elastic_fsdp.errors import DataError, ElasticError
 from elastic_fsdp.text import count
 
-# Data of up to so many bytes is encoded whole at the start. The samples of stored runs depend on it.
-_ORDINARY = 32 << 20
-_SLOW = 2 << 20  # Bytes that take some seconds.
+# The samples of stored runs depend on these two.
+_ORDINARY = 32 << 20  # Data of up to so many bytes is encoded whole at the start.
 _SURVEY_ROWS = 500  # Of larger data, in each of the first, the middle and the last group.
+
+_SLOW = 2 << 20  # Bytes that take some seconds.
 _BATCH = 128  # Rows that are encoded at once.
 _PREPARE = "python -m elastic_fsdp.prepare, and give its output as --data"
 _log = logging.getLogger("elastic_fsdp")
@@ -84,7 +85,7 @@ class ChatDataset:
         self._faults = 0  # Rows whose text stands in for their conversation.
         self._first_fault = ""
         self._members: list[tuple[np.ndarray, np.ndarray]] | None = None
-        large = groups.nbytes > _ORDINARY
+        large = groups.nbytes > _ORDINARY and len(self._rows) > 3 * _SURVEY_ROWS
         if large and not pack:
             for number in sorted({0, len(ranges) // 2, len(ranges) - 1}):
                 self._lengths(ranges[number][:: -(-len(ranges[number]) // _SURVEY_ROWS)], tally)
