@@ -124,7 +124,7 @@ class Config(BaseModel):
     trust_pickles: bool = False
     """Unpickle anything in init_from or a model's initial_weights, which runs code from the file."""
     export: str | None = None
-    """When the run finishes, write its model to this new folder or file, local or a URL, in the original's dtype."""
+    """When the run finishes, export its last step, or with keep_best its best, to this new folder, file or URL."""
 
     @property
     def micro_batches(self) -> int:

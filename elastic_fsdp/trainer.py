@@ -164,7 +164,7 @@ class ElasticTrainer:
         _warn_of_damage(plan.damaged, bus)
         if last := self._already_finished(plan, bus):
             return last
-        check_output(config)
+        check_output(config, bus.notice)
 
         with runtime.connect(plan.last_device, plan.terms, bus) as hardware, _stop_on_signals(self._stop):
             let_predecessor_save(plan.log, plan.predecessor, bus.notice, self._stop)

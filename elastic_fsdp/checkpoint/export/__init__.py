@@ -4,3 +4,7 @@
 folder, of `tensors`, `merge`, `peft` and `tokenizer`. What they must know of a model is in each checkpoint: see
 `description` and `original`. `at_finish` is a run's own export.
 """
+
+from elastic_fsdp.checkpoint.export.weights import Exported, export
+
+__all__ = ["Exported", "export"]

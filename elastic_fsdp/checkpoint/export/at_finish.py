@@ -7,13 +7,15 @@ from elastic_fsdp.checkpoint.export.description import Description
 from elastic_fsdp.checkpoint.export.merge import unmergeable
 from elastic_fsdp.checkpoint.export.output import Occupied, Output
 from elastic_fsdp.checkpoint.export.weights import export
+from elastic_fsdp.checkpoint.run.locate import open_run, open_storage
 from elastic_fsdp.checkpoint.run.records import Commit
+from elastic_fsdp.checkpoint.run.retention import best_of, metric_of
 from elastic_fsdp.config import Config
 from elastic_fsdp.errors import CheckpointError, ConfigError, ElasticError
 from elastic_fsdp.text import listing
 
 
-def check_output(config: Config) -> None:
+def check_output(config: Config, notify: Callable[[str], None]) -> None:
     """For a run that has steps left to train."""
     if config.export is None:
         return
@@ -25,6 +27,8 @@ def check_output(config: Config) -> None:
             f"{output.uri} exists, so the run could not be exported there when it finishes at step {config.steps}; "
             "give --export another name, or move it away"
         ) from None
+    if config.early_stop and not config.keep_best:
+        notify(f"--export will write the last step; for the best one, add --keep-best {shlex.quote(config.early_stop)}")
 
 
 def check_models(config: Config, descriptions: Mapping[str, Description | None]) -> None:
@@ -42,14 +46,17 @@ def check_models(config: Config, descriptions: Mapping[str, Description | None])
             raise ConfigError(f"--export merges only LoRA, and the adapter is {kind}; {later} --adapter`")
 
 
-def export_finished(config: Config, commit: Commit, notify: Callable[[str], None]) -> None:
+def export_finished(config: Config, last: Commit, notify: Callable[[str], None]) -> None:
     if config.export is None:
         return
 
-    def command(out: str, *flags: str) -> str:
-        return f"`{shlex.join(['elastic-fsdp', 'export', config.run, out, '--step', str(commit.step), *flags])}`"
+    def command(out: str, step: int, *flags: str) -> str:
+        return f"`{shlex.join(['elastic-fsdp', 'export', config.run, out, '--step', str(step), *flags])}`"
 
-    notify(f"exporting step {commit.step} to {config.export}")
+    best = config.keep_best and best_of(open_run(open_storage(config.run)).commits, config.keep_best)
+    commit = best or last
+    which = f", the best by eval/{metric_of(config.keep_best)}," if best and config.keep_best else ""
+    notify(f"exporting step {commit.step}{which} to {config.export}")
     try:
         done = export(config.run, config.export, step=commit.directory, dtype="original", exist_ok=True)
     except Exception as error:
@@ -57,10 +64,13 @@ def export_finished(config: Config, commit: Commit, notify: Callable[[str], None
         out = "OUT" if isinstance(error, Occupied) else config.export
         raise (type(error) if known else CheckpointError)(
             f"the run has finished and is saved, but its export failed: {error if known else repr(error)}. The same "
-            f"command tries the export again, and so does {command(out, '--dtype', 'original')}"
+            f"command tries the export again, and so does {command(out, commit.step, '--dtype', 'original')}"
         ) from error
+    if commit.step != last.step:
+        notify(f"{command('OUT', last.step, '--dtype', 'original')} writes the last step")
     if done.merged:
-        notify(f"the LoRA adapter is merged into the weights; {command('OUT', '--adapter')} writes it alone")
+        alone = command("OUT", commit.step, "--adapter")
+        notify(f"the LoRA adapter is merged into the weights; {alone} writes it alone")
     for notice in done.notices:
         if "--adapter" not in notice:
             notify(f"{notice} (in `elastic-fsdp export`)" if " --" in notice else notice)

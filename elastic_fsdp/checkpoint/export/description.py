@@ -5,13 +5,16 @@ import os
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 from elastic_fsdp.checkpoint.conversion import describe_layout
 from elastic_fsdp.checkpoint.conversion.layout import record_rules, recorded_rules
 from elastic_fsdp.checkpoint.export.original import Original, locate, survey, with_dtype
 from elastic_fsdp.checkpoint.export.peft import describe_adapter
+from elastic_fsdp.checkpoint.export.tokenizer import digests, first_tokenizer
 from elastic_fsdp.checkpoint.format.spec import MANIFEST
+from elastic_fsdp.checkpoint.importers.hub import HubModel
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.checkpoint.run.locate import open_checkpoint
 from elastic_fsdp.checkpoint.selection import Selection
@@ -51,7 +54,6 @@ def describe_export(model: Any) -> Description | None:
         "generation_config": generation.to_json_string() if generation is not None else None,
         "architecture": kind.__name__,
         "name_or_path": str(getattr(model, "name_or_path", "")),
-        "commit": getattr(base.config, "_commit_hash", None),  # Early versions of transformers 5 keep it.
         "initial_weights": os.fspath(files) if isinstance(files, str | os.PathLike) else None,
         "origin": asdict(origin) if origin else None,
         "tied": sorted(getattr(base, "all_tied_weights_keys", None) or ()),
@@ -71,7 +73,7 @@ def original_of(description: Description) -> Original:
     if noted := description.get("original"):
         return Original(**noted)
     revision = json.loads(description["peft"]["config"]).get("revision") if description.get("peft") else None
-    named, guessed = locate(description["name_or_path"], description.get("commit") or revision)
+    named, guessed = locate(description["name_or_path"], revision)
     if description.get("origin"):
         origin, guessed = Origin(**description["origin"]), False
     else:
@@ -90,8 +92,20 @@ def note_original(description: Description, init_from: str | None, names: Collec
             first = original_of(earlier)
             weights = first.weights if earlier["peft"] and not earlier["peft"].get("trained") else other.weights
             other = replace(first, weights=weights, dtypes=first.dtypes or other.dtypes)
-        original = replace(other, tokenizer=original.tokenizer or other.tokenizer or other.weights)
+        owner = original if original.tokenizer else other
+        original = replace(other, tokenizer=owner.tokenizer or other.weights, digests=owner.digests)
+    if not original.digests:
+        # What is on the Hub has a commit, and cannot change.
+        places = takewhile(lambda place: not HubModel.parse(place), tokenizer_places(description, original))
+        original = replace(original, digests=digests(first_tokenizer(places, original.weights)[1]))
     description["original"] = asdict(original)
+
+
+def tokenizer_places(description: Description, original: Original) -> list[str]:
+    """Where to look, in order. The last job's places differ from the first one's if a folder has been moved."""
+    own = (description.get("origin") or {}).get("tokenizer") or original.tokenizer
+    named = description.get("name_or_path") or ""
+    return list(dict.fromkeys(filter(None, [own, named if os.path.isabs(named) else None, original.weights])))
 
 
 def keep_originals(descriptions: Mapping[str, Description | None], checkpoint: Checkpoint) -> None:

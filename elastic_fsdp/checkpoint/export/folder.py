@@ -11,11 +11,12 @@ from typing import Any, Literal
 import torch
 
 from elastic_fsdp.checkpoint.conversion import original_groups, rebuild
-from elastic_fsdp.checkpoint.export.description import description_in, original_of
+from elastic_fsdp.checkpoint.export.description import description_in, original_of, tokenizer_places
 from elastic_fsdp.checkpoint.export.merge import merged_weights
 from elastic_fsdp.checkpoint.export.original import Original, read_config
 from elastic_fsdp.checkpoint.export.output import Content
 from elastic_fsdp.checkpoint.export.peft import adapter_weights, base_names
+from elastic_fsdp.checkpoint.export.rope import in_older_form
 from elastic_fsdp.checkpoint.export.tensors import (
     Piece,
     Weight,
@@ -25,7 +26,7 @@ from elastic_fsdp.checkpoint.export.tensors import (
     unconverted,
     write_safetensors,
 )
-from elastic_fsdp.checkpoint.export.tokenizer import processor_files, tokenizer_files, with_template
+from elastic_fsdp.checkpoint.export.tokenizer import check_unchanged, first_tokenizer, with_template
 from elastic_fsdp.checkpoint.format.manifest import dtype_name
 from elastic_fsdp.checkpoint.importers.hub import HubModel
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
@@ -189,22 +190,23 @@ class Model:
             ):
                 if key in part and value is not None:
                     part[key] = value
-        if "rope_theta" in self._original.config:
-            _add_older_rope(config.get("text_config") or config)
+        text_config = config.get("text_config") or config
+        if (older := in_older_form(text_config, self._original.config)) is None:
+            self.notices.append("only transformers 5 finds the rotary settings; older readers give other logits")
+        text_config |= older or {}
         return config | ({"architectures": [self._architecture]} if self._architecture else {})
 
     def _tokenizer(self, given: str | None) -> Files:
         origin, original = self._hf.get("origin") or {}, self._original
-        own = origin.get("tokenizer") or original.tokenizer
-        named = self._hf.get("name_or_path") or ""  # The last job's, which differs if the folder has been moved.
-        places = [given] if given else [own, named if os.path.isabs(named) else None, original.weights]
-        files: dict[str, bytes] = {}
-        for place in dict.fromkeys(places):
-            if files := tokenizer_files(place, required=given is not None):
-                files = files if place == original.weights else processor_files(original.weights) | files
-                break
+        places = [given] if given else tokenizer_places(self._hf, original)
+        place, files = first_tokenizer(places, original.weights, required=bool(given))
+        if place and original.digests and not given:
+            check_unchanged(place, files, original.digests)
+        if place and place != places[0]:
+            self.notices.append(f"no tokenizer was found at {places[0]}, so it is that of {place}; see --tokenizer")
         if self._hf and not files:
-            self.notices.append("no tokenizer was found where the model came from; give one with --tokenizer")
+            where = f"at {places[0]}" if places else "where the model came from"
+            self.notices.append(f"no tokenizer was found {where}; give one with --tokenizer")
         elif self._hf and self._resized and not given and not origin:
             self.notices.append("the embeddings were resized, but the tokenizer is the original's; see --tokenizer")
         if "commit" in original.doubts:
@@ -220,15 +222,6 @@ def _parts(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
     for key, part in config.items():
         if isinstance(part, dict) and (key.endswith("_config") or "model_type" in part):
             yield from _parts(part)
-
-
-def _add_older_rope(config: dict[str, Any]) -> None:
-    """Readers older than transformers 5 do not know `rope_parameters`, and would silently take their defaults."""
-    rope = dict(config.get("rope_parameters") or {})
-    if "rope_theta" in rope:  # Otherwise it is by the type of layer, whose older form each model has its own way.
-        config |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
-        if rope.get("rope_type", "default") != "default" or len(rope) > 1:
-            config["rope_scaling"] = rope
 
 
 def _bytes(data: bytes) -> Content:

@@ -1,5 +1,6 @@
 """The tokenizer and the processor of an exported model. Their files are copied, so none of their code runs."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterable, Mapping
@@ -9,6 +10,7 @@ from fnmatch import fnmatch
 from elastic_fsdp.checkpoint.importers.hub import HubModel
 from elastic_fsdp.errors import CheckpointError, ConfigError, ElasticError, StorageError
 from elastic_fsdp.storage import Storage
+from elastic_fsdp.text import listing
 
 _CONFIG = "tokenizer_config.json"
 _TEMPLATE = "chat_template.jinja"
@@ -39,6 +41,29 @@ _FILES = (
 _PATTERNS = ("*.model", "*.spm", "*.tiktoken", "*_vocab.json", "bpe.codes", "dict.txt", "normalizer.json")
 
 
+def first_tokenizer(
+    places: Iterable[str], weights: str | None, *, required: bool = False
+) -> tuple[str | None, dict[str, bytes]]:
+    """The first place that has a tokenizer, and its files with those of the processor that lies with the `weights`."""
+    for place in places:
+        if files := tokenizer_files(place, required=required):
+            beside = tokenizer_files(weights, required=False) if place != weights else {}
+            return place, {name: data for name, data in beside.items() if name in _PROCESSOR} | files
+    return None, {}
+
+
+def digests(files: Mapping[str, bytes]) -> dict[str, str]:
+    return {name: hashlib.sha256(data).hexdigest()[:16] for name, data in files.items()}
+
+
+def check_unchanged(place: str, files: Mapping[str, bytes], noted: Mapping[str, str]) -> None:
+    if changed := sorted({name for name, _ in digests(files).items() ^ noted.items()}):
+        raise ConfigError(
+            f"the tokenizer at {place} is not the one that the run began with ({listing(changed, 3)}); export with "
+            "--tokenizer and a copy of that one, or name this place there to take it as it is now"
+        )
+
+
 def tokenizer_files(origin: str | None, *, required: bool) -> dict[str, bytes]:
     """The files in a folder, at a URL or on the Hub. It is an error to find none only if `required`."""
     try:
@@ -50,10 +75,6 @@ def tokenizer_files(origin: str | None, *, required: bool) -> dict[str, bytes]:
     if required and not files:
         raise ConfigError(f"there is no tokenizer at {origin}; give a folder from save_pretrained, or a Hub name")
     return files
-
-
-def processor_files(origin: str | None) -> dict[str, bytes]:
-    return {name: data for name, data in tokenizer_files(origin, required=False).items() if name in _PROCESSOR}
 
 
 def with_template(files: Mapping[str, bytes], template: str) -> dict[str, bytes]:

@@ -1,4 +1,5 @@
 import copy
+import shutil
 import sys
 
 import pytest
@@ -35,6 +36,7 @@ ADAPTERS = {
     "experts": ("mixtral", {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}),
     "all of a mixture": ("mixtral", {"target_modules": "all-linear"}),
 }
+USUAL = ("patterns", "modules to save", "dora", "all of a mixture")
 # peft's merge adds to the one tensor of the embeddings and the head, and so changes the logits.
 UNTIED_BY_THE_ADAPTER = ("rslora on a tied head", "tied embeddings")
 
@@ -45,7 +47,9 @@ def adapted(peft, base, **options):
     )
 
 
-@pytest.mark.parametrize("case", ADAPTERS)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[] if case in USUAL else pytest.mark.long) for case in ADAPTERS]
+)
 def test_an_adapter_leaves_as_peft_would_save_it_or_merge_it(peft, pretrained, tmp_path, case):
     name, options = ADAPTERS[case]
     model = adapted(peft, reloaded(pretrained / name), **options)
@@ -118,6 +122,15 @@ def test_an_adapter_holds_resized_embeddings(peft, pretrained, tmp_path):
         assert config_in(out, "adapter_config.json")["auto_mapping"]["base_model_class"] == "LlamaForCausalLM"
 
 
+def test_an_adapter_names_its_base_even_if_that_has_gone(peft, pretrained, tmp_path):
+    base = shutil.copytree(pretrained / "tied", tmp_path / "base")
+    run = run_of(tmp_path / "run", adapted(peft, reloaded(base)))
+    shutil.rmtree(base)
+    [notice] = export(run, str(tmp_path / "out"), adapter=True).notices
+    assert config_in(tmp_path / "out", "adapter_config.json")["base_model_name_or_path"] == str(base)
+    assert notice == f"no tokenizer was found at {base}; give one with --tokenizer"
+
+
 def test_an_adapter_holds_a_weight_of_the_base_that_was_trained(peft, pretrained, tmp_path):
     model = adapted(peft, reloaded(pretrained / "tied"), target_modules=["v_proj"])
     model.base_model.model.model.norm.weight.requires_grad_()
@@ -128,6 +141,7 @@ def test_an_adapter_holds_a_weight_of_the_base_that_was_trained(peft, pretrained
 
 @pytest.mark.parametrize("use_dora", [False, True])
 @pytest.mark.parametrize("first_release", [False, True])
+@pytest.mark.long
 def test_an_adapter_from_transformers_own_add_adapter_leaves_both_ways_too(
     peft, pretrained, tmp_path, use_dora, first_release
 ):

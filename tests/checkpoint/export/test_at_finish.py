@@ -31,8 +31,8 @@ def fit(tmp_path, program=RECIPE, **settings):
     return "\n".join(event.message for event in in_process.fit(tmp_path / "run", program, **settings))
 
 
-def holds_the_run(out, tmp_path):
-    found, expected = load_file(out / "model.safetensors"), load_full(tmp_path / "run")["model"]
+def holds_the_run(out, tmp_path, step=None):
+    found, expected = load_file(out / "model.safetensors"), load_full(tmp_path / "run", step=step)["model"]
     return found.keys() == expected.keys() and all(found[name].equal(expected[name]) for name in found)
 
 
@@ -65,10 +65,23 @@ def test_the_same_command_is_safe_at_each_point_of_a_runs_life(tmp_path):
 
 def test_an_early_stop_exports_and_an_evaluation_does_not(tmp_path):
     recipe = replace(RECIPE, eval_data=RECIPE.data, optimizer=lambda model: torch.optim.SGD(model.parameters(), lr=0))
-    assert "exported step 2" in fit(tmp_path, recipe, steps=50, eval_every=1, early_stop="loss", patience=1)
+    said = fit(tmp_path, recipe, steps=50, eval_every=1, early_stop="loss", patience=1)
+    assert said.index("for the best one, add --keep-best loss") < said.index("training") < said.index("exported step 2")
     config = Config(run=tmp_path / "run", steps=50, in_process=True, device="cpu", export=tmp_path / "other")
     ElasticTrainer(recipe, config).evaluate()
     assert sorted(os.listdir(tmp_path)) == ["out", "run"]
+
+
+def test_a_run_that_keeps_its_best_step_exports_that(tmp_path):
+    rule = {"eval_every": 1, "keep_best": "max:loss", "keep": 1, "steps": 3}  # The loss falls.
+    recipe = replace(RECIPE, eval_data=RECIPE.data)
+    said = fit(tmp_path, recipe, **rule)
+    assert "exporting step 1, the best by eval/loss" in said
+    assert holds_the_run(tmp_path / "out", tmp_path, step=1) and not holds_the_run(tmp_path / "out", tmp_path)
+    assert "already holds step 1" in fit(tmp_path, recipe, **rule)
+    [command] = re.findall("`elastic-fsdp (.*)` writes the last step", said)
+    assert main([str(tmp_path / "last") if word == "OUT" else word for word in shlex.split(command)]) == 0
+    assert holds_the_run(tmp_path / "last", tmp_path)
 
 
 def test_a_failed_export_names_a_command_that_works(tmp_path):
@@ -80,6 +93,7 @@ def test_a_failed_export_names_a_command_that_works(tmp_path):
     assert holds_the_run(out, tmp_path)
 
 
+@pytest.mark.long
 def test_a_place_that_cannot_be_written_is_refused_before_training(tmp_path, bucket):
     (tmp_path / "file").touch()
     Storage(bucket).put("taken/notes.txt", [b"mine"])
@@ -95,6 +109,7 @@ def test_a_place_that_cannot_be_written_is_refused_before_training(tmp_path, buc
     assert os.listdir(tmp_path) == ["file"]
 
 
+@pytest.mark.long
 def test_several_models_are_refused_before_the_first_step(tmp_path):
     def train(job):
         models = [job.shard(torch.nn.Linear(2, 1), name=name) for name in ("actor", "critic")]
@@ -113,6 +128,7 @@ def test_several_models_are_refused_before_the_first_step(tmp_path):
     assert "critic.bias" in load_file(tmp_path / "both.safetensors")
 
 
+@pytest.mark.long
 def test_a_lora_run_gives_the_merged_model_and_the_command_for_its_adapter(peft, pretrained, tmp_path):
     def recipe(config):
         return replace(

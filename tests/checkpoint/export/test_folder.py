@@ -13,6 +13,7 @@ from elastic_fsdp.checkpoint.export.description import Origin, description_in
 from elastic_fsdp.checkpoint.export.weights import export
 from elastic_fsdp.checkpoint.run.locate import open_checkpoint
 from elastic_fsdp.cli import main
+from elastic_fsdp.errors import ConfigError
 from tests.support import in_process
 from tests.support.exports import TOKENS, changed, config_in, reloaded, run_of
 
@@ -41,16 +42,40 @@ def test_an_untrained_model_leaves_as_it_came(pretrained, tmp_path, monkeypatch,
     assert reloaded(tmp_path / "out")(TOKENS).logits.equal(reloaded(pretrained / name)(TOKENS).logits)
 
 
-@pytest.mark.parametrize("scaling", [None, {"rope_type": "linear", "factor": 4.0}])
-def test_rotary_settings_stay_where_older_readers_look_for_them(pretrained, tmp_path, scaling):
-    origin = shutil.copytree(pretrained / "tied", tmp_path / "origin")
-    older = config_in(origin) | {"rope_theta": 123.0, "rope_scaling": scaling}
-    del older["rope_parameters"]
-    (origin / "config.json").write_text(json.dumps(older))
+LINEAR = {"rope_type": "linear", "factor": 4.0}
+
+
+@pytest.mark.parametrize(
+    ("kind", "older"),
+    [
+        ("llama", {"rope_theta": 123.0}),
+        ("llama", {"rope_theta": 123.0, "rope_scaling": LINEAR}),
+        ("gpt_neox", {"rotary_emb_base": 123, "rotary_pct": 0.5}),
+        ("gemma3_text", {"rope_theta": 123.0, "rope_local_base_freq": 45.0, "rope_scaling": LINEAR}),
+    ],
+)
+def test_rotary_settings_stay_where_older_readers_look_for_them(transformers, tmp_path, kind, older):
+    sizes = {"vocab_size": 8, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 2, "head_dim": 8}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "bos_token_id": 1, "eos_token_id": 2}
+    sizes |= {"layer_types": ["sliding_attention", "full_attention"]} if kind == "gemma3_text" else {}
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **sizes))
+    model.save_pretrained(origin := tmp_path / "origin")
+    config = config_in(origin) | older
+    del config["rope_parameters"]
+    (origin / "config.json").write_text(json.dumps(config))
     model = reloaded(origin)
     export(run_of(tmp_path / "run", model), str(out := tmp_path / "out"))
-    assert (config_in(out)["rope_theta"], config_in(out).get("rope_scaling")) == (123.0, scaling)
+    assert config_in(out).items() >= older.items()
     assert reloaded(out).config.rope_parameters == model.config.rope_parameters
+
+    rope = model.config.rope_parameters
+    rope.get("full_attention", rope)["rope_theta"] = 7.0  # As a recipe may, for a longer context.
+    done = export(run_of(tmp_path / "changed", model), str(out := tmp_path / "longer"))
+    assert reloaded(out).config.rope_parameters == rope
+    if kind == "llama":
+        assert config_in(out)["rope_theta"] == 7.0
+    else:
+        assert not older.keys() & config_in(out).keys() and "older readers give other logits" in done.notices[-1]
 
 
 def test_files_keep_the_modules_names_and_by_default_the_stored_dtype(pretrained, tmp_path):
@@ -65,6 +90,7 @@ def test_files_keep_the_modules_names_and_by_default_the_stored_dtype(pretrained
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+@pytest.mark.long
 def test_the_original_is_remembered_through_init_from_and_resumes_once_it_has_gone(transformers, pretrained, tmp_path):
     origin = shutil.copytree(pretrained / "mixed", tmp_path / "origin")
     config = transformers.AutoConfig.from_pretrained(origin)
@@ -115,6 +141,31 @@ def test_the_chat_template_is_the_one_that_training_used(transformers, pretraine
         model.export_origin = Origin(str(pretrained / "tied"), str(tmp_path / "tokenizer"), name or None)
         export(run_of(tmp_path / f"run{name}", model), str(tmp_path / f"out{name}"))
         assert transformers.AutoTokenizer.from_pretrained(tmp_path / f"out{name}").chat_template == expected
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "tokenizer.json", "added_tokens.json"])
+def test_a_tokenizer_that_has_changed_since_the_run_began_is_taken_only_on_request(pretrained, tmp_path, name):
+    origin, out = shutil.copytree(pretrained / "tied", tmp_path / "origin"), tmp_path / "out"
+    run = run_of(tmp_path / "run", reloaded(origin))
+    (origin / name).write_text("{}")
+    with pytest.raises(ConfigError, match=rf"origin is not the one that the run began with \({name}\)"):
+        export(run, str(out))
+    assert not out.exists()
+    export(run, str(out), tokenizer=str(origin))
+    assert (out / name).read_text() == "{}"
+
+
+def test_a_tokenizer_that_has_gone_is_not_replaced_by_the_models_own(pretrained, tmp_path):
+    chosen = shutil.copytree(pretrained / "tied", tmp_path / "chosen")
+    (chosen / "chat_template.jinja").write_text("chosen")
+    model = reloaded(pretrained / "tied")
+    model.export_origin = Origin(str(pretrained / "tied"), str(chosen))
+    run = run_of(tmp_path / "run", model)
+    chosen.rename(tmp_path / "moved")
+    with pytest.raises(ConfigError, match="tied is not the one that the run began with"):
+        export(run, str(tmp_path / "out"))
+    [notice] = export(run_of(tmp_path / "unseen", model), str(tmp_path / "out")).notices
+    assert f"no tokenizer was found at {chosen}, so it is that of" in notice
 
 
 def test_a_model_with_vision_has_its_processor_and_no_path_of_the_trainers(transformers, pretrained, tmp_path):

@@ -30,7 +30,9 @@ def run(pretrained, tmp_path, monkeypatch):
     return run_of(tmp_path / "run", reloaded(pretrained / "untied"))
 
 
-@pytest.mark.parametrize("name", ["a", "a.safetensors", "a.pt"])
+@pytest.mark.parametrize(
+    "name", ["a", *(pytest.param(name, marks=pytest.mark.long) for name in ("a.safetensors", "a.pt"))]
+)
 def test_every_store_gets_the_same_bytes_and_only_once(run, place, tmp_path, name):
     export(run, str(tmp_path / "here" / name))
     Output(f"{place}/{name}").check_free()
@@ -73,6 +75,7 @@ def test_a_file_that_appears_meanwhile_is_kept(place):
     assert runs.contents(place) == {"a.pt": b"theirs"}
 
 
+@pytest.mark.long
 def test_an_interrupted_upload_has_no_config_and_is_not_repeated(run, bucket, s3_server, begin_upload, monkeypatch):
     out = Storage(f"{bucket}/out")
     with proxied(s3_server, monkeypatch) as proxy:
@@ -89,6 +92,7 @@ def test_an_interrupted_upload_has_no_config_and_is_not_repeated(run, bucket, s3
     assert [path.rpartition("/")[2] for path in sent] == ["generation_config.json", "config.json"]
 
 
+@pytest.mark.long
 def test_a_large_file_goes_in_parts_through_faults(bucket, s3_server, tmp_path, monkeypatch):
     monkeypatch.setattr(new_object, "PART_BYTES", 5 << 20)
     log = runs.claim(tmp_path / "run")

@@ -10,8 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from elastic_fsdp.checkpoint.export import folder, tensors
-from elastic_fsdp.checkpoint.export.weights import export
+from elastic_fsdp.checkpoint.export import export, folder, tensors
 from elastic_fsdp.checkpoint.importers import open_source
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.cli import main
@@ -151,8 +150,8 @@ def test_the_config_follows_the_dtype_and_a_lost_tokenizer_is_mentioned(transfor
     run = run_of(tmp_path / "run", model)
     assert "--tokenizer" in export(run, str(tmp_path / "a"), dtype=torch.bfloat16).notices[0]
     assert reloaded(tmp_path / "a").dtype == torch.bfloat16
-    export(run, str(tmp_path / "b"), tokenizer=str(pretrained / "tied"))
-    assert (tmp_path / "b/tokenizer.json").exists()
+    export(run, str(tmp_path / "a"), dtype=torch.bfloat16, tokenizer=str(pretrained / "tied"))
+    assert (tmp_path / "a/tokenizer.json").exists()
 
 
 def test_the_code_in_the_docs_works(transformers, pretrained, tmp_path, monkeypatch):
