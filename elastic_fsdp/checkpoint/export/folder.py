@@ -13,10 +13,10 @@ import torch
 from elastic_fsdp.checkpoint.conversion import original_groups, rebuild
 from elastic_fsdp.checkpoint.export.description import description_in, original_of, tokenizer_places
 from elastic_fsdp.checkpoint.export.merge import merged_weights
+from elastic_fsdp.checkpoint.export.older_config import in_both_forms, is_submodel
 from elastic_fsdp.checkpoint.export.original import Original, read_config
 from elastic_fsdp.checkpoint.export.output import Content
 from elastic_fsdp.checkpoint.export.peft import adapter_weights, base_names
-from elastic_fsdp.checkpoint.export.rope import in_older_form
 from elastic_fsdp.checkpoint.export.tensors import (
     Piece,
     Weight,
@@ -142,9 +142,8 @@ class Model:
 
     @property
     def _resized(self) -> bool:
-        config = json.loads(self._hf["config"])
-        size = (config | (config.get("text_config") or {})).get("vocab_size")
-        return self._original.config.get("vocab_size", size) != size
+        size = _of_text(json.loads(self._hf["config"]), "vocab_size")
+        return _of_text(self._original.config, "vocab_size") not in (None, size)
 
     def _drop_tied(self, weights: Weights, config: dict[str, Any]) -> None:
         """Leave out what transformers ties again. Any other tied name is written as a copy."""
@@ -178,6 +177,9 @@ class Model:
     def _served(self, config: dict[str, Any], pieces: list[Piece]) -> dict[str, Any]:
         """The config without what was set for training."""
         floats = [meta.dtype for piece in pieces for meta in piece.tensors.values() if meta.is_floating_point()]
+        if (both := in_both_forms(config, self._original.config)) is None:
+            self.notices.append("config.json is only in the form of transformers 5, which older readers may misread")
+        config = both or config
         for part in _parts(config):
             for key in _LEFTOVERS:
                 part.pop(key, None)
@@ -186,14 +188,10 @@ class Model:
                 part["dtype"] = dtype_name(statistics.mode(floats or [torch.float32]))
             for key, value in (
                 ("use_cache", True),
-                ("output_router_logits", self._original.config.get("output_router_logits")),
+                ("output_router_logits", _of_text(self._original.config, "output_router_logits")),
             ):
                 if key in part and value is not None:
                     part[key] = value
-        text_config = config.get("text_config") or config
-        if (older := in_older_form(text_config, self._original.config)) is None:
-            self.notices.append("only transformers 5 finds the rotary settings; older readers give other logits")
-        text_config |= older or {}
         return config | ({"architectures": [self._architecture]} if self._architecture else {})
 
     def _tokenizer(self, given: str | None) -> Files:
@@ -220,8 +218,13 @@ def _parts(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """A config, and those of its submodels."""
     yield config
     for key, part in config.items():
-        if isinstance(part, dict) and (key.endswith("_config") or "model_type" in part):
+        if is_submodel(key, part):
             yield from _parts(part)
+
+
+def _of_text(config: dict[str, Any], name: str) -> Any:
+    """A setting, which in a multimodal model is that of its text part."""
+    return (config | (config.get("text_config") or {})).get(name)
 
 
 def _bytes(data: bytes) -> Content:

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 
-from elastic_fsdp.checkpoint.export.rope import older_rope
 from elastic_fsdp.checkpoint.format.manifest import dtype_name
 from elastic_fsdp.checkpoint.importers import open_source
 from elastic_fsdp.checkpoint.importers.hub import HubModel
@@ -24,7 +23,7 @@ from elastic_fsdp.storage import Storage
 from elastic_fsdp.storage.hub import keeping_commits, kept_commits
 
 _USUAL = ""  # In `dtypes`, the name that stands for all others.
-_SETTINGS = ("vocab_size", "output_router_logits")  # Those that an export compares with.
+_LABELS = ("id2label", "label2id")  # They may be large, and an export does not compare with them.
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
@@ -34,7 +33,7 @@ class Original:
     tokenizer: str | None = None
     digests: dict[str, str] = field(default_factory=dict)  # Of the tokenizer's files, unless they are on the Hub.
     dtypes: dict[str, str] = field(default_factory=dict)  # By name. In one, # stands for any layer's number.
-    config: dict[str, Any] = field(default_factory=dict)  # A few of its settings.
+    config: dict[str, Any] = field(default_factory=dict)
     doubts: tuple[str, ...] = ()  # Which of "commit" and "dtypes" are guesses.
 
     def dtype_finder(self) -> Callable[[Iterable[str]], torch.dtype | None]:
@@ -85,9 +84,7 @@ def survey(location: str | None, *, trust: bool = False) -> tuple[Original, list
     with suppress(ElasticError):
         entries = open_source(folder, trust=trust and not hub).entries if folder else {}
         layouts = {str(key[1]): layout for key, layout in entries.items() if key[0] == "model" and layout}
-    text_config = config | (config.get("text_config") or {})
-    settings = {name: text_config[name] for name in _SETTINGS if name in text_config}
-    original = Original(location, config=settings | older_rope(text_config))
+    original = Original(location, config={key: value for key, value in config.items() if key not in _LABELS})
     if dtypes := _summary(layouts):
         return replace(original, dtypes=dtypes), list(layouts)
     named = with_dtype(original, config.get("dtype") or config.get("torch_dtype"))

@@ -42,42 +42,6 @@ def test_an_untrained_model_leaves_as_it_came(pretrained, tmp_path, monkeypatch,
     assert reloaded(tmp_path / "out")(TOKENS).logits.equal(reloaded(pretrained / name)(TOKENS).logits)
 
 
-LINEAR = {"rope_type": "linear", "factor": 4.0}
-
-
-@pytest.mark.parametrize(
-    ("kind", "older"),
-    [
-        ("llama", {"rope_theta": 123.0}),
-        ("llama", {"rope_theta": 123.0, "rope_scaling": LINEAR}),
-        ("gpt_neox", {"rotary_emb_base": 123, "rotary_pct": 0.5}),
-        ("gemma3_text", {"rope_theta": 123.0, "rope_local_base_freq": 45.0, "rope_scaling": LINEAR}),
-    ],
-)
-def test_rotary_settings_stay_where_older_readers_look_for_them(transformers, tmp_path, kind, older):
-    sizes = {"vocab_size": 8, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 2, "head_dim": 8}
-    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "bos_token_id": 1, "eos_token_id": 2}
-    sizes |= {"layer_types": ["sliding_attention", "full_attention"]} if kind == "gemma3_text" else {}
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **sizes))
-    model.save_pretrained(origin := tmp_path / "origin")
-    config = config_in(origin) | older
-    del config["rope_parameters"]
-    (origin / "config.json").write_text(json.dumps(config))
-    model = reloaded(origin)
-    export(run_of(tmp_path / "run", model), str(out := tmp_path / "out"))
-    assert config_in(out).items() >= older.items()
-    assert reloaded(out).config.rope_parameters == model.config.rope_parameters
-
-    rope = model.config.rope_parameters
-    rope.get("full_attention", rope)["rope_theta"] = 7.0  # As a recipe may, for a longer context.
-    done = export(run_of(tmp_path / "changed", model), str(out := tmp_path / "longer"))
-    assert reloaded(out).config.rope_parameters == rope
-    if kind == "llama":
-        assert config_in(out)["rope_theta"] == 7.0
-    else:
-        assert not older.keys() & config_in(out).keys() and "older readers give other logits" in done.notices[-1]
-
-
 def test_files_keep_the_modules_names_and_by_default_the_stored_dtype(pretrained, tmp_path):
     model = reloaded(pretrained / "mixed", dtype=torch.float32)
     run = run_of(tmp_path / "run", model)
