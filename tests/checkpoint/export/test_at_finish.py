@@ -84,6 +84,7 @@ def test_a_run_that_keeps_its_best_step_exports_that(tmp_path):
     assert holds_the_run(tmp_path / "last", tmp_path)
 
 
+@pytest.mark.long
 def test_a_failed_export_names_a_command_that_works(tmp_path):
     out = tmp_path / "a folder" / "out"
     with pytest.raises(StorageError, match="the run has finished and is saved") as caught:

@@ -29,7 +29,7 @@ def dtypes_in(path):
 
 
 @pytest.mark.parametrize("first_release", [False, True])
-@pytest.mark.parametrize("name", ["gpt2", "mixtral", "mixed"])
+@pytest.mark.parametrize("name", [pytest.param("gpt2", marks=pytest.mark.long), "mixtral", "mixed"])
 def test_an_untrained_model_leaves_as_it_came(pretrained, tmp_path, monkeypatch, name, first_release):
     monkeypatch.setattr(folder, "SHARD_BYTES", 4000)
     model = reloaded(pretrained / name, dtype=torch.float32, use_cache=False, attn_implementation="eager")

@@ -45,6 +45,7 @@ def test_every_store_gets_the_same_bytes_and_only_once(run, place, tmp_path, nam
     assert runs.contents(place) == runs.contents(tmp_path / "here") and not Storage(place).uploads()
 
 
+@pytest.mark.long
 def test_an_export_is_completed_unless_other_files_are_there(run, place):
     export(run, place)
     storage, whole = Storage(place), runs.contents(place)
