@@ -4,6 +4,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from elastic_fsdp.checkpoint.conversion import original_groups
+
 VOCABULARY = 67
 _SIZES = {
     "vocab_size vocab_size_per_layer_input decoder_vocab_size": VOCABULARY,
@@ -58,6 +60,16 @@ def rewritten(folder, change):
     """Put what `change` makes of a folder's tensors in their place."""
     save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def original(model, described):
+    """The tensors that an export would write for this layout, and its notices."""
+    state = model.state_dict()
+    on_meta = {name: tensor.to("meta") for name, tensor in state.items()}
+    groups, notices = original_groups(model.config.to_json_string(), described, on_meta)
+    assert sorted(name for group in groups for name in group.names) == sorted(state)
+    results = [group.convert({name: state[name] for name in group.names}) for group in groups]
+    return {name: tensor for result in results for name, tensor in result.items()}, notices
 
 
 def with_legacy_names(folder):

@@ -9,7 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from elastic_fsdp.checkpoint.conversion.rules import Group, Step, label, rules_of, to_modules, to_original
+from elastic_fsdp.checkpoint.conversion.rules import (
+    TRANSPOSED,
+    UPGRADE,
+    Group,
+    Step,
+    can_convert,
+    label,
+    optional_transposes,
+    rules_of,
+    to_modules,
+    to_original,
+)
 from elastic_fsdp.checkpoint.conversion.skeleton import skeletons
 from elastic_fsdp.errors import CheckpointError
 
@@ -19,9 +30,9 @@ FileLayout = dict[str, Any]
 
 
 def describe_layout(model: nn.Module) -> FileLayout | None:
-    """The layout that `save_pretrained` would write."""
+    """The layout that `save_pretrained` would write. With an old transformers it is left to be derived later."""
     bare = next(iter(skeletons(model).values()), None)
-    if bare is None:
+    if bare is None or not can_convert():
         return None
     loaded_by = getattr(bare, "_weight_conversions", None)
     rules = _usual_rules(bare) if loaded_by is None else loaded_by
@@ -59,14 +70,18 @@ def original_groups(
                 "pip install 'elastic-fsdp[hf]', or export to a .safetensors file"
             )
         return unchanged, []
+    if layout and not can_convert():
+        raise CheckpointError(
+            f"the layout of a {layout['class']}'s files needs {UPGRADE}, or export to a .safetensors file"
+        )
     model = rebuild(config, layout["class"] if layout else None, tensors)
     if model is None:
         return unchanged, [f"this transformers cannot build the {layout['class']}, so {kept}"] if layout else []
+    if not can_convert():
+        return unchanged, [f"{kept}. The original's layout needs {UPGRADE}"] if rules_of(model, legacy=False) else []
     if layout and layout["subclass"]:  # transformers applies only the rules of the models inside it.
         model.__class__ = type(layout["class"], (type(model),), {"__module__": __name__})
-    rules = [rule for rule in rules_of(model) if layout and label(rule) in layout["rules"]]
-    if not layout or set(map(label, rules)) != set(layout["rules"]):  # Another version of transformers had others.
-        rules = _usual_rules(model)
+    rules = _labelled_rules(model, layout["rules"]) if layout else _usual_rules(model)
     try:
         groups = [step.tried(tensors) for step in to_original(model, rules, tensors)]
         if _loads_again(model, groups, tensors):
@@ -74,6 +89,18 @@ def original_groups(
     except (RuntimeError, ValueError, LookupError, AttributeError):
         pass
     return unchanged, [f"transformers cannot undo its conversion of this {type(model).__name__}, so {kept}"]
+
+
+def _labelled_rules(model: Any, labels: Collection[str]) -> list[Any]:
+    """The rules of these labels, or the usual ones if another version of transformers had others."""
+    plain = {each.removesuffix(TRANSPOSED) for each in labels}
+    rules = [rule for rule in rules_of(model) if label(rule) in plain]
+    if set(map(label, rules)) != plain:
+        return _usual_rules(model)
+    for rule in rules:
+        for operation in optional_transposes(rule):
+            operation.check_dims = label(rule) + TRANSPOSED not in labels
+    return rules
 
 
 def _usual_rules(model: Any) -> list[Any]:

@@ -9,6 +9,9 @@ from typing import Any
 from torch import Tensor
 
 Convert = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
+_OLDEST = (5, 16)  # Earlier versions of transformers apply, record and undo their rules in other ways.
+UPGRADE = "transformers {}.{} or later; upgrade it with pip install -U transformers".format(*_OLDEST)
+TRANSPOSED = " (transposed)"  # After the label of a rule that transposes only where it must, and had to.
 
 
 @dataclass(frozen=True)
@@ -27,12 +30,20 @@ class Step:
     names: tuple[str, ...]
     first: str  # The name of its first result.
     operations: Convert | None = None
+    rule: Any = None  # Whose operations they are.
 
     def convert(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return self.operations(tensors) if self.operations else {self.first: tensors[self.names[0]]}
 
     def tried(self, on_meta: Mapping[str, Tensor]) -> Group:
         return Group(self.names, self.convert(on_meta), self.convert)
+
+
+def can_convert() -> bool:
+    """Whether the installed transformers is recent enough. An older one serves only to tell that a rule applies."""
+    import transformers
+
+    return tuple(map(int, transformers.__version__.split(".")[:2])) >= _OLDEST
 
 
 def rules_of(model: Any, *, legacy: bool = True) -> list[Any]:
@@ -45,6 +56,11 @@ def rules_of(model: Any, *, legacy: bool = True) -> list[Any]:
 def label(rule: Any) -> str:
     """What tells a rule from the model's others, also in another process."""
     return f"{rule.scope_prefix or ''}: {', '.join(rule.source_patterns)} > {', '.join(rule.target_patterns)}"
+
+
+def optional_transposes(rule: Any) -> list[Any]:
+    """Its operations that pass over a tensor which has the module's shape, and so do nothing on the way back."""
+    return [operation for operation in getattr(rule, "operations", ()) if getattr(operation, "check_dims", False)]
 
 
 def to_modules(model: Any, rules: Sequence[Any], stored: Iterable[str], wanted: Collection[str]) -> list[Step]:
@@ -97,7 +113,7 @@ def _step(model: Any, first: str, patterns: Mapping[str, str | None], converters
         return Step((name,), first)
     converter = next(each for each in reversed(converters) if pattern in each.source_patterns)
     matched = {name: pattern for name, pattern in patterns.items() if pattern is not None}
-    return Step(tuple(matched), first, partial(_convert, model, converter, first, matched, after))
+    return Step(tuple(matched), first, partial(_convert, model, converter, first, matched, after), converter)
 
 
 def _convert(

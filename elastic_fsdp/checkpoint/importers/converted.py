@@ -8,7 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from elastic_fsdp.checkpoint.conversion.rules import Step, label, rules_of, to_modules
+from elastic_fsdp.checkpoint.conversion.rules import (
+    TRANSPOSED,
+    UPGRADE,
+    Step,
+    can_convert,
+    label,
+    optional_transposes,
+    rules_of,
+    to_modules,
+)
 from elastic_fsdp.checkpoint.conversion.skeleton import skeletons
 from elastic_fsdp.checkpoint.conversion.trace import Copy, Read, Traced, plan, trace
 from elastic_fsdp.checkpoint.format import boxes
@@ -116,11 +125,15 @@ def _convert(
     offered = {plain[len(dropped) :]: old for old in layouts if (plain := without_peft(old)).startswith(dropped)}
     rules = rules_of(model)
     steps = to_modules(model, rules, offered, wanted)
-    used = [label(rule) for rule in rules if rule.was_used()]
-    found = Conversion(type(model).__name__, prefix, dropped, {}, {}, set(), used, {})
+    found = Conversion(type(model).__name__, prefix, dropped, {}, {}, set(), [], {})
+    usable = steps if can_convert() else to_modules(model, [], offered, wanted)
+    possible = {(step.first, step.operations) for step in usable}
     for step in steps:
         stored = {name: offered[name] for name in step.names}
         found.consumed.update(stored.values())
+        if (step.first, step.operations) not in possible:
+            found.problems[wanted[step.first]] = f"converting {stored[step.names[0]]} to {step.first} needs {UPGRADE}"
+            continue
         if step.operations is None:
             found.renamed[wanted[step.first]] = stored[step.names[0]]
             continue
@@ -140,6 +153,11 @@ def _convert(
             tensor, traced = results[result]
             layout = (tuple(tensor.shape), coarse[0] if coarse else tensor.dtype)
             found.converted[wanted[result]] = Converted(step, result, places, layout, traced)
+    if can_convert():
+        for rule in (rule for rule in rules if rule.was_used()):
+            made = [each for each in found.converted.values() if each.step.rule is rule]
+            reshaped = all(each.layout[0] != layouts[offered[each.step.names[0]]][0] for each in made)
+            found.rules.append(label(rule) + TRANSPOSED * bool(optional_transposes(rule) and made and reshaped))
     return found
 
 

@@ -4,20 +4,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from elastic_fsdp.checkpoint.conversion import describe_layout, layout, original_groups
+from elastic_fsdp.checkpoint.conversion import describe_layout, layout
 from elastic_fsdp.errors import CheckpointError
-from tests.support.families import tiny, with_legacy_names
+from tests.support.families import original, tiny, with_legacy_names
 
 transformers = pytest.importorskip("transformers")
-
-
-def original(model, described):
-    state = model.state_dict()
-    on_meta = {name: tensor.to("meta") for name, tensor in state.items()}
-    groups, notices = original_groups(model.config.to_json_string(), described, on_meta)
-    assert sorted(name for group in groups for name in group.names) == sorted(state)
-    results = [group.convert({name: state[name] for name in group.names}) for group in groups]
-    return {name: tensor for result in results for name, tensor in result.items()}, notices
 
 
 @pytest.mark.parametrize("describe", [describe_layout, lambda _: None], ids=["recorded", "from the config alone"])
@@ -57,3 +48,14 @@ def test_only_a_converted_layout_needs_transformers(monkeypatch):
     assert original(llama, describe_layout(llama))[0].keys() == llama.state_dict().keys()
     with pytest.raises(CheckpointError, match="only transformers knows"):
         original(mixtral, describe_layout(mixtral))
+
+
+def test_an_old_transformers_writes_the_modules_names_unless_a_layout_was_recorded(monkeypatch):
+    llama, mixtral = tiny("llama"), tiny("mixtral")
+    recorded = describe_layout(mixtral)
+    monkeypatch.setattr("transformers.__version__", "5.9.0")
+    assert not original(llama, describe_layout(llama))[1]
+    tensors, notices = original(mixtral, describe_layout(mixtral))
+    assert tensors.keys() == mixtral.state_dict().keys() and "5.16 or later" in notices[0]
+    with pytest.raises(CheckpointError, match=r"5\.16 or later"):
+        original(mixtral, recorded)

@@ -10,13 +10,14 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.fsdp import fully_shard
 
 from elastic_fsdp.checkpoint import get_model_state, load_state
+from elastic_fsdp.checkpoint.conversion import describe_layout
 from elastic_fsdp.checkpoint.importers import open_source
 from elastic_fsdp.checkpoint.importers.match_names import is_adapter, without_peft
 from elastic_fsdp.checkpoint.state import model_state
 from elastic_fsdp.errors import CheckpointError
 from elastic_fsdp.storage import Storage
 from tests.support import runs
-from tests.support.families import rewritten, scrambled, tiny, with_legacy_names
+from tests.support.families import original, rewritten, scrambled, tiny, with_legacy_names
 from tests.support.ranks import run_ranks
 
 transformers = pytest.importorskip("transformers")
@@ -110,16 +111,29 @@ def test_legacy_names_are_converted(tmp_path):
     assert_same(offered(with_legacy_names(tmp_path), tiny("bert", "AutoModelForPreTraining")), bert, "bert.")
 
 
-def test_a_tensor_that_keeps_its_name_but_not_its_shape_is_converted(tmp_path):
+@pytest.mark.parametrize("inner", [24, 16], ids=["oblong", "one is square, and transformers leaves it"])
+def test_a_tensor_that_keeps_its_name_but_not_its_shape_is_converted_both_ways(tmp_path, inner):
     def build():
-        return tiny("qwen3_vl_moe", "AutoModelForImageTextToText")
+        return tiny("qwen3_vl_moe", "AutoModelForImageTextToText", text_config={"moe_intermediate_size": inner})
 
     def transposed(tensors):
         return {name: tensor.mT.contiguous() if ".experts." in name else tensor for name, tensor in tensors.items()}
 
-    model = scrambled(build())
-    model.save_pretrained(tmp_path)
-    assert_same(offered(rewritten(tmp_path, transposed), build()), model)
+    scrambled(build()).save_pretrained(tmp_path)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(rewritten(tmp_path, transposed))
+    assert_same(offered(tmp_path, build()), model)
+    rules = open_source(tmp_path, model_state(model), into=build()).rules
+    written, notices = original(model, describe_layout(model) | {"rules": rules})
+    torch.testing.assert_close(written, load_file(tmp_path / "model.safetensors"), rtol=0, atol=0)
+    assert not notices
+
+
+def test_an_old_transformers_reads_what_needs_no_rule_and_asks_for_an_upgrade_otherwise(folder, monkeypatch):
+    (llama := scrambled(tiny("llama"))).model.save_pretrained(folder / "llama")
+    monkeypatch.setattr("transformers.__version__", "5.9.0")
+    assert_same(offered(folder / "llama", nn.ModuleDict({"lm": tiny("llama")})), llama.model, "lm.model.")
+    with pytest.raises(CheckpointError, match=r"block_sparse_moe.*needs transformers 5\.16 or later"):
+        offered(folder, blank())
 
 
 def test_a_run_of_ours_in_the_older_layout_is_converted(mixtral, folder):
