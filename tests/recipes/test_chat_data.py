@@ -266,6 +266,7 @@ def test_groups_are_read_ahead_and_once_an_epoch_at_any_world_size(tmp_path, mon
     assert steps(5, rank=1, world=2) == [step[1:] for step in alone[:5]]
 
 
+@pytest.mark.long
 def test_another_template_or_tokenizer_is_other_data_even_if_no_sample_compared_shows_it(tmp_path, model):
     path = write_rows(tmp_path / "a.jsonl", [GOOD] * 2)
     other = save_chat_model(tmp_path / "other", TEMPLATE + "{% if messages | length > 7 %}!{% endif %}")

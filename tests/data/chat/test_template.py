@@ -29,8 +29,7 @@ from tests.support.chat_templates import (
 
 transformers = pytest.importorskip("transformers")
 
-DOZEN = ["qwen2_5", "qwen3", "llama3_2", "llama3_1_v2", "gemma3", "gptoss", "deepseek_r1_distill", "phi3"]
-DOZEN += ["olmo3_instruct", "glm4moe", "smollm3", "mistral_7b_v0_3"]
+QUICK = ["qwen2_5", "qwen3", "llama3_2", "gemma3", "gptoss"]
 IN_PARTS = ("idefics2", "idefics3", "llava_next", "smolvlm")  # These print no content that is a string.
 TWO_TURNS = {"messages": [user("a"), assistant("b"), user("c"), assistant("d")]}
 
@@ -109,13 +108,13 @@ def compare_with_twin(name, tokenizer=None):
     return compared
 
 
-@pytest.mark.parametrize("name", DOZEN)
+@pytest.mark.parametrize("name", QUICK)
 def test_the_mask_is_that_of_the_twin(name, then):
     assert compare_with_twin(name) >= 10
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", [name for name in twinned() if name not in DOZEN])
+@pytest.mark.parametrize("name", [name for name in twinned() if name not in QUICK])
 def test_the_mask_is_that_of_every_other_twin(name, then):
     assert compare_with_twin(name) >= 8
 
@@ -381,7 +380,7 @@ def random_conversation(random, tools):
 
 
 @pytest.mark.parametrize(
-    "name", [*DOZEN[:2], *(pytest.param(n, marks=pytest.mark.long) for n in twinned() if n not in DOZEN[:2])]
+    "name", [*QUICK[:2], *(pytest.param(n, marks=pytest.mark.long) for n in twinned() if n not in QUICK[:2])]
 )
 def test_in_random_conversations_all_of_the_assistants_words_are_trained_and_no_others(name):
     random, encoder, checked = Random(name), ChatEncoder(tokenizer_for(source(name))), 0
