@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING
 from elastic_fsdp.check import CheckReport, check
 from elastic_fsdp.checkpoint.export.at_finish import check_output, export_finished
 from elastic_fsdp.checkpoint.run.branch import branch
+from elastic_fsdp.checkpoint.run.frozen import complete_for_dcp
 from elastic_fsdp.checkpoint.run.locate import find_best, find_commit, open_commit, open_run, open_storage
 from elastic_fsdp.checkpoint.run.records import Commit, record_name
 from elastic_fsdp.checkpoint.run.requests import Terms
@@ -36,7 +37,7 @@ from elastic_fsdp.cluster.driver.takeover import let_predecessor_save
 from elastic_fsdp.cluster.in_process.runtime import InProcess
 from elastic_fsdp.cluster.interfaces import Hardware
 from elastic_fsdp.config import Config
-from elastic_fsdp.errors import ConfigError, Stopped, TakenOver
+from elastic_fsdp.errors import ConfigError, Stopped, StorageError, TakenOver
 from elastic_fsdp.observe.event_writer import EventWriter
 from elastic_fsdp.observe.events import Event, EventBus, guarded
 from elastic_fsdp.observe.media import MediaWriter
@@ -179,6 +180,10 @@ class ElasticTrainer:
             return None
         for commit, reason in plan.damaged:
             plan.log.mark_damaged(commit, reason)
+        try:
+            complete_for_dcp(plan.log.storage, start)
+        except StorageError as error:
+            bus.warn(f"stock DCP cannot read step {start.step}, since its .metadata could not be added: {error}")
         early = start.step < config.steps
         how, limit = "ended early, at" if early else "reached", "patience" if early and config.early_stop else "steps"
         bus.notice(f"{config.run} has already {how} step {start.step}; raise {limit} to train further")

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 
+from elastic_fsdp.checkpoint.format.dcp_metadata import dcp_metadata
 from elastic_fsdp.checkpoint.format.manifest import Frozen, Manifest, Receipt, assemble, dotted, wrong_size
-from elastic_fsdp.checkpoint.format.spec import MANIFEST
-from elastic_fsdp.checkpoint.io.reader import read_manifest
+from elastic_fsdp.checkpoint.format.spec import MANIFEST, METADATA
+from elastic_fsdp.checkpoint.io.frozen import path_for_dcp
+from elastic_fsdp.checkpoint.io.reader import Checkpoint, read_manifest
 from elastic_fsdp.checkpoint.io.writer import publish
-from elastic_fsdp.checkpoint.run.records import FrozenWeights
+from elastic_fsdp.checkpoint.run.records import Commit, FrozenWeights
 from elastic_fsdp.errors import CheckpointDamaged
 from elastic_fsdp.storage import Storage
 from elastic_fsdp.storage.local import modified
@@ -62,3 +64,12 @@ class FrozenStore:
         stats = self._run.child(weights.directory).stats()
         tags = {name: modified(stat.tag) if self._run.is_local else stat.tag for name, stat in stats.items()}
         return {name: stat.size for name, stat in stats.items()}, tags
+
+
+def complete_for_dcp(run: Storage, commit: Commit) -> None:
+    """Add the `.metadata` that a checkpoint may lack if it was not saved as the end of its run."""
+    directory = run.child(commit.directory)
+    if commit.frozen and not directory.exists(METADATA):
+        manifest = Checkpoint.open(directory, commit.checksum).manifest
+        assert manifest.frozen
+        directory.put(METADATA, dcp_metadata(manifest, path_for_dcp(directory, manifest.frozen.name)))

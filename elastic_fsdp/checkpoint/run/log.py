@@ -206,8 +206,8 @@ class RunLog:
 
     def discard(self, *directories: str) -> None:
         """Delete attempts. One whose commit went through after all, with the reply lost, is left alone."""
-        names = [_checked(directory) for directory in directories]
-        self._remove(lambda state: [name for name in names if name not in state.in_use])
+        names = {_checked(directory) for directory in directories}
+        self._remove(lambda state: sorted(names - state.in_use))
 
     def request_stop(self) -> bool:
         """Ask the current driver, and no later one, to save and exit. False if the run has no driver."""
@@ -246,8 +246,9 @@ class RunLog:
 
         self._append(decide)
         self._retired.update(self.state.undeleted)
+        in_use = self.state.in_use
         for directory in self.state.undeleted:
-            if directory not in self._deleted and directory not in self.state.in_use:
+            if directory not in self._deleted and directory not in in_use:
                 delete_attempt(self.storage, directory)
                 self._deleted.append(directory)
 

@@ -28,6 +28,7 @@ from tests.support.in_process import fit, of_kind
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 NAME = "blocks.1.1.base.weight"
 SETTINGS = {"global_batch": 2, "checkpoint_every": 1, "keep": 9}
+S3_IS_LONG = pytest.mark.parametrize("location", ["local", pytest.param("s3", marks=pytest.mark.long)], indirect=True)
 
 
 def train(run, steps, recipe=None, **settings):
@@ -88,6 +89,7 @@ def read_by(reader, expected):
     assert_same(state["model"], expected)
 
 
+@S3_IS_LONG
 def test_a_further_checkpoint_adds_little_also_in_a_new_job_and_any_reader_loads_it(location, whole):
     train(location, 2)
     train(location, 4)
@@ -103,6 +105,7 @@ def test_a_further_checkpoint_adds_little_also_in_a_new_job_and_any_reader_loads
     read_by({"checkpoint_id": last}, expected["model"])
 
 
+@pytest.mark.long
 def test_a_copied_run_is_read_by_stock_dcp_and_the_importers_also_through_a_link(run, whole, tmp_path):
     expected, last = load_full(whole, 3)["model"], run / commits(run)[-1].directory
     (link := tmp_path / "latest").symlink_to(last)
@@ -117,12 +120,20 @@ def test_a_copied_run_is_read_by_stock_dcp_and_the_importers_also_through_a_link
     assert load_full(tmp_path / "new")["model"][NAME].equal(expected[NAME])
 
 
-def test_many_frozen_chunks_are_listed_for_stock_dcp_only_at_the_end(tmp_path, monkeypatch, capsys):
+@S3_IS_LONG
+def test_many_frozen_chunks_are_listed_for_stock_dcp_only_in_the_result_of_fit(location, monkeypatch, capsys):
     monkeypatch.setattr(writer, "BYTES_PER_CHUNK", 2**20)
-    train(tmp_path, 2)
-    assert [(tmp_path / commit.directory / ".metadata").exists() for commit in commits(tmp_path)] == [False, True]
-    read_by({"storage_reader": ShardReader(tmp_path / commits(tmp_path)[0].directory)}, load_full(tmp_path, 1)["model"])
-    assert tool(capsys, "verify", tmp_path)[0] == 0
+    train(location, 2)
+    assert [Storage(location).exists(f"{commit.directory}/.metadata") for commit in commits(location)] == [False, True]
+    first, expected = f"{location}/{commits(location)[0].directory}", load_full(location, 1)["model"]
+    read_by({"storage_reader": ShardReader(first)}, expected)
+
+    # As after a stop: the run is at `steps`, but that save did not know that it would be the last.
+    assert tool(capsys, "rewind", location, "--step", 1)[0] == 0
+    config = Config(run=location, steps=1, in_process=True, device="cpu", **(workload.SETTINGS | SETTINGS))
+    assert ElasticTrainer(adapted.recipe(), config).fit().checkpoint == first
+    read_by({"checkpoint_id": first}, expected)
+    assert tool(capsys, "verify", location)[0] == 0
 
 
 def test_a_checkpoint_that_was_copied_alone_names_what_it_lacks(run, tmp_path):
@@ -164,6 +175,7 @@ def test_ls_shows_them_once_and_verify_reads_them_once_and_blames_every_checkpoi
 
 
 @pytest.mark.parametrize("damage", [flip_a_bit, lambda run: flip_a_bit(run).unlink()], ids=["changed", "removed"])
+@pytest.mark.long
 def test_a_running_job_stores_damaged_ones_afresh(tmp_path, whole, damage):
     def wait_and_damage(model, step):
         if step == 3:  # The save of step 2 has begun, so that of step 1 is committed.
@@ -183,6 +195,7 @@ def test_a_resume_that_meets_the_damage_passes_over_all_that_share_it_at_once(ru
     assert sum(event.data.get("action") == "start" for event in events) == 2  # The second finds nothing to restore.
 
 
+@pytest.mark.long
 def test_an_evaluation_alone_gives_what_it_does_for_a_whole_checkpoint(run, whole):
     recipe = replace(adapted.recipe(), eval_data=lambda: torch.utils.data.Subset(workload.Counting(), range(4)))
     settings = {"in_process": True, "device": "cpu", "steps": 4, "global_batch": 2, "micro_batch": 2}
@@ -249,6 +262,7 @@ def test_a_run_goes_on_after_the_loss_of_its_log_and_a_rewind(run, whole, capsys
     assert_same(load_full(run)["model"], load_full(whole)["model"])
 
 
+@S3_IS_LONG
 def test_a_branch_has_its_own_and_outlives_the_first_run(run, location, whole):
     def remove_the_first(event, _):
         if event.kind == "start":
