@@ -42,7 +42,8 @@ def _damage_in_frozen(name: str, frozen: Checkpoint) -> str:
             _verify(name, frozen)
     except FrozenDamaged as error:
         return (
-            f"{error}. Put that file back. Or, if the job is still running, move it away and ask for a save "
+            f"{error}. Put that file back: one step of the same command in a new run, on as many workers as stored "
+            "it, writes it again. Or, if the job is still running, move it away and ask for a save "
             "(`elastic-fsdp save`), which stores the weights afresh"
         )
     return ""

@@ -12,7 +12,6 @@ from elastic_fsdp.checkpoint.format.manifest import assemble_snapshot
 from elastic_fsdp.checkpoint.io.frozen import WithFrozen
 from elastic_fsdp.checkpoint.io.reader import Checkpoint
 from elastic_fsdp.cluster.messages import SnapshotId
-from elastic_fsdp.cluster.slot.snapshots import SnapshotStore
 from elastic_fsdp.distributed.collectives import all_gather_object
 from elastic_fsdp.distributed.dtensor import gathered
 from elastic_fsdp.errors import ObjectMissing
@@ -20,26 +19,12 @@ from elastic_fsdp.training.control import Control, Permit
 from elastic_fsdp.training.frozen import seals
 from elastic_fsdp.training.saver import Saver
 from tests.support import adapted, workload
+from tests.support.keeper import Keeper
 from tests.support.ranks import run_ranks
 from tests.support.stepper import Stepper
 
 NAME = "blocks.1.1.base.weight"
 KEY = ("model", NAME)
-
-
-class Slot:
-    def __init__(self):
-        self.store, self.copies = SnapshotStore("unused"), 0
-
-    def lend(self, nbytes, frozen=False):
-        return self.store.lend_here(0, nbytes, frozen)
-
-    def keep_frozen(self, name, part):
-        self.copies += 1
-        self.store.keep_frozen(0, name, part)
-
-    def keep(self, step, part, final):
-        self.store.keep(0, SnapshotId(0, step), part, 1)
 
 
 class Objects(dict):
@@ -59,7 +44,7 @@ def of_all_ranks(held):
 def train(recipe, steps=4, save=False, restored=(), **settings):
     """Takes a snapshot of each step, and compares it with the model. Returns the manifests and the number of copies."""
     config = Config(run="unused", steps=steps, loaders=0, global_batch=2, micro_batch=1, **settings)
-    engine, slot, control = Stepper(recipe, config, "cpu", notify=print), Slot(), Control(lambda _: None)
+    engine, slot, control = Stepper(recipe, config, "cpu", notify=print), Keeper(), Control(lambda _: None)
     engine.initialize()
     manifests = []
     with closing(slot.store), closing(Saver(engine, slot, control, paced=True, on_cpu=True, frozen=restored)) as saver:
@@ -154,13 +139,14 @@ def test_unchanged_weights_are_copied_and_read_once_and_have_one_fingerprint_at_
         assert manifests[-1].ties["model", "head.weight"] in manifests[-1].frozen_keys
         return manifests[-1].fingerprints
 
-    assert run_ranks(3, counting, precision="bf16")[0] == run_ranks(2, counting, shard_size=1)[0]
+    assert run_ranks(3, counting, precision="bf16")[0] == run_ranks(4, counting, workers=4, shard_size=2)[0]
 
 
 def moving_average(model, step):
     model.get_parameter(NAME).data.mul_(0.99)
 
 
+@pytest.mark.long
 def test_what_is_kept_apart_follows_the_run():
     def cases():
         thawed = replace(adapted.recipe(), model=lambda: adapted.recipe().model().requires_grad_(True))
