@@ -175,6 +175,7 @@ class Job:
         self._host.settle(data, engine.loader)
         engine.join_models()
         engine.add_optimizers(self._tracked.optimizers, self._tracked.schedule_of)
+        watch.note_optimizers(engine.optimizers.optimizers)
         engine.build_extras = functools.partial(self._tracked.extras, self._models())
         engine.evaluation = evaluate and functools.partial(self._call_back, evaluate)
         self._tracked.find_strays()

@@ -17,6 +17,7 @@ from elastic_fsdp.errors import RecipeError
 from elastic_fsdp.training.batches import tensors_in
 from elastic_fsdp.training.engine import Engine
 from elastic_fsdp.training.model.calls import around_calls, whole_roots
+from elastic_fsdp.training.model.modes import pretrained_parts
 from elastic_fsdp.training.model.sharding import ShardedModel
 from elastic_fsdp.training.optim.attributes import has_modes
 from elastic_fsdp.training.optim.state import OptimizerState
@@ -38,12 +39,26 @@ class LoopWatch(Watch):
         self.before_write: Callable[[], None] = lambda: None
         self._engine = engine
         self._blanks: list[ModelTensors] = []
+        self._pretrained: list[nn.Module] = []  # Until the first backward pass.
         self._gradients = WeakIdKeyDictionary()  # Their memory.
         self._stack: ExitStack | None = None
         self._modes = 0  # The number of dispatch modes, with ours on top.
 
     def note_blank(self, sharded: ShardedModel) -> None:
         self._blanks.append(ModelTensors(sharded.model))
+
+    def note_optimizers(self, optimizers: Iterable[Any]) -> None:
+        trained = {id(p) for each in optimizers for group in each.param_groups for p in group["params"]}
+        trained &= {id(p) for p in self._engine.sharded.parameters.values() if p.requires_grad}
+        self._pretrained = pretrained_parts(self._engine.model, trained)
+
+    def before_backward(self) -> None:
+        parts, self._pretrained = self._pretrained, []
+        if resting := next((part for part in parts if not part.training), None):
+            self._engine.notify(
+                f"a {type(resting).__name__.removeprefix('FSDP')} is trained in evaluation mode, without dropout, "
+                "which is how from_pretrained leaves it. Unless you mean that, call model.train() before the loop"
+            )
 
     @torch.no_grad()
     def follow(self, parameters: Iterable[Tensor]) -> None:

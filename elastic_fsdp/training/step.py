@@ -51,6 +51,9 @@ class Watch:
     def follow(self, parameters: Iterable[Tensor]) -> None:
         pass
 
+    def before_backward(self) -> None:
+        pass
+
     def paused(self, *, for_passes: bool = False) -> AbstractContextManager[None]:
         return nullcontext()
 
@@ -135,6 +138,7 @@ class Step:
 
     def backward(self, loss: Any) -> None:
         """Run the micro-batch's backward pass. `loss` is its mean, `(sum, weight)` or `(sum, weight, {name: sum})`."""
+        self._parts.watch.before_backward()
         self._parts.runner.backward(loss)
 
     def clip_grad_norm(self, max_norm: float, parameters: Iterable[Tensor] | None = None) -> float:

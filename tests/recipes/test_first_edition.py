@@ -1,19 +1,13 @@
 """A run on text with blank lines, or on ids with labels, that 420819b began goes on with its samples and its bits."""
 
-import io
-import os
-import subprocess
-import sys
-import zipfile
-
 import pytest
 import torch
 
 from elastic_fsdp import load_full
 from elastic_fsdp.train import main
-from tests.support.cluster import ROOT, offline_ray
 from tests.support.files import json_lines
 from tests.support.recipes import SENTENCES
+from tests.support.release import train_with_release
 
 FLAGS = "--layers 1 --width 8 --heads 2 --seq-len 12 --global-batch 8 --warmup-steps 2 --decay-steps 7 --device cpu"
 LABELLED = [{"input_ids": list(text.encode()), "labels": [-100] * 8 + list(text.encode())[8:]} for text in SENTENCES]
@@ -24,19 +18,10 @@ FILES = {"a.txt": "\n\n \n".join(SENTENCES), "a.jsonl": json_lines(LABELLED)}
 @pytest.mark.long
 @pytest.mark.parametrize("name", FILES)
 def test_a_run_of_the_release_goes_on_with_its_bits(tmp_path, capsys, name):
-    archive = subprocess.run(
-        ["git", "archive", "--format=zip", "420819b", "elastic_fsdp"], cwd=ROOT, capture_output=True
-    )
-    if archive.returncode:
-        pytest.skip("this clone lacks commit 420819b")
-    zipfile.ZipFile(io.BytesIO(archive.stdout)).extractall(tmp_path / "release")
     (tmp_path / name).write_text(FILES[name])
     run = str(tmp_path / "run")
     flags = [*FLAGS.split(), "--data", str(tmp_path / name), "--run", run, "--steps", "9", "--keep-every", "3"]
-    with offline_ray():
-        environment = os.environ | {"PYTHONPATH": str(tmp_path / "release")}
-        command = [sys.executable, "-m", "elastic_fsdp.train", *flags, "--no-standby"]
-        subprocess.run(command, cwd=tmp_path / "release", env=environment, check=True)
+    train_with_release(tmp_path / "release", flags)
     branch = str(tmp_path / "branch")
     assert main([*flags, "--in-process", "--run", branch, "--branch-from", run, "--branch-step", "3"]) == 0
     said = capsys.readouterr()

@@ -4,8 +4,11 @@ import pytest
 import torch
 from torch import nn
 
+from elastic_fsdp.data import terms
+from elastic_fsdp.data.build import bind
 from elastic_fsdp.training.model.factory import call_factory
 from tests.support.engines import Net, recipe
+from tests.support.in_process import fit
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
@@ -62,3 +65,35 @@ def test_other_models_are_switched_only_as_a_whole(caplog):
     resting(lambda: Net().eval())
     resting(lambda: nn.ModuleDict({"net": Net(), "norm": nn.BatchNorm1d(2).eval()}), "norm")
     assert not caplog.text
+
+
+def test_a_run_of_the_first_release_keeps_its_modes_with_a_notice(load, caplog):
+    def built(factory):
+        return call_factory(bind(recipe(model=factory), terms.Terms(terms.FIRST_EDITION)), 0)
+
+    def with_a_chosen_part():
+        (model := load()).transformer.eval()
+        return model
+
+    assert all(module.training for module in built(with_a_chosen_part).modules()) and not caplog.text
+    assert not built(lambda: lora(load())).base_model.model.transformer.drop.training
+    assert "left base_model.model in evaluation mode, without dropout, and a run that release" in caplog.text
+
+
+@pytest.mark.parametrize("calls_train", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_a_function_is_told_when_it_trains_a_pretrained_model_in_evaluation_mode(load, tmp_path, calls_train):
+    def train(job):
+        model, teacher = job.shard(lora(load()), name="student"), job.shard(load(), name="teacher")
+        job.track(optimizer=(optimizer := torch.optim.SGD(model.parameters(), 0.1)))
+        for step in job.steps([torch.arange(4)] * 4):
+            if calls_train:
+                model.train()
+            for batch in step:
+                step.backward(model(batch, labels=batch).loss)
+            optimizer.step()
+            optimizer.zero_grad()
+        assert model.base_model.model.training == calls_train and not teacher.training
+
+    events = fit(str(tmp_path), train, steps=2, global_batch=1, micro_batch=1)
+    said = [event for event in events if "a GPT2LMHeadModel is trained in evaluation mode" in event.message]
+    assert len(said) == (not calls_train)
