@@ -147,8 +147,10 @@ def open_model(name: str, *, from_scratch: bool, flex_attention: bool) -> Bluepr
             _refuse_adapter(name)
         raise
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or _sees_ahead(config):
+        why = ", since with this config it sees the tokens that it must predict"
         raise RecipeError(
-            f"--model {name} is a {config.model_type}, which is not a causal language model; write a recipe for it"
+            f"--model {name} is a {config.model_type}, which is not a causal language model"
+            f"{why if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING else ''}; write a recipe for it"
         )
     if getattr(config, "quantization_config", None):
         raise RecipeError(f"--model {name} is quantized, and cannot be trained; give the unquantized model")
@@ -166,8 +168,17 @@ def open_model(name: str, *, from_scratch: bool, flex_attention: bool) -> Bluepr
 
 def _sees_ahead(config: Any) -> bool:
     """Whether the model can read the tokens that it must predict. BERT and its kin have a causal class that does."""
-    masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    return masked or bool(getattr(config, "is_encoder_decoder", False))
+    kind, text = config.model_type, config.get_text_config()
+    like_bert = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING or kind == "bert-generation"
+    return bool(
+        (like_bert and not getattr(config, "is_decoder", False))
+        or getattr(config, "is_encoder_decoder", False)
+        or getattr(text, "is_causal", None) is False
+        or getattr(text, "use_bidirectional_attention", None) in (True, "all")
+        or kind == "cpmant"
+        or (kind == "xlnet" and config.attn_type == "bi")
+        or (kind == "doge" and config.is_moe)  # Its router gives each token the scores of others.
+    )
 
 
 def _keep_in_float32(model: Any) -> None:
