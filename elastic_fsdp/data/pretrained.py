@@ -1,5 +1,6 @@
 """Loads a tokenizer or a configuration through transformers, which only a caller of these functions needs."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from elastic_fsdp.storage.hub import HubName
 
 _TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2")
 _MAX_TEMPLATE_BYTES = 2**20
+_log = logging.getLogger("elastic_fsdp")
 
 
 def hub_name(text: str) -> HubName | None:
@@ -26,6 +28,10 @@ def load(loader: str, name: str, what: str, error_type: type[ElasticError]) -> A
     options = {"trust_remote_code": False} if loader.startswith("Auto") else {}
     try:
         if hub := hub_name(name):
+            # transformers would try for most of a minute to list a tokenizer's files, and then use the cache.
+            if loader == "AutoTokenizer" and hub.only_cached("tokenizer_config.json"):
+                _log.warning("the Hub cannot be reached, so the %s of %s comes from its cache", what, hub.name)
+                options["local_files_only"] = True
             return getattr(transformers, loader).from_pretrained(hub.name, revision=hub.commit, **options)
         return getattr(transformers, loader).from_pretrained(name, **options)
     except CheckpointError as error:

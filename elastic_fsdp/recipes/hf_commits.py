@@ -11,7 +11,7 @@ from elastic_fsdp.data import terms
 from elastic_fsdp.data.pretrained import hub_name
 from elastic_fsdp.errors import CheckpointError, RecipeError, ResumeMismatch
 from elastic_fsdp.recipe import Recipe
-from elastic_fsdp.storage.hub import HubName
+from elastic_fsdp.storage.hub import HubName, commits_in, kept_commits
 
 _UNDER_TERMS = ("model", "data", "eval_data")  # A job calls one of these before any other part of its recipe.
 _log = logging.getLogger("elastic_fsdp")
@@ -35,9 +35,10 @@ class _Follower:
         self._names = names
         self._id = secrets.token_hex(8)  # A job may have several.
         self._commits: dict[str, str] = {}
+        known = commits_in(kept_commits())  # It may read the run, whose errors are no flag's.
         for flag, hub in names.items():
             try:
-                self._commits[hub.key] = self._commits.get(hub.key) or hub.commit
+                self._commits[hub.key] = self._commits.get(hub.key) or known.get(hub.key) or hub.commit
             except CheckpointError as error:
                 raise RecipeError(f"--{flag.replace('_', '-')} {hub.name}: {error}") from None
         self.recipe = self._at(self._commits)

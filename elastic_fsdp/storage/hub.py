@@ -70,6 +70,20 @@ class HubName:
     def pinned(self) -> str:
         return f"{self.name}@{self.commit}"
 
+    def only_cached(self, file: str) -> bool:
+        """Whether the cache has the file, and the Hub does not answer one request for it."""
+        commit = self.commit
+        with self.asking(file) as hub:
+            if hub.is_offline_mode() or not isinstance(
+                hub.try_to_load_from_cache(self.name, file, revision=commit), str
+            ):
+                return False
+            try:
+                hub.get_hf_file_metadata(hub.hf_hub_url(self.name, file, revision=commit))
+            except Exception as error:
+                return not isinstance(error, hub.errors.HfHubHTTPError)
+        return False
+
     @contextmanager
     def asking(self, what: str) -> Iterator[Any]:
         """Yield `huggingface_hub`, and turn its errors into one that gives the fix. A missing file ends the block."""

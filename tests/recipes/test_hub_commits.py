@@ -75,16 +75,25 @@ def test_a_resume_and_an_export_use_the_first_commit_after_the_model_has_moved_o
     assert not hub.requests and not files_with_token(tmp_path / "run", tmp_path / "out")
 
 
-def test_the_command_does_not_even_read_the_newer_commit(hub, data, tmp_path):
+@pytest.mark.long
+def test_the_command_does_not_even_read_the_newer_commit(hub, data, tmp_path, capsys):
     flags = ["--in-process", "--device", "cpu", "--global-batch", "2", "--model", NAME, "--data", data]
     assert main([*flags, "--run", str(tmp_path / "run"), "--steps", "1"]) == 0
     move_on(hub, tmp_path / "second", model_type="unknown")
     assert main([*flags, "--run", str(tmp_path / "run"), "--steps", "2"]) == 0
-    assert {commit for commit, _ in hub.downloads} == {hub.first}
+    assert main([*flags, "--run", str(tmp_path / "b"), "--branch-from", str(tmp_path / "run"), "--steps", "3"]) == 0
+    assert main([*flags, "--run", str(tmp_path / "b"), "--eval-data", data, "--eval-only"]) == 0
+    assert main([*flags[1:], "--run", str(tmp_path / "b"), "--check"]) == 0
+    assert {commit for commit, _ in hub.downloads} == {hub.first} and commits(str(tmp_path / "b")) == [hub.first]
     assert main([*flags, "--run", str(tmp_path / "new"), "--steps", "2"]) != 0
+    capsys.readouterr()
+    assert main([*flags, "--run", str(tmp_path / "c"), "--branch-from", str(tmp_path / "absent"), "--steps", "2"]) != 0
+    assert "error: there is no run at" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("how", ["initial_weights", "init_from", "own data"])
+@pytest.mark.parametrize(
+    "how", ["init_from", *(pytest.param(how, marks=pytest.mark.long) for how in ("initial_weights", "own data"))]
+)
 def test_a_recipe_of_ones_own_keeps_its_commit_too(hub, data, tmp_path, how):
     local = huggingface(model=tmp_path / "first", from_scratch=True, data=data, lr=0)
 
@@ -99,6 +108,16 @@ def test_a_recipe_of_ones_own_keeps_its_commit_too(hub, data, tmp_path, how):
     assert commits(run) == [hub.first]
     stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "first")
     torch.testing.assert_close(load_full(run)["model"], dict(stock.state_dict()))
+
+
+def test_with_the_hub_out_of_reach_the_cached_tokenizer_is_used_at_once(hub, data, caplog, monkeypatch):
+    expected = huggingface(model=NAME, data=data).data()[0]
+    assert "cannot be reached" not in caplog.text
+    hub.shutdown()
+    hub.server_close()
+    monkeypatch.setattr("time.sleep", lambda _: pytest.fail("it waits for the Hub"))
+    torch.testing.assert_close(huggingface(model=NAME, data=data).data()[0], expected)
+    assert f"the Hub cannot be reached, so the tokenizer of {NAME} comes from its cache" in caplog.text
 
 
 def test_what_the_hub_cannot_give_is_refused_with_the_fix(hub, data, tmp_path):
