@@ -45,7 +45,6 @@ CASES = {
     "shared experts": ("deepseek_v3", {"base_dtype": "bfloat16"}, {}),
     "multimodal": ("gemma3", {}, {}),
 }
-QUICK = ("dora", "bf16")
 FEW = {"global_batch": 5}
 
 
@@ -61,9 +60,9 @@ def data(tmp_path_factory):
     return str(path)
 
 
-def sgd(model):
+def sgd(model, lr=0.5):
     """Adam would turn the rounding of a tiny gradient into a whole step."""
-    return torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.5, 0.5)
+    return torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr, 0.5)
 
 
 def compare_with_peft(names, llama, data, directory):
@@ -111,13 +110,21 @@ def own_loss(model, batch):
     return model(input_ids=batch["input_ids"], use_cache=False, **options).loss, (batch["targets"] != -100).sum()
 
 
-def test_it_trains_as_peft_does_across_a_resize(llama, data, tmp_path):
-    compare_with_peft(QUICK, llama, data, tmp_path)
+def test_it_trains_as_peft_does(llama, data, tmp_path):
+    recipe = replace(
+        huggingface(model=llama, data=data, lora_rank=2, warmup_steps=0, **CASES["dora"][1]), optimizer=sgd
+    )
+    settings, weights = config(**FEW), []
+    for name, optimizer in [("start", lambda model: sgd(model, 0.0)), ("end", sgd)]:
+        shared = {field: getattr(settings, field) for field in ("global_batch", "micro_batch", "max_grad_norm")}
+        fit(str(tmp_path / name), replace(recipe, optimizer=optimizer), steps=3, **shared)
+        weights.append(load_full(str(tmp_path / name))["model"])
+    judge("dora", recipe, llama, *weights)
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", [name for name in CASES if name not in QUICK])
-def test_more_adapters_and_families_train_as_with_peft(name, llama, data, tmp_path):
+@pytest.mark.parametrize("name", CASES)
+def test_it_trains_as_peft_does_across_a_resize(name, llama, data, tmp_path):
     compare_with_peft([name], llama, data, tmp_path)
 
 
@@ -205,7 +212,9 @@ def test_an_adapter_as_the_model_gets_a_command_that_trains_it_further(llama, da
         huggingface(model=adapter, data=data)
 
     run, flags = str(tmp_path / "run"), {"model": llama, "data": data, "lora_rank": 3, "dora": True, "lr": 0}
-    fit(run, huggingface(**flags), steps=1, init_from=adapter)
+    events = fit(run, huggingface(**flags), steps=1, init_from=adapter)
+    loads = [event.message for event in events if event.message.startswith("took ")]
+    assert len(loads) == 2 and "missing" not in str(loads)
     adapted = {name: value for name, value in trained.state_dict().items() if "lora_" in name}
     torch.testing.assert_close({name: load_full(run)["model"][name] for name in adapted}, adapted)
     for change, words in [
@@ -222,3 +231,16 @@ def test_an_adapter_as_the_model_gets_a_command_that_trains_it_further(llama, da
 def test_the_check_passes(llama, data, more):
     flags = ["--check", "--device", "cpu", "--global-batch", "4", "--model", llama, "--data", data, "--lora-rank", "2"]
     assert main([*flags, "--lora-modules-to-save", "lm_head", *more.split()]) == 0
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("more", ["--dora --base-dtype bfloat16", "--precision bf16 --lora-modules-to-save lm_head"])
+def test_recomputing_and_resuming_change_no_bit_of_an_averaged_packed_run(llama, data, tmp_path, more):
+    flags = f"--in-process --device cpu --global-batch 2 --seq-len 32 --pack --lora-rank 2 --lora-dropout 0.1 {more}"
+    flags = [*flags.split(), "--weight-average", "0.9", "--model", llama, "--data", data, "--eval-data", data]
+    whole, resumed = str(tmp_path / "whole"), str(tmp_path / "resumed")
+    assert main([*flags, "--run", whole, "--steps", "3"]) == 0
+    for steps in ("1", "3"):
+        assert main([*flags, "--run", resumed, "--steps", steps, "--activation-checkpointing"]) == 0
+    torch.testing.assert_close(load_full(resumed)["model"], load_full(whole)["model"], rtol=0, atol=0)
+    assert main([*flags, "--run", resumed, "--eval-only"]) == 0

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import accumulate, dropwhile
 from typing import Any
 
@@ -69,7 +69,8 @@ class WarmStart:
             uri = (self._source or config.init_from) + choice
             source = open_together(uri, state, trust=config.trust_pickles, into=sharded.model)
             with raise_on_all_ranks():
-                loaded = _load(source, state, set(state), config, self._notify, pretrained=False)
+                later = tuple(prefix for prefix, _, _ in _named_files(sharded))
+                loaded = _load(source, state, set(state), config, self._notify, pretrained=False, later=later)
             # A run that is still training may have a newer checkpoint by the time that the rest is read.
             self._source = source.uri.removesuffix(choice) if "/checkpoints/step-" in source.uri else config.init_from
             self._filled[name], self.sources[name] = sharded, source.uri
@@ -132,6 +133,14 @@ class WarmStart:
             self._notify(notice)
 
 
+def _named_files(sharded: ShardedModel) -> Iterator[tuple[str, torch.nn.Module, Any]]:
+    """The modules that have `initial_weights`, each after the prefix of its tensors' names."""
+    clean = cleaner(sharded.model)
+    for path, module in sharded.model.named_modules():
+        if isinstance(uri := vars(module).get("initial_weights"), str | os.PathLike):
+            yield clean(f"{path}.") if path else "", module, uri
+
+
 def _load_named_files(
     sharded: ShardedModel, state: dict[str, Any], loaded: set[str], config: Config, notify: Notify
 ) -> tuple[set[str], list[str] | None]:
@@ -140,13 +149,10 @@ def _load_named_files(
     Returns all names that have values, and the rules that files have needed which filled most of the model.
     """
     rules = None
-    clean = cleaner(sharded.model)
-    for path, module in sharded.model.named_modules():
-        uri = vars(module).get("initial_weights")
-        prefix = clean(f"{path}.") if path else ""
+    for prefix, module, uri in _named_files(sharded):
         own = {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
         wanted = {name for name in own if prefix + name not in loaded}
-        if isinstance(uri, str | os.PathLike) and wanted:
+        if wanted:
             source = open_together(uri, own, trust=config.trust_pickles, into=module)
             with raise_on_all_ranks():
                 names = _load(source, own, wanted, config, notify, pretrained=True)
@@ -158,9 +164,19 @@ def _load_named_files(
 
 
 def _load(
-    source: Source, state: dict[str, Any], wanted: set[str], config: Config, notify: Notify, *, pretrained: bool
+    source: Source,
+    state: dict[str, Any],
+    wanted: set[str],
+    config: Config,
+    notify: Notify,
+    *,
+    pretrained: bool,
+    later: tuple[str, ...] = (),
 ) -> set[str]:
-    """Fill the `wanted` entries of `state` from one source. Returns the names that got values."""
+    """Fill the `wanted` entries of `state` from one source. Returns the names that got values.
+
+    Names that begin as one of `later` have files of their own, so an adapter does not lack them.
+    """
     stored = source.stored
     saved = {str(key[1]): layout for key, layout in stored.entries.items() if key[0] == "model"}
     layouts = {name: layout_of(value) for name, value in state.items()}
@@ -195,6 +211,8 @@ def _load(
 
     for notice in source.notices:
         notify(notice)
+    if any(map(is_adapter, saved)):
+        missing = [name for name in missing if is_adapter(name) or name in misfits or not name.startswith(later)]
     text = f"took {len(loaded)} of the model's {len(state)} tensors from {source.uri}"
     text += f"; missing there, so left at their initial values: {listing(missing)}" if missing else ""
     text += f"; unexpected there, so ignored: {listing(unexpected)}" if unexpected else ""
