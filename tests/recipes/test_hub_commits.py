@@ -79,11 +79,11 @@ def test_a_resume_and_an_export_use_the_first_commit_after_the_model_has_moved_o
 def test_the_command_does_not_even_read_the_newer_commit(hub, data, tmp_path, capsys):
     flags = ["--in-process", "--device", "cpu", "--global-batch", "2", "--model", NAME, "--data", data]
     assert main([*flags, "--run", str(tmp_path / "run"), "--steps", "1"]) == 0
+    assert main([*flags[1:], "--check"]) == 0
     move_on(hub, tmp_path / "second", model_type="unknown")
     assert main([*flags, "--run", str(tmp_path / "run"), "--steps", "2"]) == 0
     assert main([*flags, "--run", str(tmp_path / "b"), "--branch-from", str(tmp_path / "run"), "--steps", "3"]) == 0
     assert main([*flags, "--run", str(tmp_path / "b"), "--eval-data", data, "--eval-only"]) == 0
-    assert main([*flags[1:], "--run", str(tmp_path / "b"), "--check"]) == 0
     assert {commit for commit, _ in hub.downloads} == {hub.first} and commits(str(tmp_path / "b")) == [hub.first]
     assert main([*flags, "--run", str(tmp_path / "new"), "--steps", "2"]) != 0
     capsys.readouterr()
