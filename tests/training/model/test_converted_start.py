@@ -5,7 +5,10 @@ from functools import partial
 import peft
 import pytest
 import torch
+import transformers
+from safetensors.torch import load_file
 
+from elastic_fsdp.cli import main
 from elastic_fsdp.errors import CheckpointError
 from elastic_fsdp.recipes import from_lightning
 from tests.support.engines import Leg, recipe, run_legs
@@ -57,15 +60,25 @@ def runs(tmp_path_factory):
     tiny("qwen3_moe").save_pretrained(directory / "packed")
     rewritten(directory / "packed", packed)
     tiny("roberta", "AutoModelForMaskedLM").save_pretrained(directory / "masked")
-    saved = {"trainer": save_with_trainer(mixtral(), directory / "trainer")}
+    saved = {"base": directory / "base", "trainer": save_with_trainer(mixtral(), directory / "trainer")}
     saved["adapter"] = save_with_trainer(lora(base), directory / "adapter")
     cases = {
+        "base": started(mixtral, saved["base"]),
         "trainer": started(mixtral, saved["trainer"].folder, init_optimizer=True),
         "adapter": started(partial(lora_on_meta, directory / "base"), saved["adapter"].folder, init_optimizer=True),
         "new head": started(partial(classifier_on_meta, directory / "masked"), None),
         "packed": started(partial(tiny, "qwen3_moe"), directory / "packed"),
     }
     return saved, {name: legs[0] for name, legs in run_legs(directory, (2,), cases).items()}
+
+
+def test_a_run_starts_with_from_pretraineds_weights_and_exports_the_same_files(runs, tmp_path):
+    folder, outcome = runs[0]["base"], runs[1]["base"]
+    expected = transformers.MixtralForCausalLM.from_pretrained(folder).state_dict()
+    torch.testing.assert_close(outcome.full["model"], dict(expected), rtol=0, atol=0)
+    assert main(["export", outcome.directory, str(tmp_path / "out")]) == 0
+    files = [load_file(each / "model.safetensors") for each in (tmp_path / "out", folder)]
+    torch.testing.assert_close(*files, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("case", ["trainer", "adapter"])

@@ -67,9 +67,7 @@ OTHERS = {  # The class, the inputs, and what differs from the usual tiny config
     "beit": ("AutoModel", images, {}),
 }
 FAMILIES = [*CAUSAL, *OTHERS]
-QUICK = ["mixtral", "bert"]
-REST = [family for family in FAMILIES if family not in QUICK]
-BATCHES = [QUICK, *(REST[first : first + 5] for first in range(0, len(REST), 5))]  # Each shares its processes.
+BATCHES = [FAMILIES[first : first + 5] for first in range(0, len(FAMILIES), 5)]  # Each shares its processes.
 
 
 def build(family):
@@ -118,9 +116,8 @@ def launch(tmp_path_factory):
     return cache(lambda number: trained(tmp_path_factory.mktemp("families"), BATCHES[number]))
 
 
-@pytest.mark.parametrize(
-    "family", [family if family in QUICK else pytest.param(family, marks=pytest.mark.long) for family in FAMILIES]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("family", FAMILIES)
 def test_the_export_is_the_original(launch, family, tmp_path):
     directory, outcomes = launch(next(number for number, batch in enumerate(BATCHES) if family in batch))
     assert all(outcome.checkpoint and outcome.steps for outcome in outcomes[family])
