@@ -67,10 +67,11 @@ def open_source(
     storage, model, raw = _split(text)
     with loading_from(storage.uri):
         pinned, contents, folder = _open(storage, trust)
-        if isinstance(contents, Stored):
-            if model or raw:
-                raise CheckpointError("# chooses weights only in a run or one of its checkpoints; leave it out")
-            return Source(pinned, contents, names, groups, into, folder)
+        if isinstance(contents, Stored) and (model or raw):
+            raise CheckpointError("# chooses weights only in a run or one of its checkpoints; leave it out")
+    if isinstance(contents, Stored):
+        return Source(pinned, contents, names, groups, into, folder)
+    with loading_from(storage.uri):
         chosen = Selection(contents, model, raw=raw)
         if chosen.models and names and not any(("model", name) in chosen.manifest.entries for name in names):
             raise CheckpointError(

@@ -154,8 +154,11 @@ def test_an_operation_that_cannot_be_traced_is_run_on_its_whole_group(mixtral, f
 
 def test_a_missing_expert_is_an_error(folder):
     rewritten(folder, lambda tensors: {name: each for name, each in tensors.items() if "experts.3.w3" not in name})
-    with pytest.raises(CheckpointError, match=r"cannot convert .*experts.0.w1.weight.*gate_up_proj.*files are whole"):
+    with pytest.raises(
+        CheckpointError, match=r"cannot convert .*experts.0.w1.weight.*gate_up_proj.*files are whole"
+    ) as e:
         offered(folder, blank())
+    assert str(e.value).count(str(folder)) == 1
 
 
 def test_one_quantized_expert_is_refused(folder):
