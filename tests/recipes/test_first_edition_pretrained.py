@@ -23,7 +23,7 @@ def lora(model: str, data: str, seq_len: int):
         adapter = peft.LoraConfig(r=2, lora_dropout=0.1, target_modules=["c_attn"], fan_in_fan_out=True)
         return peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(model), adapter)
 
-    return dataclasses.replace(huggingface(model=model, from_scratch=True, data=data, seq_len=seq_len), model=build)
+    return dataclasses.replace(huggingface(model=model, data=data, seq_len=seq_len), model=build)
 """
 RECIPES = {"flags": "", "example": "--recipe {root}/examples/lora.py:lora", "loaded": "--recipe {tmp}/loaded.py:lora"}
 

@@ -79,7 +79,6 @@ def test_a_resume_and_an_export_use_the_first_commit_after_the_model_has_moved_o
 def test_the_command_does_not_even_read_the_newer_commit(hub, data, tmp_path, capsys):
     flags = ["--in-process", "--device", "cpu", "--global-batch", "2", "--model", NAME, "--data", data]
     assert main([*flags, "--run", str(tmp_path / "run"), "--steps", "1"]) == 0
-    assert main([*flags[1:], "--check"]) == 0
     move_on(hub, tmp_path / "second", model_type="unknown")
     assert main([*flags, "--run", str(tmp_path / "run"), "--steps", "2"]) == 0
     assert main([*flags, "--run", str(tmp_path / "b"), "--branch-from", str(tmp_path / "run"), "--steps", "3"]) == 0
@@ -118,6 +117,13 @@ def test_with_the_hub_out_of_reach_the_cached_tokenizer_is_used_at_once(hub, dat
     monkeypatch.setattr("time.sleep", lambda _: pytest.fail("it waits for the Hub"))
     torch.testing.assert_close(huggingface(model=NAME, data=data).data()[0], expected)
     assert f"the Hub cannot be reached, so the tokenizer of {NAME} comes from its cache" in caplog.text
+
+
+@pytest.mark.long
+def test_the_check_passes_on_a_gated_model(hub, data, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))  # For the check's own processes.
+    monkeypatch.setenv("HF_HUB_OFFLINE", "0")
+    assert main(["--check", "--device", "cpu", "--global-batch", "4", "--model", NAME, "--data", data]) == 0
 
 
 def test_what_the_hub_cannot_give_is_refused_with_the_fix(hub, data, tmp_path):
