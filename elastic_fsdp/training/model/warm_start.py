@@ -213,7 +213,9 @@ def _load(
         notify(notice)
     if any(map(is_adapter, saved)):
         missing = [name for name in missing if is_adapter(name) or name in misfits or not name.startswith(later)]
-    text = f"took {len(loaded)} of the model's {len(state)} tensors from {source.uri}"
+    # Not "273 of 693" where the rest is a new adapter, or has another source.
+    share = f" of the model's {len(state)}" if missing or len(loaded) == len(state) else ""
+    text = f"took {len(loaded)}{share} tensors from {source.uri}"
     text += f"; missing there, so left at their initial values: {listing(missing)}" if missing else ""
     text += f"; unexpected there, so ignored: {listing(unexpected)}" if unexpected else ""
     notify(text)

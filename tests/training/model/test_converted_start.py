@@ -91,6 +91,11 @@ def test_a_run_starts_with_trainers_weights_and_moments(runs, case):
     assert runs[1][case].said("Trainer's two groups")
 
 
+def test_an_adapter_and_its_base_do_not_seem_to_lack_each_other(runs):
+    assert runs[1]["adapter"].said("took 21 tensors", "base") and runs[1]["adapter"].said("took 8 tensors")
+    assert not runs[1]["adapter"].said("missing there")
+
+
 def test_packed_experts_are_refused_and_not_left_as_noise(runs):
     assert runs[1]["packed"].refused(CheckpointError, "weight_packed", "quantized")
 
