@@ -58,6 +58,8 @@ class Blueprint:
         dtype = self.lora.base_dtype if self.lora else torch.float32
         with torch.device("meta"):
             model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(self.config), dtype=dtype, **options)
+        if terms.edition() > terms.FIRST_EDITION:
+            model.tie_weights()  # transformers 5.0 does not on the meta device.
         _keep_in_float32(model)
         if self.generation_config is not None:
             model.generation_config = copy.deepcopy(self.generation_config)
