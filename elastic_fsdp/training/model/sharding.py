@@ -77,7 +77,7 @@ class Root(nn.Module):
     def enter(self) -> None:
         self.started = True
         for hook in self._forward_pre_hooks.values():
-            hook(self, (), {})
+            hook(self, (None,), {})  # On a GPU, FSDP of torch 2.11 fails on a call without arguments.
         if isinstance(self.model, FSDPModule):
             self.model.unshard()
             self.after_unshard()
