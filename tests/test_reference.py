@@ -14,7 +14,10 @@ from elastic_fsdp import Config, Job, Step, cli, errors
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/reference.md"
 PUBLIC = ["elastic_fsdp", *(f"elastic_fsdp.{name}" for name in ("checkpoint", "data", "observe", "recipes"))]
-INTERNAL = [f"elastic_fsdp.{name}" for name in ("check", "checkpoint.importers", "flags", "storage")]
+INTERNAL = [
+    f"elastic_fsdp.{name}"
+    for name in ("check", "checkpoint.conversion", "checkpoint.export", "checkpoint.importers", "flags", "storage")
+]
 GENERATED = "<!-- What follows is written from the code, by `python -m tests.test_reference`. -->\n"
 GIVEN = (Job, Step)  # Only the engine builds these, so their constructors are not public.
 # Config's own names for its constrained types.

@@ -3,6 +3,7 @@
 import os
 import time
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -35,10 +36,12 @@ def test_state_in_a_global_variable_is_found_after_the_resume(quick_check):
     only_finding(report, "At step 3, resumed on 3 workers", "metric loss", "the checkpoint does not hold")
 
 
+@pytest.mark.long
 def test_an_exact_run_must_keep_its_bits_where_a_plain_loop_sees_only_rounding(quick_check):
     only_finding(quick_check(counting(1e-7)), "counts as exact", "at step 3", "the checkpoint does not hold")
 
 
+@pytest.mark.long
 def test_a_loss_that_depends_on_the_rank(quick_check):
     report = quick_check(recipe(loss=lambda model, batch: mse(model, batch) * (1 + 1e-3 * dist.get_rank())), steps=1)
     only_finding(report, "At step 1, on 2 workers", "metric loss", "depends on the number of workers")
@@ -55,6 +58,7 @@ class OwnNoise:
         return self.rows[index] | {"x": self.rows[index]["x"] + torch.randn(5, generator=self.generator)}
 
 
+@pytest.mark.long
 def test_a_dataset_with_a_generator_of_its_own(quick_check):
     only_finding(quick_check(recipe(data=OwnNoise), steps=1), "the parameter", "other samples")
 
@@ -78,6 +82,7 @@ def test_an_error_shows_the_line_but_no_credential(quick_check):
     assert "hunter2hunter2" not in str(report)
 
 
+@pytest.mark.long
 def test_a_recipe_that_can_be_compared_with_nothing_does_not_pass(quick_check):
     class Gathers:
         def __init__(self, model):
@@ -91,6 +96,7 @@ def test_a_recipe_that_can_be_compared_with_nothing_does_not_pass(quick_check):
     assert "not in a plain loop" in report.compared and "No step followed the resume" in str(report)
 
 
+@pytest.mark.long
 def test_a_plain_loop_that_runs_out_of_memory_does_not_pass(quick_check):
     def loss(model, batch):
         if dist.get_world_size() == 1:

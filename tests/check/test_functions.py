@@ -121,6 +121,7 @@ def test_a_counter_that_changes_training_is_named(quick_check):
     only_finding(quick_check(train), "At step 3, resumed on 3", "never tracked", "the variable seen of train()")
 
 
+@pytest.mark.long
 def test_state_that_has_no_effect_yet_is_named(quick_check):
     class Forgetful:
         saved = forgotten = 0
@@ -152,6 +153,7 @@ def test_state_that_has_no_effect_yet_is_named(quick_check):
     assert "does not restore the variable best of train()" in report.notices[-1] and "_printed" not in str(report)
 
 
+@pytest.mark.long
 def test_a_mean_over_a_varying_number_of_items_in_a_loop_that_breaks(quick_check):
     def loss(model, batch):
         x = batch["x"].requires_grad_()

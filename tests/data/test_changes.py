@@ -209,6 +209,7 @@ def test_a_field_that_describes_the_process_is_only_remarked_on(run):
 
 
 @pytest.mark.ray
+@pytest.mark.long
 def test_on_ray_a_file_that_is_added_under_a_job_stays_out_and_one_that_is_written_again_is_named(run, tmp_path):
     data, log = run.data, tmp_path / "seen.jsonl"
     write, read = KINDS["large rows"]
